@@ -1,0 +1,130 @@
+//! The centroids that divide the space into cells, held in seven bits a value.
+//!
+//! The rounded values *are* the centroids, and a point is rounded to bytes before it is compared
+//! with them. That makes the comparison an integer product: exact on any CPU, and four times
+//! smaller in the cache than floats. Cells only steer the search, so the rounding costs no accuracy.
+
+use serde::{Deserialize, Serialize};
+
+use crate::kernel::{Cost, GROUP, QUAD, kernels};
+use crate::nearest::sortable;
+
+/// The stored value that stands for zero.
+const ZERO: i32 = 64;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Cells {
+    /// Centroids are relative to this point, so that their few bits go to what tells them apart.
+    origin: Vec<f32>,
+    /// Laid out for [`crate::kernel::Kernels::centroid_products`].
+    #[serde(with = "serde_bytes")]
+    values: Vec<u8>,
+    /// For each centroid, the size of one step of its values.
+    steps: Vec<f32>,
+    /// For each centroid, half its squared length.
+    half_squares: Vec<f32>,
+}
+
+/// A point rounded to bytes, padded to whole quads.
+pub(crate) struct Narrow {
+    values: Vec<i8>,
+    step: f32,
+    sum: i32,
+}
+
+impl Narrow {
+    pub fn new(point: &[f32]) -> Self {
+        let mut values = vec![0; point.len().next_multiple_of(QUAD)];
+        let step = kernels().narrow(point, &mut values);
+        Self { sum: values.iter().copied().map(i32::from).sum(), values, step }
+    }
+
+    pub fn relative(point: &[f32], origin: &[f32]) -> Self {
+        Self::new(&point.iter().zip(origin).map(|(value, origin)| value - origin).collect::<Vec<f32>>())
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = f32> {
+        self.values.iter().map(|&value| f32::from(value) * self.step)
+    }
+}
+
+impl Cells {
+    /// `centroids` are relative to `origin`, and their number is a multiple of [`GROUP`].
+    pub fn new(origin: &[f32], centroids: &[Vec<f32>]) -> Self {
+        let padded = origin.len().next_multiple_of(QUAD);
+        let values = vec![ZERO as u8; centroids.len() * padded];
+        let mut cells = Self { origin: origin.to_vec(), values, steps: Vec::new(), half_squares: Vec::new() };
+        for (cell, centroid) in centroids.iter().enumerate() {
+            let largest = centroid.iter().fold(0.0, |largest, value| value.abs().max(largest));
+            let step = (largest / (ZERO - 1) as f32).max(f32::MIN_POSITIVE);
+            let group = &mut cells.values[cell / GROUP * GROUP * padded..];
+            let mut square = 0.0;
+            for (dimension, value) in centroid.iter().enumerate() {
+                let steps = (value / step).round();
+                group[(dimension / QUAD * GROUP + cell % GROUP) * QUAD + dimension % QUAD] =
+                    (steps as i32 + ZERO) as u8;
+                square += (steps * step) * (steps * step);
+            }
+            cells.steps.push(step);
+            cells.half_squares.push(square / 2.0);
+        }
+        cells
+    }
+
+    pub fn count(&self) -> usize {
+        self.steps.len()
+    }
+
+    pub fn dimensions(&self) -> usize {
+        self.origin.len()
+    }
+
+    pub fn is_well_formed(&self) -> bool {
+        (self.count() > 0 && self.count().is_multiple_of(GROUP) && self.half_squares.len() == self.count())
+            && self.values.len() == self.count() * self.dimensions().next_multiple_of(QUAD)
+            && self.values.iter().all(|&value| value < 128)
+    }
+
+    /// The cell that holds `point`.
+    pub fn assign(&self, point: &[f32]) -> u32 {
+        self.nearest(&Narrow::relative(point, &self.origin))
+    }
+
+    /// The cell of a point that is already relative to the origin.
+    pub fn nearest(&self, point: &Narrow) -> u32 {
+        let ranks = self.ranks(point, Cost::SquaredDistance);
+        let lowest = ranks.iter().copied().min();
+        ranks.iter().position(|&rank| Some(rank) == lowest).unwrap_or(0) as u32
+    }
+
+    /// Every cell, the most promising for `query` first. Cells are sorted as they are asked for.
+    pub fn by_promise(&self, query: &[f32], cost: Cost) -> impl Iterator<Item = u32> + use<> {
+        let point = match cost {
+            Cost::SquaredDistance => Narrow::relative(query, &self.origin),
+            Cost::NegatedProduct => Narrow::new(query),
+        };
+        let ranks = self.ranks(&point, cost).into_iter().enumerate();
+        let mut order: Vec<u64> = ranks.map(|(cell, rank)| u64::from(rank) << 32 | cell as u64).collect();
+        let mut sorted = 0;
+        (0..order.len()).map(move |next| {
+            if next == sorted {
+                let rest = &mut order[sorted..];
+                let more = (3 * sorted).max(GROUP).min(rest.len());
+                rest.select_nth_unstable(more - 1).0.sort_unstable();
+                sorted += more;
+            }
+            order[next] as u32
+        })
+    }
+
+    /// For each cell, bits that sort as its centroid's cost does. Terms common to all are left out.
+    fn ranks(&self, point: &Narrow, cost: Cost) -> Vec<u32> {
+        let mut products = vec![0; self.count()];
+        kernels().centroid_products(&point.values, &self.values, &mut products);
+        let length_weight = if cost == Cost::SquaredDistance { 1.0 } else { 0.0 };
+        let rank = |((product, step), half_square): ((i32, &f32), &f32)| {
+            sortable(length_weight * half_square - (product - ZERO * point.sum) as f32 * point.step * step)
+        };
+        products.into_iter().zip(&self.steps).zip(&self.half_squares).map(rank).collect()
+    }
+}

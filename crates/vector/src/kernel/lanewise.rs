@@ -1,0 +1,138 @@
+//! Loops whose lanes never mix, written as plain Rust and compiled once for each instruction set.
+//!
+//! Invariant: the compiler neither reorders nor fuses float operations, so every copy gives the same bits.
+
+use super::{Cost, GROUP, Lane, WORDS};
+
+/// Expands to the caller's copies of these loops, and to its `KERNELS`.
+macro_rules! kernel_set {
+    ($(#[$features:meta])* $name:literal) => {
+        sum_kernels!($(#[$features])*);
+
+        $(#[$features])*
+        fn narrow(values: &[f32], steps: &mut [i8]) -> f32 {
+            super::lanewise::narrow(values, steps)
+        }
+
+        $(#[$features])*
+        fn nearest_words(point: &[super::Lane], words: &[super::Lane], code: &mut [u8]) {
+            super::lanewise::nearest_words(point, words, code)
+        }
+
+        $(#[$features])*
+        fn lookup_table(point: &[super::Lane], words: &[super::Lane], cost: super::Cost, table: &mut [u8]) {
+            super::lanewise::lookup_table(point, words, cost, table)
+        }
+
+        pub(super) static KERNELS: super::Kernels = super::Kernels {
+            name: $name,
+            squared_distance,
+            product,
+            product_and_square,
+            narrow,
+            centroid_products,
+            nearest_words,
+            lookup_table,
+            estimate,
+        };
+    };
+}
+
+/// Below this a range counts as zero, since dividing by it could overflow.
+const NEGLIGIBLE: f32 = 1e-35;
+
+/// The low byte of `value` rounded to the nearest integer. Unlike a cast, it vectorises.
+#[inline(always)]
+fn round_to_byte(value: f32) -> u8 {
+    const PUSHES_OUT_THE_FRACTION: f32 = (3 << 22) as f32;
+    (value + PUSHES_OUT_THE_FRACTION).to_bits() as u8
+}
+
+#[inline(always)]
+pub(super) fn narrow(values: &[f32], steps: &mut [i8]) -> f32 {
+    let largest = f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)));
+    let scale = if largest < NEGLIGIBLE { 0.0 } else { 127.0 / largest };
+    for (step, value) in steps.iter_mut().zip(values) {
+        *step = round_to_byte(value * scale) as i8;
+    }
+    largest / 127.0
+}
+
+#[inline(always)]
+fn costs(point: &[Lane], word: &[Lane], cost: Cost) -> Lane {
+    let mut sums = [0.0; GROUP];
+    for (point, word) in point.iter().zip(word) {
+        for lane in 0..GROUP {
+            sums[lane] += match cost {
+                Cost::SquaredDistance => (point[lane] - word[lane]) * (point[lane] - word[lane]),
+                Cost::NegatedProduct => -point[lane] * word[lane],
+            };
+        }
+    }
+    sums
+}
+
+#[inline(always)]
+pub(super) fn nearest_words(point: &[Lane], words: &[Lane], code: &mut [u8]) {
+    let code = code.as_chunks_mut::<GROUP>().0;
+    let width = point.len() / code.len();
+    for ((point, words), code) in point.chunks_exact(width).zip(words.chunks_exact(width * WORDS)).zip(code) {
+        // A distance's bits sort as it does. Its last four make room for the word, so `min` finds both.
+        let mut best = [u32::MAX; GROUP];
+        for (number, word) in (0..).zip(words.chunks_exact(width)) {
+            let distances = costs(point, word, Cost::SquaredDistance);
+            for lane in 0..GROUP {
+                best[lane] = best[lane].min(distances[lane].to_bits() & !15 | number);
+            }
+        }
+        for lane in 0..GROUP {
+            code[lane] = best[lane] as u8 & 15;
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn lookup_table(point: &[Lane], words: &[Lane], cost: Cost, table: &mut [u8]) {
+    let subspaces = table.len() / WORDS;
+    let width = point.len() / (subspaces / GROUP);
+    let mut groups = Vec::with_capacity(subspaces / GROUP);
+    let (mut widest, mut range_sums) = ([0.0; GROUP], [0.0; GROUP]);
+    for (point, words) in point.chunks_exact(width).zip(words.chunks_exact(width * WORDS)) {
+        let mut group = [[0.0; GROUP]; WORDS];
+        let (mut low, mut high) = ([f32::INFINITY; GROUP], [f32::NEG_INFINITY; GROUP]);
+        for (slot, word) in group.iter_mut().zip(words.chunks_exact(width)) {
+            *slot = match cost {
+                Cost::SquaredDistance => costs(point, word, Cost::SquaredDistance),
+                Cost::NegatedProduct => costs(point, word, Cost::NegatedProduct),
+            };
+            for lane in 0..GROUP {
+                low[lane] = if slot[lane] < low[lane] { slot[lane] } else { low[lane] };
+                high[lane] = if slot[lane] > high[lane] { slot[lane] } else { high[lane] };
+            }
+        }
+        for lane in 0..GROUP {
+            let range = high[lane] - low[lane];
+            widest[lane] = if range > widest[lane] { range } else { widest[lane] };
+            range_sums[lane] += range;
+        }
+        groups.push((group, low));
+    }
+    let widest = widest.into_iter().fold(0.0, f32::max);
+    // Rounding adds at most a half to each subspace's entry.
+    let room = f64::from(u16::MAX) - subspaces as f64;
+    let fitting = room / range_sums.into_iter().map(f64::from).sum::<f64>();
+    let scale = if widest < NEGLIGIBLE { 0.0 } else { (255.0 / widest).min(fitting as f32) };
+    for ((group, low), table) in groups.iter().zip(table.as_chunks_mut::<{ GROUP * WORDS }>().0) {
+        let mut bytes = [[0; GROUP]; WORDS];
+        for (bytes, costs) in bytes.iter_mut().zip(group) {
+            for lane in 0..GROUP {
+                bytes[lane] = round_to_byte((costs[lane] - low[lane]) * scale);
+            }
+        }
+        for lane in 0..GROUP {
+            for word in 0..WORDS {
+                table[lane * WORDS + word] = bytes[word][lane];
+            }
+        }
+    }
+}

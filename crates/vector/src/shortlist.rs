@@ -1,0 +1,176 @@
+//! Picks, across all sources of a shard, the rows worth measuring at full precision.
+//!
+//! Invariant: the chosen rows do not depend on how rows are divided among sources. Cells are
+//! visited in an order set by the query, each is finished in every source, only rows in the masks
+//! are counted, and every row that ties with the last estimate is chosen too, so no order decides.
+
+use lockstep_model::{Corrupt, RowMask};
+
+use crate::codebook::point_of;
+use crate::codes::Cell;
+use crate::kernel::{BLOCK_ROWS, Kernels, kernels};
+use crate::{Address, Budget, Codebook, Codes};
+
+/// The codes of one source, and which of its rows may be chosen.
+pub struct CodedSource<'a> {
+    codes: &'a Codes,
+    mask: &'a RowMask,
+    matches: usize,
+}
+
+impl<'a> CodedSource<'a> {
+    pub fn new(codes: &'a Codes, mask: &'a RowMask) -> Self {
+        Self { codes, mask, matches: mask.count() }
+    }
+
+    fn matches_in(&self, cell: &Cell) -> usize {
+        if self.matches == self.mask.universe() {
+            return cell.rows.len();
+        }
+        cell.rows.iter().filter(|row| self.mask.contains(u32::from_le_bytes(**row))).count()
+    }
+}
+
+pub struct Shortlist {
+    /// Lowest estimate first. A source is named by its place in the list that was searched.
+    pub rows: Vec<Address>,
+    /// The matching rows that were estimated.
+    pub candidates: usize,
+}
+
+impl Codebook {
+    /// Chooses at least as many rows as both numbers in `budget`, if that many match.
+    pub fn shortlist(&self, query: &[f32], sources: &[CodedSource], budget: Budget) -> Result<Shortlist, Corrupt> {
+        let query = point_of(self.metric, query);
+        let mut scan = Scan::new(self.quantizer.lookup_table(&query, self.cost()), budget.shortlist);
+        let mut candidates = 0;
+        for cell in self.cells.by_promise(&query, self.cost()) {
+            for (number, source) in (0..).zip(sources).filter(|(_, source)| source.matches > 0) {
+                let Some(cell) = source.codes.cell(cell)? else { continue };
+                let matches = source.matches_in(&cell);
+                if matches > 0 {
+                    scan.visit(number, source.mask, &cell);
+                    candidates += matches;
+                }
+            }
+            if candidates >= budget.candidates {
+                break;
+            }
+        }
+        Ok(Shortlist { rows: scan.finish(), candidates })
+    }
+}
+
+/// Keeps the rows with the lowest estimates, and all that tie with the last of them.
+struct Scan {
+    kernels: &'static Kernels,
+    table: Vec<u8>,
+    wanted: usize,
+    kept: Vec<(u16, Address)>,
+    /// No row with a higher estimate can be chosen.
+    limit: u16,
+    prune_at: usize,
+}
+
+impl Scan {
+    fn new(table: Vec<u8>, wanted: usize) -> Self {
+        let wanted = wanted.max(1);
+        let (kept, prune_at) = (Vec::with_capacity(256), wanted.saturating_mul(2));
+        Self { kernels: kernels(), table, wanted, kept, limit: u16::MAX, prune_at }
+    }
+
+    fn visit(&mut self, source: u32, mask: &RowMask, cell: &Cell) {
+        let mut estimates = [0; BLOCK_ROWS];
+        for (number, block) in cell.blocks.chunks_exact(self.table.len()).enumerate() {
+            let mut promising = self.kernels.estimate(&self.table, block, self.limit, &mut estimates);
+            while promising != 0 {
+                let slot = promising.trailing_zeros() as usize;
+                promising &= promising - 1;
+                // The slots of neighbouring cells fall outside `rows`, on either side.
+                let row = cell.rows.get((number * BLOCK_ROWS + slot).wrapping_sub(cell.skipped));
+                if let Some(row) = row.map(|row| u32::from_le_bytes(*row)).filter(|&row| mask.contains(row)) {
+                    self.kept.push((estimates[slot], Address { source, row }));
+                }
+            }
+            if self.kept.len() >= self.prune_at {
+                self.prune();
+            }
+        }
+    }
+
+    fn prune(&mut self) {
+        if self.kept.len() > self.wanted {
+            self.limit = self.kept.select_nth_unstable_by_key(self.wanted - 1, |&(estimate, _)| estimate).1.0;
+            self.kept.retain(|&(estimate, _)| estimate <= self.limit);
+            self.prune_at = 2 * self.kept.len();
+        }
+    }
+
+    fn finish(mut self) -> Vec<Address> {
+        self.prune();
+        self.kept.sort_unstable_by_key(|&(estimate, _)| estimate);
+        self.kept.into_iter().map(|(_, address)| address).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+    use crate::testing::{Case, METRICS};
+
+    /// The search as it is defined, one row at a time and with no notion of a source.
+    fn obvious(case: &Case, query: &[f32], matching: &[bool], budget: Budget) -> (Vec<usize>, usize) {
+        let Case { codebook, rows, .. } = case;
+        let query = point_of(codebook.metric, query);
+        let table = codebook.quantizer.lookup_table(&query, codebook.cost());
+        let points: Vec<_> = rows.iter().map(|row| point_of(codebook.metric, row)).collect();
+        let cells: Vec<u32> = points.iter().map(|point| codebook.cells.assign(point)).collect();
+        let mut seen = Vec::new();
+        for cell in codebook.cells.by_promise(&query, codebook.cost()) {
+            if seen.len() < budget.candidates {
+                seen.extend((0..rows.len()).filter(|&key| matching[key] && cells[key] == cell));
+            }
+        }
+        let estimate = |&key: &usize| -> u32 {
+            let code = codebook.quantizer.encode(&points[key]);
+            code.iter().zip(table.chunks(16)).map(|(&word, costs)| u32::from(costs[usize::from(word)])).sum()
+        };
+        let mut estimates: Vec<u32> = seen.iter().map(estimate).collect();
+        estimates.sort();
+        let last = estimates.get(budget.shortlist - 1).copied().unwrap_or(u32::MAX);
+        seen.retain(|key| estimate(key) <= last);
+        seen.sort();
+        (seen, estimates.len())
+    }
+
+    #[test]
+    fn every_layout_gives_the_shortlist_of_the_definition() {
+        for (number, dimensions) in [1, 2, 7, 33, 101, 300].into_iter().enumerate() {
+            let case = Case::new(number as u64, METRICS[number % 3], dimensions, 700);
+            for seed in 0..25 {
+                let mut rng = StdRng::seed_from_u64(seed);
+                let share = *[1.0, 0.7, 0.1, 0.005].choose(&mut rng).unwrap();
+                let matching: Vec<bool> = case.rows.iter().map(|_| rng.random_bool(share)).collect();
+                let budget = Budget { candidates: rng.random_range(1..400), shortlist: rng.random_range(1..40) };
+                let query = case.queries.choose(&mut rng).unwrap();
+
+                let layout = case.scatter(&mut rng);
+                let mask = |keys: &[usize]| {
+                    RowMask::from_rows(keys.len(), (0..keys.len() as u32).filter(|&row| matching[keys[row as usize]]))
+                };
+                let parts: Vec<_> = layout.iter().map(|keys| (case.codes(keys), mask(keys))).collect();
+                let sources: Vec<_> = parts.iter().map(|(codes, mask)| CodedSource::new(codes, mask)).collect();
+                let found = case.codebook.shortlist(query, &sources, budget).unwrap();
+                let mut keys: Vec<usize> =
+                    found.rows.iter().map(|at| layout[at.source as usize][at.row as usize]).collect();
+                keys.sort();
+
+                let matches = matching.iter().filter(|&&matches| matches).count();
+                assert!(keys.len() >= matches.min(budget.candidates).min(budget.shortlist), "seed {seed}");
+                assert_eq!((keys, found.candidates), obvious(&case, query, &matching, budget), "seed {seed}");
+            }
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Measures, against exact search, how far a codebook must be searched to find a query's neighbours.
+//!
+//! A neighbour is lost if its cell is not visited, or if its estimate misses the shortlist. Each
+//! limit is set to lose 1% of them, which leaves recall at 0.98 or more on the held-out queries.
+
+use lockstep_model::{Blob, Corrupt, Error, Result};
+
+use crate::calibration::{Calibration, Need};
+use crate::kernel::{BLOCK_ROWS, kernels};
+use crate::{Address, Codebook, Codes, Encoder, Nearest, Neighbour};
+
+const NEIGHBOUR_COUNTS: [usize; 5] = [1, 3, 10, 40, 200];
+const SHARE_FOUND: f64 = 0.99;
+/// Exact search takes all queries through this much of the sample at a time, while it is cached.
+const CACHED_BYTES: usize = 256 << 10;
+
+/// The smallest budget that finds one neighbour of one query.
+struct Reach {
+    candidates: usize,
+    shortlist: usize,
+}
+
+pub(super) fn measure(codebook: &Codebook, points: &[&[f32]], queries: &[&[f32]]) -> Result<Calibration> {
+    let counts = NEIGHBOUR_COUNTS.into_iter().filter(|&count| count <= points.len() / 4);
+    let truths = exact_neighbours(codebook, points, queries, counts.clone().max().unwrap_or(1));
+    let reaches = reaches(codebook, points, queries, &truths).map_err(|error| Error::internal(error.to_string()))?;
+    let mut needs: Vec<Need> = Vec::new();
+    for count in counts {
+        let enough = |limit: fn(&Reach) -> usize| {
+            let mut limits: Vec<usize> = reaches.iter().flat_map(|query| query.iter().take(count).map(limit)).collect();
+            limits.sort_unstable();
+            limits.get((limits.len() as f64 * SHARE_FOUND) as usize).map_or(points.len(), |&limit| limit) as f64
+        };
+        let (candidates, shortlist) = (enough(|reach| reach.candidates), enough(|reach| reach.shortlist));
+        // Chance must not make more neighbours look easier to find than fewer.
+        let least = needs.last().map_or((0.0, 0.0), |fewer| (fewer.candidates, fewer.shortlist));
+        needs.push(Need {
+            neighbours: count as f64,
+            candidates: candidates.max(least.0),
+            shortlist: shortlist.max(least.1),
+        });
+    }
+    Ok(Calibration { sample_rows: points.len(), needs })
+}
+
+fn exact_neighbours(codebook: &Codebook, points: &[&[f32]], queries: &[&[f32]], k: usize) -> Vec<Vec<Neighbour>> {
+    let rows: Vec<_> = (0..).map(|row| Address { source: 0, row }).zip(points.iter().copied()).collect();
+    let mut searches: Vec<Nearest> = queries.iter().map(|query| Nearest::new(codebook.metric, query, k)).collect();
+    for rows in rows.chunks(CACHED_BYTES.div_ceil(size_of_val(points[0]))) {
+        searches.iter_mut().for_each(|search| search.offer(rows));
+    }
+    searches.into_iter().map(Nearest::finish).collect()
+}
+
+fn reaches(
+    codebook: &Codebook,
+    points: &[&[f32]],
+    queries: &[&[f32]],
+    truths: &[Vec<Neighbour>],
+) -> Result<Vec<Vec<Reach>>, Corrupt> {
+    let mut encoder = Encoder::new(codebook);
+    (0..).zip(points).for_each(|(row, point)| encoder.push(row, point));
+    let codes = Codes::open(codebook, Blob::in_memory(encoder.finish()))?;
+    queries.iter().zip(truths).map(|(query, truth)| reaches_of(codebook, &codes, points.len(), query, truth)).collect()
+}
+
+fn reaches_of(
+    codebook: &Codebook,
+    codes: &Codes,
+    rows: usize,
+    query: &[f32],
+    truth: &[Neighbour],
+) -> Result<Vec<Reach>, Corrupt> {
+    let table = codebook.quantizer.lookup_table(query, codebook.cost());
+    // For each row: the rows in the cells visited before its own, and its estimate.
+    let (mut visits, mut seen) = (vec![(0, 0); rows], 0);
+    let mut at_most = vec![0; usize::from(u16::MAX) + 1];
+    let mut estimates = Vec::new();
+    for cell in codebook.cells.by_promise(query, codebook.cost()) {
+        let Some(cell) = codes.cell(cell)? else { continue };
+        estimates.resize(cell.blocks.len() / table.len(), [0; BLOCK_ROWS]);
+        for (block, estimates) in cell.blocks.chunks_exact(table.len()).zip(&mut estimates) {
+            kernels().estimate(&table, block, 0, estimates);
+        }
+        for (row, &estimate) in cell.rows.iter().zip(&estimates.as_flattened()[cell.skipped..]) {
+            visits[u32::from_le_bytes(*row) as usize] = (seen, usize::from(estimate));
+            at_most[usize::from(estimate)] += 1;
+        }
+        seen += cell.rows.len();
+    }
+    for estimate in 1..at_most.len() {
+        at_most[estimate] += at_most[estimate - 1];
+    }
+    let reach = |neighbour: &Neighbour| {
+        let (before, estimate) = visits[neighbour.address.row as usize];
+        Reach { candidates: before + 1, shortlist: estimate.checked_sub(1).map_or(0, |lower| at_most[lower]) + 1 }
+    };
+    Ok(truth.iter().map(reach).collect())
+}

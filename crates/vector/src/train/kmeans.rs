@@ -1,0 +1,101 @@
+//! Lloyd's algorithm, for the centroids of cells and for the words of sub-quantizers.
+//!
+//! Both assign points with the kernels that later encode rows, so they fit what will really be used.
+
+use rand::prelude::*;
+
+use crate::cells::{Cells, Narrow};
+use crate::kernel::WORDS;
+use crate::quantizer::Quantizer;
+
+const CELL_ROUNDS: usize = 12;
+const WORD_ROUNDS: usize = 16;
+/// Sixteen words are settled by far fewer points than the cells need.
+const WORD_POINTS: usize = 4096;
+
+/// `points` are in random order, and there are at least `count` of them.
+pub(super) fn cells(points: &[&[f32]], count: usize, rng: &mut StdRng) -> Cells {
+    let origin = mean(points);
+    let points: Vec<Narrow> = points.iter().map(|point| Narrow::relative(point, &origin)).collect();
+    let centroid_at = |point: &Narrow| point.values().take(origin.len()).collect::<Vec<f32>>();
+    let mut centroids: Vec<Vec<f32>> = points[..count].iter().map(centroid_at).collect();
+    for round in 1..=CELL_ROUNDS {
+        let cells = Cells::new(&origin, &centroids);
+        let mut sizes = vec![0_u32; count];
+        centroids.iter_mut().for_each(|centroid| centroid.fill(0.0));
+        for point in &points {
+            let cell = cells.nearest(point) as usize;
+            sizes[cell] += 1;
+            centroids[cell].iter_mut().zip(point.values()).for_each(|(sum, value)| *sum += value);
+        }
+        for (centroid, size) in centroids.iter_mut().zip(sizes) {
+            // A centroid stuck on an outlier is wasted. A random point most likely splits a large cell.
+            if size == 0 || (size <= 2 && round <= CELL_ROUNDS / 2) {
+                *centroid = centroid_at(&points[rng.random_range(0..points.len())]);
+            } else {
+                centroid.iter_mut().for_each(|sum| *sum /= size as f32);
+            }
+        }
+    }
+    Cells::new(&origin, &centroids)
+}
+
+fn mean(points: &[&[f32]]) -> Vec<f32> {
+    let mut sums = vec![0.0; points[0].len()];
+    for point in points {
+        sums.iter_mut().zip(*point).for_each(|(sum, &value)| *sum += f64::from(value));
+    }
+    sums.into_iter().map(|sum| (sum / points.len() as f64) as f32).collect()
+}
+
+/// `points` are in random order.
+pub(super) fn quantizer(points: &[&[f32]], rng: &mut StdRng) -> Quantizer {
+    let points = &points[..points.len().min(WORD_POINTS)];
+    let dimensions = points[0].len();
+    let mut quantizer = Quantizer::blank(dimensions);
+    let width = quantizer.width();
+    let subspaces = || (0..dimensions).step_by(width).map(|start| start..dimensions.min(start + width));
+    for subspace in subspaces() {
+        let parts: Vec<&[f32]> = points.iter().map(|point| &point[subspace.clone()]).collect();
+        for (word, seed) in spread_seeds(&parts, rng).into_iter().enumerate() {
+            subspace.clone().zip(seed).for_each(|(dimension, &value)| *quantizer.value_mut(word, dimension) = value);
+        }
+    }
+    for _ in 0..WORD_ROUNDS {
+        let mut sums = vec![[0.0_f64; WORDS]; dimensions];
+        let mut sizes = vec![[0_u32; WORDS]; quantizer.subspaces()];
+        for point in points {
+            let parts = point.chunks(width).zip(sums.chunks_mut(width));
+            for ((word, sizes), (part, sums)) in quantizer.encode(point).into_iter().zip(&mut sizes).zip(parts) {
+                sizes[usize::from(word)] += 1;
+                sums.iter_mut().zip(part).for_each(|(sums, &value)| sums[usize::from(word)] += f64::from(value));
+            }
+        }
+        for (dimension, sums) in sums.iter().enumerate() {
+            for (word, &size) in sizes[dimension / width].iter().enumerate().filter(|&(_, &size)| size > 0) {
+                *quantizer.value_mut(word, dimension) = (sums[word] / f64::from(size)) as f32;
+            }
+        }
+    }
+    quantizer
+}
+
+/// k-means++: draws each seed with odds of its squared distance from the earlier ones. Sparse data
+/// would otherwise start most words at zero.
+fn spread_seeds<'a>(parts: &[&'a [f32]], rng: &mut StdRng) -> Vec<&'a [f32]> {
+    let mut seeds = vec![parts[0]];
+    let mut gaps = vec![f64::INFINITY; parts.len()];
+    while seeds.len() < WORDS {
+        let newest = seeds[seeds.len() - 1];
+        for (gap, part) in gaps.iter_mut().zip(parts) {
+            *gap = gap.min(part.iter().zip(newest).map(|(a, b)| f64::from(a - b).powi(2)).sum());
+        }
+        let mut left = rng.random::<f64>() * gaps.iter().sum::<f64>();
+        let drawn = gaps.iter().position(|gap| {
+            left -= gap;
+            left < 0.0
+        });
+        seeds.push(parts[drawn.unwrap_or(0)]);
+    }
+    seeds
+}
