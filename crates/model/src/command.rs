@@ -1,0 +1,128 @@
+//! What a shard's log holds, and what applying it gives back. Both are part of the stored format.
+//!
+//! An entry is the leader's time stamp, a format version, a header in the [`codec`], and for a write
+//! its rows as Arrow IPC. The stamp comes first so that a leader can set it without decoding the rest.
+
+use arrow_array::RecordBatch;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Error, IndexId, Op, OpResult, Params, Position, Result, SchemaVersion, ShardTime, SnapshotId, Table, codec, ipc,
+};
+
+const FORMAT: u8 = 1;
+const STAMP_BYTES: usize = 8;
+const PREFIX_BYTES: usize = STAMP_BYTES + 1 + 4;
+
+/// Every command may be applied twice without harm, so a proposer can always retry.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Command {
+    Write(ShardWrite),
+    /// A shard's first entry, and each change after it. Ignored unless it is newer than the shard's.
+    SetSchema(Box<Table>),
+    /// The shard refuses everything from here on.
+    Drop,
+    /// Only moves the clock, and with it the history horizon and the memory of requests.
+    Tick,
+    /// Keeps this entry's position readable. A repeat gives the first position.
+    PinSnapshot(SnapshotId),
+    ReleaseSnapshot(SnapshotId),
+    /// Hands replicas a codebook, so that they can encode rows before it is used.
+    StageCodebook {
+        index: IndexId,
+        epoch: u64,
+        codebook: Bytes,
+    },
+    /// Reads from this position on use the staged codebook.
+    ActivateCodebook {
+        index: IndexId,
+        epoch: u64,
+    },
+}
+
+/// The ops of one request that fall in one shard, already validated against `schema`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ShardWrite {
+    pub id: RequestId,
+    /// Tells a repeat of the request from another use of its id.
+    pub digest: u64,
+    pub schema: SchemaVersion,
+    pub ops: Vec<Op>,
+    /// One row for each op that takes one, in the table's own Arrow types. An absent column is all NULL.
+    #[serde(skip, default = "ipc::no_rows")]
+    pub rows: RecordBatch,
+    #[serde(default, skip_serializing_if = "Params::is_empty")]
+    pub params: Params,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub all_or_nothing: bool,
+}
+
+/// The hash of a client's `request_id`, or a random one of the coordinator's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct RequestId(pub u128);
+
+/// The same on every replica. A remembered request is looked up first, whatever its schema version.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Applied {
+    /// A write's results, one for each op; for a repeat, the first position and results.
+    Written {
+        position: Position,
+        results: Vec<OpResult>,
+    },
+    /// Any other command, with the position from which it holds.
+    Done(Position),
+    /// The write was made for another version than the shard's, which is 0 before its first schema.
+    OtherSchema(SchemaVersion),
+    /// The id was used before with other ops.
+    IdReused,
+    Dropped,
+    /// The command can never apply; nothing changed.
+    Refused(Error),
+}
+
+impl Command {
+    /// The bytes of a log entry, with a stamp of zero.
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        let mut entry = Vec::with_capacity(1024);
+        entry.resize(PREFIX_BYTES, 0);
+        entry[STAMP_BYTES] = FORMAT;
+        codec::encode_into(&mut entry, self);
+        let header_bytes = (entry.len() - PREFIX_BYTES) as u32;
+        entry[STAMP_BYTES + 1..PREFIX_BYTES].copy_from_slice(&header_bytes.to_le_bytes());
+        if let Self::Write(write) = self
+            && write.rows.num_rows() > 0
+        {
+            entry.resize(entry.len().next_multiple_of(8), 0);
+            ipc::encode_into(&mut entry, &write.rows)?;
+        }
+        Ok(entry)
+    }
+
+    /// Sets the stamp of an encoded entry.
+    pub fn stamp(entry: &mut [u8], time: ShardTime) {
+        if let Some(stamp) = entry.first_chunk_mut() {
+            *stamp = time.0.to_le_bytes();
+        }
+    }
+
+    pub fn decode(entry: &Bytes) -> Result<(ShardTime, Self)> {
+        let short = || Error::internal("a log entry is cut short");
+        let (stamp, rest) = entry.split_first_chunk().ok_or_else(short)?;
+        let (&format, rest) = rest.split_first().ok_or_else(short)?;
+        if format != FORMAT {
+            return Err(Error::internal(format!("a log entry has format {format}, and this build reads {FORMAT}")));
+        }
+        let (length, rest) = rest.split_first_chunk().ok_or_else(short)?;
+        let header = rest.get(..u32::from_le_bytes(*length) as usize).ok_or_else(short)?;
+        let mut command = codec::decode(header)?;
+        let rows_start = (PREFIX_BYTES + header.len()).next_multiple_of(8);
+        if let Self::Write(write) = &mut command
+            && rows_start < entry.len()
+        {
+            write.rows = ipc::decode(entry.slice(rows_start..))?;
+        }
+        Ok((ShardTime(u64::from_le_bytes(*stamp)), command))
+    }
+}

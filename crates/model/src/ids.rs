@@ -1,0 +1,62 @@
+//! Numbers that mean different things, each with a type of its own. No id is ever reused.
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! number {
+    ($(#[$doc:meta])* $name:ident($inner:ty)) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(pub $inner);
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+number! {
+    /// A node, drawn at its first start. A wiped node comes back with a new one.
+    NodeId(u64)
+}
+number! {
+    /// A table of one cluster. A name that is dropped and created again gets a new one.
+    TableId(u64)
+}
+number! {
+    /// A shard of one table, from 0.
+    ShardId(u32)
+}
+number! {
+    /// A column of one table.
+    ColumnId(u32)
+}
+number! {
+    /// An index of one table.
+    IndexId(u32)
+}
+number! {
+    /// A named snapshot of one table.
+    SnapshotId(u64)
+}
+number! {
+    /// Grows with each change to a table's definition, from 1.
+    SchemaVersion(u64)
+}
+number! {
+    /// A place in one shard's history: its log index plus a base that a restore raises.
+    /// A row's `_version` is the position that wrote it. Positions of different shards are unrelated.
+    Position(u64)
+}
+number! {
+    /// A shard's clock, in milliseconds. Its leader stamps each entry from a monotonic clock, so it
+    /// never runs ahead of real time and no jump of a wall clock can expire anything early.
+    ShardTime(u64)
+}
+
+impl Position {
+    /// The version of a row that does not exist.
+    pub const ABSENT: Self = Self(0);
+}

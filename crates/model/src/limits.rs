@@ -1,0 +1,32 @@
+//! The limits of the public contract.
+
+use std::time::Duration;
+
+pub const REQUEST_BYTES: usize = 64 << 20;
+pub const ROW_BYTES: usize = 8 << 20;
+pub const KEY_BYTES: usize = 4 << 10;
+pub const DIMENSIONS: u32 = 16_384;
+/// The largest `limit + offset`, and the largest `k`.
+pub const RESULT_ROWS: usize = 10_000;
+/// The most row data in one reply.
+pub const REPLY_BYTES: usize = 256 << 20;
+/// The most ops in a write, and keys in a `get` or `contains`.
+pub const REQUEST_ROWS: usize = 1_000_000;
+pub const JSON_DEPTH: usize = 128;
+pub const FILTER_DEPTH: usize = 64;
+pub const FILTER_BYTES: usize = 1 << 20;
+pub const QUERY_TERMS: usize = 1024;
+pub const GROUPS: usize = 100_000;
+pub const NAME_BYTES: usize = 128;
+pub const COLUMNS: usize = 1024;
+pub const INDEXES: usize = 64;
+pub const SHARDS: u32 = 1024;
+pub const REQUEST_ID_BYTES: usize = 1024;
+pub const MAX_VECTOR_NORM: f64 = 1e18;
+/// The smallest norm under `cosine`.
+pub const MIN_COSINE_NORM: f64 = 1e-18;
+
+/// How long a shard remembers the outcome of a request, at least.
+pub const REQUEST_MEMORY: Duration = Duration::from_secs(600);
+/// How long a request that makes no progress is tried. The contract promises a failure within 10 seconds.
+pub const PATIENCE: Duration = Duration::from_secs(8);

@@ -1,0 +1,200 @@
+//! Reads as a user sends them, and what comes back. Rows are Arrow batches whose fields are made by
+//! [`ColumnType::field`](crate::ColumnType::field), so a reply describes itself.
+
+use std::collections::BTreeMap;
+
+use arrow_array::RecordBatch;
+use serde::{Deserialize, Serialize};
+
+use crate::{Params, ShardId, Value};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Consistency {
+    #[default]
+    Linearizable,
+    /// May lag, and needs no quorum.
+    Local,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ReadOptions {
+    pub consistency: Consistency,
+    /// A token: read something at least as new.
+    pub after: Option<String>,
+    /// A token or a snapshot's name: read exactly then.
+    pub snapshot: Option<String>,
+    /// A node's name: read there, for the shards that it holds.
+    pub replica: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct GetRequest {
+    /// The key columns, by name.
+    pub keys: RecordBatch,
+    /// Default: every column.
+    pub select: Option<Vec<String>>,
+    pub options: ReadOptions,
+}
+
+#[derive(Clone, Debug)]
+pub struct GetReply {
+    /// One for each key.
+    pub found: Vec<bool>,
+    /// One row for each key that was found, in order: the columns, then `_version`.
+    pub rows: RecordBatch,
+}
+
+#[derive(Clone, Debug)]
+pub struct ContainsRequest {
+    pub keys: RecordBatch,
+    /// A token or a snapshot's name: ask whether each key was written or deleted after it.
+    pub since: Option<String>,
+    pub options: ReadOptions,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct QueryRequest {
+    pub text: Option<TextQuery>,
+    pub vector: Option<VectorQuery>,
+    pub filter: Option<String>,
+    pub params: Params,
+    pub order_by: Vec<OrderBy>,
+    pub count: bool,
+    pub facets: Vec<Facet>,
+    /// The columns to highlight; an empty list means those that are searched.
+    pub highlight: Option<Vec<String>>,
+    /// Default: every column but vectors.
+    pub select: Option<Vec<String>>,
+    pub limit: Option<u64>,
+    pub offset: u64,
+    pub cursor: Option<String>,
+    pub explain: bool,
+    pub options: ReadOptions,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TextQuery {
+    pub query: String,
+    /// Columns or JSON paths; empty means all that have a text index.
+    pub columns: Vec<String>,
+    pub operator: Operator,
+    pub weights: BTreeMap<String, f64>,
+    pub prefix: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Operator {
+    #[default]
+    Or,
+    And,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct VectorQuery {
+    /// May be left out when the table has one vector index.
+    pub column: Option<String>,
+    pub near: Vec<f32>,
+    pub k: Option<u64>,
+    pub exact: bool,
+    pub effort: Option<f64>,
+    pub overfetch: Option<f64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct OrderBy {
+    /// A column, a JSON path, `_score` or `_distance`.
+    pub column: String,
+    pub descending: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Facet {
+    pub column: String,
+    pub limit: Option<u64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct QueryReply {
+    /// The selected columns, `_version` (int64), then `_score` or `_distance` (float64) if ranked.
+    pub rows: RecordBatch,
+    /// If asked for, one for each row: column name to snippet.
+    pub highlights: Option<Vec<BTreeMap<String, Highlight>>>,
+    pub snapshot: String,
+    pub cursor: Option<String>,
+    pub total: Option<u64>,
+    /// In the order that they were asked for.
+    pub facets: Vec<FacetCounts>,
+    pub plan: Option<Vec<ShardPlan>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Highlight {
+    pub text: String,
+    /// `[start, end)` in code points of `text`.
+    pub matches: Vec<(u32, u32)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct FacetCounts {
+    pub column: String,
+    /// Most frequent first; ties by value. NULL is not counted.
+    pub counts: Vec<(Value, u64)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ShardPlan {
+    pub shard: ShardId,
+    pub node: String,
+    pub limit: Option<u64>,
+    pub work: Work,
+}
+
+/// What one shard did for a read. Counted, never estimated.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Work {
+    pub blocks: u64,
+    pub blocks_read: u64,
+    pub rows_read: u64,
+    /// The names of the indexes that were used.
+    pub indexes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct AggregateRequest {
+    pub filter: Option<String>,
+    pub params: Params,
+    pub text: Option<TextQuery>,
+    pub group_by: Vec<String>,
+    /// Such as `count(*)` or `sum(price)`.
+    pub metrics: Vec<String>,
+    pub options: ReadOptions,
+}
+
+#[derive(Clone, Debug)]
+pub struct AggregateReply {
+    /// The groups, then the metrics, named as in the request.
+    pub rows: RecordBatch,
+    pub snapshot: String,
+}
+
+/// Every matching row of one snapshot, in key order, as a stream.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ScanRequest {
+    pub filter: Option<String>,
+    pub params: Params,
+    /// Default: every column.
+    pub select: Option<Vec<String>>,
+    /// A chunk's `cursor`: go on after that chunk, in its snapshot, through any node.
+    pub cursor: Option<String>,
+    pub options: ReadOptions,
+}
+
+/// A scan gives at least one chunk, so that its schema is known.
+#[derive(Clone, Debug)]
+pub struct ScanChunk {
+    /// The selected columns, then `_version`.
+    pub rows: RecordBatch,
+    pub snapshot: String,
+    /// `None` in the last chunk.
+    pub cursor: Option<String>,
+}

@@ -1,0 +1,340 @@
+//! A table as the catalog and the shards record it: resolved, validated, and with ids that outlive names.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use arrow_schema::{DataType, Field, FieldRef, TimeUnit};
+use serde::{Deserialize, Serialize};
+
+use crate::{ColumnId, Error, IndexId, Result, SchemaVersion, ShardId, TableId, nearest_hint, quoted};
+
+pub const VERSION_COLUMN: &str = "_version";
+pub const SCORE_COLUMN: &str = "_score";
+pub const DISTANCE_COLUMN: &str = "_distance";
+
+const EXTENSION_KEY: &str = "ARROW:extension:name";
+const JSON_EXTENSION: &str = "arrow.json";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    pub id: TableId,
+    pub name: String,
+    pub version: SchemaVersion,
+    pub columns: Vec<Column>,
+    pub key: Vec<ColumnId>,
+    /// How many leading key columns pick the shard.
+    pub shard_by: usize,
+    pub sequence: Option<ColumnId>,
+    pub shards: u32,
+    pub replicas: u32,
+    pub history_seconds: u64,
+    pub auto_compact: bool,
+    pub indexes: Vec<Index>,
+    pub(crate) next_column: ColumnId,
+    pub(crate) next_index: IndexId,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Column {
+    pub id: ColumnId,
+    pub name: String,
+    pub ty: ColumnType,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum ColumnType {
+    Bool,
+    Int64,
+    Float64,
+    String,
+    Binary,
+    /// Microseconds since 1970, UTC.
+    Timestamp,
+    StringList,
+    /// Valid JSON text, never the bare `null`.
+    Json,
+    Vector {
+        dimensions: u32,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Index {
+    pub id: IndexId,
+    pub name: String,
+    pub target: Target,
+    pub kind: IndexKind,
+}
+
+/// A column, or a place inside a JSON column.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Target {
+    pub column: ColumnId,
+    /// Object keys from the outside in; empty for the column itself.
+    pub path: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum IndexKind {
+    Text {
+        analyzer: Analyzer,
+    },
+    Vector {
+        metric: Metric,
+        codebook: Option<CodebookInfo>,
+    },
+    /// `value_type` applies to JSON only, and is `None` until it is stated or inferred.
+    Value {
+        value_type: Option<ValueType>,
+    },
+}
+
+/// What the catalog records about a vector index's newest codebook.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CodebookInfo {
+    pub epoch: u64,
+    pub cells: u32,
+    /// The vectors in the table when it was trained.
+    pub trained_rows: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Analyzer {
+    #[default]
+    Standard,
+    English,
+    Keyword,
+    KeywordLowercase,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Metric {
+    L2,
+    #[default]
+    Cosine,
+    Dot,
+}
+
+/// The type of a JSON value index. A raw number, so that one from a newer build survives every rewrite.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct ValueType(pub u32);
+
+impl ValueType {
+    pub const BOOL: Self = Self(1);
+    pub const INT64: Self = Self(2);
+    pub const FLOAT64: Self = Self(3);
+    pub const STRING: Self = Self(4);
+}
+
+/// Gives a type the names that the API uses for its values, in both directions.
+macro_rules! named {
+    ($ty:ident, $what:literal, $($value:ident $name:literal),*) => {
+        impl $ty {
+            /// The name that the API uses.
+            pub fn name(self) -> &'static str {
+                [$((Self::$value, $name)),*].iter().find(|(value, _)| *value == self).map_or("unknown", |found| found.1)
+            }
+        }
+
+        impl std::str::FromStr for $ty {
+            type Err = Error;
+
+            fn from_str(name: &str) -> Result<Self> {
+                match name {
+                    $($name => Ok(Self::$value),)*
+                    _ => Err(Error::invalid_argument(format!(
+                        "unknown {} {}; expected one of {}", $what, quoted(name), [$($name),*].join(", ")
+                    ))),
+                }
+            }
+        }
+    };
+}
+
+named!(Analyzer, "analyzer", Standard "standard", English "english", Keyword "keyword", KeywordLowercase "keyword_lowercase");
+named!(Metric, "metric", L2 "l2", Cosine "cosine", Dot "dot");
+named!(ValueType, "value type", BOOL "bool", INT64 "int64", FLOAT64 "float64", STRING "string");
+
+impl ColumnType {
+    const PLAIN: [Self; 8] = [
+        Self::Bool,
+        Self::Int64,
+        Self::Float64,
+        Self::String,
+        Self::Binary,
+        Self::Timestamp,
+        Self::StringList,
+        Self::Json,
+    ];
+
+    /// The name that the API uses.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bool => "bool",
+            Self::Int64 => "int64",
+            Self::Float64 => "float64",
+            Self::String => "string",
+            Self::Binary => "binary",
+            Self::Timestamp => "timestamp",
+            Self::StringList => "string_list",
+            Self::Json => "json",
+            Self::Vector { .. } => "vector",
+        }
+    }
+
+    pub fn from_name(name: &str, dimensions: Option<u32>) -> Result<Self> {
+        let message = match (Self::PLAIN.into_iter().find(|ty| ty.name() == name), dimensions) {
+            (Some(ty), None) => return Ok(ty),
+            (None, Some(dimensions)) if name == "vector" => return Ok(Self::Vector { dimensions }),
+            (None, None) if name == "vector" => "a vector needs \"dimensions\"".into(),
+            (Some(_), Some(_)) => format!("only a vector has \"dimensions\", and this is {name}"),
+            (None, _) => {
+                let known = Self::PLAIN.map(Self::name).join(", ");
+                format!("unknown type {}; expected one of {known}, vector", quoted(name))
+            }
+        };
+        Err(Error::invalid_argument(message))
+    }
+
+    pub fn dimensions(self) -> Option<u32> {
+        match self {
+            Self::Vector { dimensions } => Some(dimensions),
+            _ => None,
+        }
+    }
+
+    /// The one Arrow type in which such a column is stored and returned.
+    pub fn data_type(self) -> DataType {
+        match self {
+            Self::Bool => DataType::Boolean,
+            Self::Int64 => DataType::Int64,
+            Self::Float64 => DataType::Float64,
+            Self::String | Self::Json => DataType::Utf8,
+            Self::Binary => DataType::Binary,
+            Self::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
+            Self::StringList => DataType::List(item(DataType::Utf8)),
+            Self::Vector { dimensions } => DataType::FixedSizeList(item(DataType::Float32), dimensions as i32),
+        }
+    }
+
+    /// A nullable Arrow field of this type. JSON is marked by Arrow's canonical extension.
+    pub fn field(self, name: &str) -> Field {
+        let field = Field::new(name, self.data_type(), true);
+        match self {
+            Self::Json => field.with_metadata(HashMap::from([(EXTENSION_KEY.to_owned(), JSON_EXTENSION.to_owned())])),
+            _ => field,
+        }
+    }
+
+    /// The inverse of [`ColumnType::field`].
+    pub fn of_field(field: &Field) -> Option<Self> {
+        let is_json = field.metadata().get(EXTENSION_KEY).is_some_and(|name| name == JSON_EXTENSION);
+        match field.data_type() {
+            DataType::Utf8 if is_json => Some(Self::Json),
+            DataType::FixedSizeList(item, length) if item.data_type() == &DataType::Float32 => {
+                Some(Self::Vector { dimensions: u32::try_from(*length).ok()? })
+            }
+            other => Self::PLAIN.into_iter().find(|ty| ty.data_type().equals_datatype(other)),
+        }
+    }
+}
+
+/// The element field of a list or vector, as Arrow's builders make it.
+pub(crate) fn item(data_type: DataType) -> FieldRef {
+    Arc::new(Field::new_list_field(data_type, true))
+}
+
+impl fmt::Display for ColumnType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Vector { dimensions } => write!(f, "vector({dimensions})"),
+            _ => f.write_str(self.name()),
+        }
+    }
+}
+
+impl Column {
+    pub fn field(&self) -> Field {
+        self.ty.field(&self.name)
+    }
+}
+
+impl IndexKind {
+    /// The name that the API uses.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Text { .. } => "text",
+            Self::Vector { .. } => "vector",
+            Self::Value { .. } => "value",
+        }
+    }
+}
+
+impl Table {
+    /// The column that a user named, or an error with the nearest name as a hint.
+    pub fn column(&self, name: &str) -> Result<&Column> {
+        self.columns.iter().find(|column| column.name == name).ok_or_else(|| {
+            let hint = nearest_hint(name, self.columns.iter().map(|column| column.name.as_str()));
+            Error::invalid_argument(format!("unknown column {}{hint}", quoted(name)))
+        })
+    }
+
+    pub fn column_by_id(&self, id: ColumnId) -> Option<&Column> {
+        self.columns.iter().find(|column| column.id == id)
+    }
+
+    /// The key's columns, in key order.
+    pub fn key_columns(&self) -> impl Iterator<Item = &Column> {
+        self.key.iter().filter_map(|&id| self.column_by_id(id))
+    }
+
+    pub fn sequence_column(&self) -> Option<&Column> {
+        self.column_by_id(self.sequence?)
+    }
+
+    pub fn index_by_id(&self, id: IndexId) -> Option<&Index> {
+        self.indexes.iter().find(|index| index.id == id)
+    }
+
+    pub fn shard_ids(&self) -> impl Iterator<Item = ShardId> + use<> {
+        (0..self.shards).map(ShardId)
+    }
+
+    /// Resolves `price` or `meta.a.b`. A column whose whole name matches wins over a path.
+    pub fn target(&self, name: &str) -> Result<Target> {
+        if let Some(column) = self.columns.iter().find(|column| column.name == name) {
+            return Ok(Target { column: column.id, path: Vec::new() });
+        }
+        let inside = self.columns.iter().filter_map(|column| {
+            let path = name.strip_prefix(column.name.as_str())?.strip_prefix('.')?;
+            Some((column, path))
+        });
+        match inside.min_by_key(|(column, path)| (column.ty != ColumnType::Json, path.len())) {
+            Some((column, path)) => column.target(Some(path)),
+            None => self.column(name)?.target(None),
+        }
+    }
+
+    /// The inverse of [`Table::target`].
+    pub fn target_name(&self, target: &Target) -> String {
+        let column = self.column_by_id(target.column).map_or("", |column| &column.name);
+        target.path.iter().fold(column.to_owned(), |name, step| name + "." + step)
+    }
+}
+
+impl Column {
+    pub(crate) fn target(&self, path: Option<&str>) -> Result<Target> {
+        let Some(path) = path else { return Ok(Target { column: self.id, path: Vec::new() }) };
+        if self.ty != ColumnType::Json {
+            let (name, ty) = (quoted(&self.name), self.ty);
+            return Err(Error::invalid_argument(format!("a path needs a json column, and {name} is {ty}")));
+        }
+        let steps: Vec<String> = path.split('.').take(crate::limits::JSON_DEPTH + 1).map(str::to_owned).collect();
+        if steps.len() > crate::limits::JSON_DEPTH || steps.iter().any(String::is_empty) {
+            return Err(Error::invalid_argument(format!("{} is not a path such as a.b", quoted(path))));
+        }
+        Ok(Target { column: self.id, path: steps })
+    }
+}

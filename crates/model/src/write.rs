@@ -1,0 +1,76 @@
+//! A write as a user sends it, and what comes back.
+
+use std::collections::BTreeMap;
+
+use arrow_array::RecordBatch;
+use serde::{Deserialize, Serialize};
+
+use crate::{Position, Value};
+
+/// The values of a filter's `$name`s.
+pub type Params = BTreeMap<String, Value>;
+
+#[derive(Clone, Debug)]
+pub struct WriteRequest {
+    pub request_id: Option<String>,
+    pub ops: Vec<Op>,
+    /// One row for each op but `DeleteWhere`, in order. Columns go by name; one left out is all NULL.
+    pub rows: RecordBatch,
+    pub params: Params,
+    pub all_or_nothing: bool,
+}
+
+/// An `if_version` of [`Position::ABSENT`] asks that the row does not exist.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Op {
+    Upsert {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        if_version: Option<Position>,
+    },
+    /// Sets `columns` to the row's values, NULLs included, and leaves the others. The key need not be listed.
+    Patch { columns: Vec<String>, create: bool, if_version: Option<Position> },
+    /// Only the row's key and sequence are read.
+    Delete {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        if_version: Option<Position>,
+    },
+    /// `sequence` is an integer, or microseconds for a timestamp column.
+    DeleteWhere { filter: String, sequence: Option<i64> },
+}
+
+impl Op {
+    pub fn takes_row(&self) -> bool {
+        !matches!(self, Self::DeleteWhere { .. })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OpResult {
+    /// With the key's new version.
+    Applied(Position),
+    /// A `DeleteWhere` was applied, to this many rows.
+    Deleted(u64),
+    Aborted,
+    Conflict,
+    NotFound,
+    Stale,
+}
+
+impl OpResult {
+    /// The `status` that the API reports.
+    pub fn status(self) -> &'static str {
+        match self {
+            Self::Applied(_) | Self::Deleted(_) => "applied",
+            Self::Aborted => "aborted",
+            Self::Conflict => "conflict",
+            Self::NotFound => "not_found",
+            Self::Stale => "stale",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct WriteReply {
+    pub results: Vec<OpResult>,
+    pub after: String,
+}
