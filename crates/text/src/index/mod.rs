@@ -1,0 +1,133 @@
+//! The inverted index of one field of one source: immutable, and read in place.
+//!
+//! | section | content |
+//! |---|---|
+//! | lists | for each term, its [`postings`], then its positions |
+//! | groups, directory | the [`dictionary`] |
+//! | lengths | each row's exact token count, as `u32` |
+//! | footer | where the sections end, the token total, and the format and analysis versions |
+//!
+//! Integers are little-endian. The footer comes last so that a merge can stream its lists.
+//!
+//! Invariant: the bytes depend on the rows' texts alone, whether they were built at once or merged.
+
+mod build;
+mod count;
+mod cursor;
+mod dictionary;
+mod merge;
+mod postings;
+mod prefix;
+mod varint;
+mod writer;
+
+use std::borrow::Cow;
+
+use lockstep_model::{Blob, Corrupt};
+
+pub use self::build::IndexBuilder;
+pub(crate) use self::cursor::{Cursor, END, List};
+use self::dictionary::{Dictionary, Entry};
+pub use self::merge::{DROPPED, MergeError, MergeInput, merge};
+pub(crate) use self::postings::{Lengths, Peak};
+use crate::{Term, analysis};
+
+const MAGIC: [u8; 4] = *b"LSTX";
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Footer {
+    lists_end: [u8; 8],
+    groups_end: [u8; 8],
+    directory_end: [u8; 8],
+    tokens: [u8; 8],
+    analysis_version: [u8; 4],
+    format_version: [u8; 4],
+    magic: [u8; 4],
+}
+
+impl Footer {
+    fn read(blob: &Blob) -> Result<&Self, Corrupt> {
+        let bytes = blob.read(blob.len().saturating_sub(size_of::<Self>())..blob.len())?;
+        let footer = bytemuck::try_from_bytes::<Self>(bytes).ok().filter(|footer| footer.magic == MAGIC);
+        footer.ok_or_else(|| blob.corrupt("it is not a text index"))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct TextIndex {
+    lists: Blob,
+    dictionary: Dictionary,
+    lengths: Blob,
+    tokens: u64,
+}
+
+impl TextIndex {
+    /// Whether these bytes have this build's format and analysis. If not, the index must be built again.
+    pub fn is_current(blob: &Blob) -> Result<bool, Corrupt> {
+        let footer = Footer::read(blob)?;
+        Ok(footer.format_version == FORMAT_VERSION.to_le_bytes() && footer.analysis_version == analysis::VERSION)
+    }
+
+    /// Reads the footer and nothing else.
+    pub fn open(blob: &Blob) -> Result<Self, Corrupt> {
+        if !Self::is_current(blob)? {
+            return Err(blob.corrupt("its text index has another format or analysis version"));
+        }
+        let footer = Footer::read(blob)?;
+        let [lists, groups, directory] =
+            [footer.lists_end, footer.groups_end, footer.directory_end].map(|end| u64::from_le_bytes(end) as usize);
+        Ok(Self {
+            lists: blob.slice(0..lists)?,
+            dictionary: Dictionary { groups: blob.slice(lists..groups)?, directory: blob.slice(groups..directory)? },
+            lengths: blob.slice(directory..blob.len() - size_of::<Footer>())?,
+            tokens: u64::from_le_bytes(footer.tokens),
+        })
+    }
+
+    /// The number of stored rows, with or without text.
+    pub fn rows(&self) -> u32 {
+        (self.lengths.len() / 4) as u32
+    }
+
+    /// The tokens of all stored rows.
+    pub fn tokens(&self) -> u64 {
+        self.tokens
+    }
+
+    pub(crate) fn lengths(&self) -> Result<Lengths<'_>, Corrupt> {
+        Ok(Lengths(self.lengths.read(0..self.lengths.len())?.as_chunks().0))
+    }
+
+    /// The postings of a term, or `None` if no row holds it.
+    pub(crate) fn list(&self, term: &Term, with_positions: bool) -> Result<Option<List<'_>>, Corrupt> {
+        match &self.entries(term)?[..] {
+            [] => Ok(None),
+            [entry] => {
+                let (postings, positions) = self.read(entry, with_positions)?;
+                let (postings, positions) = (Cow::Borrowed(postings), Cow::Borrowed(positions));
+                Ok(Some(List { origin: &self.lists, rows: entry.rows, postings, positions }))
+            }
+            entries => self.union(entries, with_positions).map(Some),
+        }
+    }
+
+    /// The dictionary entries of all the tokens that a term accepts.
+    fn entries(&self, term: &Term) -> Result<Vec<Entry>, Corrupt> {
+        match term {
+            Term::Exact(term) => Ok(self.dictionary.get(term.as_bytes())?.into_iter().collect()),
+            Term::Prefix { start, stem } => self.expand(start, stem.as_deref()),
+        }
+    }
+
+    fn cursor(&self, entry: &Entry, with_positions: bool) -> Result<Cursor<'_>, Corrupt> {
+        let (postings, positions) = self.read(entry, with_positions)?;
+        Ok(Cursor::new(&self.lists, entry.rows, postings, positions))
+    }
+
+    fn read(&self, entry: &Entry, with_positions: bool) -> Result<(&[u8], &[u8]), Corrupt> {
+        let positions = if with_positions { self.lists.read(entry.positions.clone())? } else { &[] };
+        Ok((self.lists.read(entry.postings.clone())?, positions))
+    }
+}

@@ -1,0 +1,66 @@
+//! The BM25 formula, with `k1` = 1.2 and `b` = 0.75.
+//!
+//! Invariant: every step is one IEEE operation or `libm`'s logarithm, so the bits are the same on every CPU.
+//! Rust never fuses a multiply and an add by itself.
+
+use crate::index::Peak;
+use crate::query::Query;
+
+const K1: f64 = 1.2;
+const B: f64 = 0.75;
+/// The part of the denominator that no length changes.
+const FLAT: f32 = (K1 * (1.0 - B)) as f32;
+
+/// The counts of one field, over the visible rows of the whole table.
+#[derive(Clone, Copy, Debug)]
+pub struct FieldStatistics<'a> {
+    pub tokens: u64,
+    /// For each of [`Query::terms`], the rows that hold it.
+    pub rows_with_term: &'a [u64],
+}
+
+/// A query and the table-wide statistics to rank it under.
+pub struct Scorer<'a> {
+    pub(crate) query: &'a Query,
+    /// By field, then by term.
+    pub(crate) terms: Vec<Vec<TermScorer>>,
+}
+
+impl<'a> Scorer<'a> {
+    /// `None` if the statistics do not have the query's fields and terms.
+    pub fn new(query: &'a Query, rows: u64, statistics: &[FieldStatistics]) -> Option<Self> {
+        let fits = |(field, counts): (usize, &FieldStatistics)| counts.rows_with_term.len() == query.terms(field).len();
+        if statistics.len() != query.fields.len() || !statistics.iter().enumerate().all(fits) {
+            return None;
+        }
+        let terms = query.fields.iter().zip(statistics).map(|(field, counts)| {
+            let per_token = (K1 * B * rows as f64 / counts.tokens.max(1) as f64) as f32;
+            let scorer = |&holders: &u64| {
+                let idf = libm::log(1.0 + (rows.saturating_sub(holders) as f64 + 0.5) / (holders as f64 + 0.5));
+                TermScorer { ceiling: (field.weight.abs() * idf * (K1 + 1.0)) as f32, per_token }
+            };
+            counts.rows_with_term.iter().map(scorer).collect()
+        });
+        Some(Self { query, terms: terms.collect() })
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TermScorer {
+    /// What the score tends to as the frequency grows.
+    pub ceiling: f32,
+    per_token: f32,
+}
+
+impl TermScorer {
+    #[inline]
+    pub fn score(self, frequency: f32, length: f32) -> f32 {
+        self.ceiling * (frequency / (frequency + (FLAT + self.per_token * length)))
+    }
+
+    /// No score in a block exceeds this by more than rounding does.
+    #[inline]
+    pub fn bound(self, peak: Peak) -> f32 {
+        self.ceiling / (1.0 + FLAT / peak.max_frequency + self.per_token * peak.min_length_per_occurrence)
+    }
+}

@@ -1,0 +1,115 @@
+//! Runs a query on one source.
+//!
+//! Phrases and `and` are settled first, as masks ([`matching`]). What remains is a sum of terms, each counted
+//! in the rows of a mask, which is either computed for every match or pruned to the best few ([`top_k`]).
+//!
+//! Invariant: a score is the `f32` sum of its terms' scores, added from zero in the order of the query's clauses.
+
+mod bm25;
+mod matching;
+mod top_k;
+
+use std::borrow::Cow;
+
+use lockstep_model::{Corrupt, RowMask};
+
+use self::bm25::TermScorer;
+pub use self::bm25::{FieldStatistics, Scorer};
+pub use self::top_k::{After, TopK};
+use crate::index::{END, Lengths, List};
+use crate::{Query, TextIndex};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Hit {
+    pub row: u32,
+    pub score: f32,
+}
+
+/// A query bound to the indexes of one source, and to the rows of it that may match.
+pub struct Searcher<'a> {
+    query: &'a Query,
+    /// By field.
+    lengths: Vec<Lengths<'a>>,
+    /// By field, then by term.
+    lists: Vec<Vec<Option<List<'a>>>>,
+    /// The caller's mask, less the rows that lack something required.
+    allowed: Cow<'a, RowMask>,
+    /// By clause: for a phrase, the rows where it occurs.
+    phrases: Vec<Option<RowMask>>,
+}
+
+/// One addend of the score.
+struct Addend<'a> {
+    list: &'a List<'a>,
+    lengths: Lengths<'a>,
+    scorer: TermScorer,
+    /// The term counts only in these rows, where its phrase occurs.
+    gate: Option<&'a RowMask>,
+}
+
+impl<'a> Searcher<'a> {
+    /// `indexes` has one index for each of the query's fields.
+    pub fn new(query: &'a Query, indexes: &[&'a TextIndex], allowed: &'a RowMask) -> Result<Self, Corrupt> {
+        assert_eq!(indexes.len(), query.fields.len(), "each field needs its index");
+        let mut lists = Vec::with_capacity(indexes.len());
+        for (field, index) in indexes.iter().enumerate() {
+            let mut in_phrase = vec![false; query.terms(field).len()];
+            let phrases = query.clauses.iter().filter(|clause| clause.field == field && clause.slots.len() > 1);
+            phrases.flat_map(|phrase| &phrase.slots).for_each(|slot| in_phrase[slot.term] = true);
+            let terms = query.terms(field).iter().zip(in_phrase);
+            lists.push(terms.map(|(term, in_phrase)| index.list(term, in_phrase)).collect::<Result<_, _>>()?);
+        }
+        let lengths = indexes.iter().map(|index| index.lengths()).collect::<Result<_, _>>()?;
+        let phrases = vec![None; query.clauses.len()];
+        let mut searcher = Self { query, lengths, lists, allowed: Cow::Borrowed(allowed), phrases };
+        searcher.settle_masks()?;
+        Ok(searcher)
+    }
+
+    /// Every match with its score, in row order.
+    pub fn score_all(&self, scorer: &Scorer) -> Result<Vec<Hit>, Corrupt> {
+        let mut sums = vec![0.0; self.allowed.universe()];
+        let mut matched = RowMask::none(sums.len());
+        for Addend { list, lengths, scorer, gate } in self.addends(scorer) {
+            let mut cursor = list.cursor();
+            while cursor.block_end() != END {
+                let (rows, repeats) = cursor.block_postings(0, END);
+                for (&row, &repeats) in rows.iter().zip(repeats) {
+                    if self.allowed.contains(row) && gate.is_none_or(|gate| gate.contains(row)) {
+                        sums[row as usize] += scorer.score(repeats.wrapping_add(1) as f32, lengths.get(row) as f32);
+                        matched.insert(row);
+                    }
+                }
+                cursor.next_block();
+            }
+            cursor.check()?;
+        }
+        Ok(matched.rows().map(|row| Hit { row, score: sums[row as usize] }).collect())
+    }
+
+    /// The terms that this source holds, in the order that they are added.
+    fn addends(&self, scorer: &Scorer) -> Vec<Addend<'_>> {
+        debug_assert!(std::ptr::eq(self.query, scorer.query));
+        let mut addends = Vec::with_capacity(self.query.clauses.len());
+        for (clause, gate) in self.query.clauses.iter().zip(&self.phrases) {
+            for slot in clause.slots.iter().filter(|_| gate.as_ref().is_none_or(RowMask::any)) {
+                if let Some(list) = &self.lists[clause.field][slot.term] {
+                    let (lengths, scorer) = (self.lengths[clause.field], scorer.terms[clause.field][slot.term]);
+                    addends.push(Addend { list, lengths, scorer, gate: gate.as_ref() });
+                }
+            }
+        }
+        addends
+    }
+}
+
+/// The first row of `mask` at or after `row`, or `END`.
+#[inline]
+fn next_in(mask: &RowMask, row: u32) -> u32 {
+    let Some([first, later @ ..]) = mask.words().get(row as usize / 64..) else { return END };
+    if first >> (row % 64) != 0 {
+        return row + (first >> (row % 64)).trailing_zeros();
+    }
+    let found = later.iter().position(|&word| word != 0);
+    found.map_or(END, |at| (row / 64 + 1 + at as u32) * 64 + later[at].trailing_zeros())
+}
