@@ -1,0 +1,79 @@
+//! Lockstep's filter language: SQL text to a typed predicate that can be evaluated on Arrow columns, tested
+//! against a block's statistics, looked up in a value index and projected onto the key.
+//!
+//! Text becomes tokens (`token`), a syntax tree (`parse`) and a typed tree (`bind`, `expr`). `vectorised`
+//! evaluates that on columns and `row` is its twin. What pruning needs is distilled once into a [`Condition`].
+//!
+//! Invariant: compiling and evaluating depend on their arguments alone, so a filter can run while a log
+//! entry is applied. No tree is deeper than a small multiple of the nesting limit, however long the text.
+
+mod bind;
+mod condition;
+mod expr;
+pub mod json;
+mod like;
+mod parse;
+mod row;
+mod scalar;
+mod shards;
+#[cfg(test)]
+mod tests;
+mod token;
+mod vectorised;
+
+use arrow_array::ArrayRef;
+use lockstep_model::{Column, Error, Params, Result, RowMask, ShardId, Table, limits};
+
+pub use condition::{Condition, Test, Zone, after_prefix};
+pub use scalar::{Cells, Scalar};
+
+#[derive(Clone, Debug)]
+pub struct Filter {
+    expr: expr::Expr,
+    columns: Vec<Column>,
+    condition: Condition,
+}
+
+impl Filter {
+    /// Parses `sql`, binds its parameters and checks its types. An error names the position and the cause.
+    pub fn compile(table: &Table, sql: &str, params: &Params) -> Result<Self> {
+        if sql.len() > limits::FILTER_BYTES {
+            let (length, limit) = (sql.len(), limits::FILTER_BYTES);
+            return Err(Error::too_large(format!("the filter has {length} bytes, and the limit is {limit}")));
+        }
+        let (expr, columns) = bind::bind(table, params, &parse::parse(sql)?)?;
+        Ok(Self { condition: Condition::of(&expr, &columns), expr, columns })
+    }
+
+    /// The shards that can hold a match, ascending, or `None` for all of them. Never empty: a filter that
+    /// no key can pass names the first shard, so that a request always has a shard to answer it.
+    pub fn shards(&self, table: &Table) -> Option<Vec<ShardId>> {
+        let shards = shards::project(&self.condition, table)?;
+        Some(if shards.is_empty() { vec![ShardId(0)] } else { shards.into_iter().collect() })
+    }
+
+    /// The columns that the filter reads, each once.
+    pub fn columns(&self) -> &[Column] {
+        &self.columns
+    }
+
+    /// What statistics and indexes can know about the rows that pass.
+    pub fn condition(&self) -> &Condition {
+        &self.condition
+    }
+
+    /// Those of `rows` for which the filter is true. `arrays` has one array for each of [`Filter::columns`],
+    /// as long as the universe of `rows`.
+    pub fn select(&self, arrays: &[ArrayRef], rows: RowMask) -> RowMask {
+        vectorised::select(&self.expr, true, &self.cells(arrays), rows)
+    }
+
+    /// Whether the filter is true for one row: the slow, obvious twin of [`Filter::select`].
+    pub fn matches(&self, arrays: &[ArrayRef], row: usize) -> bool {
+        row::evaluate(&self.expr, &self.cells(arrays), row).truth() == Some(true)
+    }
+
+    fn cells<'a>(&self, arrays: &'a [ArrayRef]) -> Vec<Cells<'a>> {
+        self.columns.iter().zip(arrays).map(|(column, array)| Cells::new(array, column.ty)).collect()
+    }
+}

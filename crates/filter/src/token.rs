@@ -1,0 +1,106 @@
+//! SQL text as a stream of tokens, each with its place in the text.
+
+use lockstep_model::{Error, Result, quoted};
+use sqlparser::dialect::Dialect;
+use sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
+
+/// Standard SQL's lexical rules, with names in any script.
+#[derive(Debug)]
+struct FilterDialect;
+
+impl Dialect for FilterDialect {
+    fn is_identifier_start(&self, next: char) -> bool {
+        next.is_alphabetic() || next == '_'
+    }
+
+    fn is_identifier_part(&self, next: char) -> bool {
+        next.is_alphanumeric() || next == '_'
+    }
+
+    fn supports_dollar_placeholder(&self) -> bool {
+        true
+    }
+}
+
+/// A line and a character in it, both from 1.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Place {
+    line: u32,
+    position: u32,
+}
+
+impl Place {
+    pub fn error(self, cause: impl Into<String>) -> Error {
+        self.locate(Error::invalid_argument(cause))
+    }
+
+    pub fn locate(self, error: Error) -> Error {
+        match self.line {
+            1 => error.at(format_args!("filter, position {}", self.position)),
+            line => error.at(format_args!("filter, line {line}, position {}", self.position)),
+        }
+    }
+}
+
+impl From<Location> for Place {
+    fn from(location: Location) -> Self {
+        Self { line: location.line as u32, position: location.column as u32 }
+    }
+}
+
+pub(crate) struct Tokens {
+    /// Last first.
+    left: Vec<TokenWithSpan>,
+    end: Place,
+}
+
+impl Tokens {
+    pub fn new(sql: &str) -> Result<Self> {
+        let tokens = Tokenizer::new(&FilterDialect, sql).tokenize_with_location();
+        let mut left = tokens.map_err(|error| {
+            let cause: String = error.message.chars().take(200).collect();
+            Place::from(error.location).error(cause)
+        })?;
+        let end = left.last().map_or(Location::new(1, 1), |last| last.span.end).into();
+        left.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+        left.reverse();
+        Ok(Self { left, end })
+    }
+
+    pub fn place(&self) -> Place {
+        self.left.last().map_or(self.end, |next| next.span.start.into())
+    }
+
+    pub fn peek(&self) -> &Token {
+        self.left.last().map_or(&Token::EOF, |next| &next.token)
+    }
+
+    /// Takes the next token if `meaning` has one for it.
+    pub fn take_as<T>(&mut self, meaning: impl FnOnce(&Token) -> Option<T>) -> Option<T> {
+        meaning(self.peek()).inspect(|_| drop(self.left.pop()))
+    }
+
+    pub fn eat(&mut self, token: &Token) -> bool {
+        self.take_as(|next| (next == token).then_some(())).is_some()
+    }
+
+    pub fn eat_keyword(&mut self, keyword: &str) -> bool {
+        self.take_as(|next| is_keyword(next, keyword).then_some(())).is_some()
+    }
+
+    pub fn expect(&mut self, token: &Token) -> Result<()> {
+        if self.eat(token) { Ok(()) } else { Err(self.expected(&quoted(&token.to_string()))) }
+    }
+
+    pub fn expected(&self, what: &str) -> Error {
+        let found = match self.peek() {
+            Token::EOF => "the end".to_owned(),
+            token => quoted(&token.to_string()),
+        };
+        self.place().error(format!("expected {what}, found {found}"))
+    }
+}
+
+pub(crate) fn is_keyword(token: &Token, keyword: &str) -> bool {
+    matches!(token, Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(keyword))
+}
