@@ -6,6 +6,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::aligned::AlignedBytes;
 use crate::kernel::{Cost, GROUP, QUAD, kernels};
 use crate::nearest::sortable;
 
@@ -17,8 +18,7 @@ pub(crate) struct Cells {
     /// Centroids are relative to this point, so that their few bits go to what tells them apart.
     origin: Vec<f32>,
     /// Laid out for [`crate::kernel::Kernels::centroid_products`].
-    #[serde(with = "serde_bytes")]
-    values: Vec<u8>,
+    values: AlignedBytes,
     /// For each centroid, the size of one step of its values.
     steps: Vec<f32>,
     /// For each centroid, half its squared length.
@@ -52,7 +52,7 @@ impl Cells {
     /// `centroids` are relative to `origin`, and their number is a multiple of [`GROUP`].
     pub fn new(origin: &[f32], centroids: &[Vec<f32>]) -> Self {
         let padded = origin.len().next_multiple_of(QUAD);
-        let values = vec![ZERO as u8; centroids.len() * padded];
+        let values = AlignedBytes::filled(ZERO as u8, centroids.len() * padded);
         let mut cells = Self { origin: origin.to_vec(), values, steps: Vec::new(), half_squares: Vec::new() };
         for (cell, centroid) in centroids.iter().enumerate() {
             let largest = centroid.iter().fold(0.0, |largest, value| value.abs().max(largest));

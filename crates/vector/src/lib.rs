@@ -10,6 +10,7 @@
 //! - [`Codebook::plan`] decides from logical counts whether a search is approximate, and
 //!   [`Codebook::shortlist`] then picks the rows to offer to [`Nearest`].
 
+mod aligned;
 mod calibration;
 mod cells;
 mod codebook;

@@ -5,6 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::aligned::AlignedBytes;
 use crate::kernel::{Cost, GROUP, Lane, WORDS, kernels};
 
 /// The subspaces that the widest register scans at once. Codes are padded to a multiple of it.
@@ -33,7 +34,7 @@ impl Quantizer {
     }
 
     pub fn is_well_formed(&self, dimensions: usize) -> bool {
-        (self.dimensions == dimensions && (1..=GROUP).contains(&self.width))
+        (self.dimensions == dimensions && [1, 2, 4].contains(&self.width))
             && self.words.len() == self.groups() * WORDS * self.width
     }
 
@@ -61,8 +62,8 @@ impl Quantizer {
     }
 
     /// The cost of each word of each subspace for `query`. Its sum over a code is that row's estimate.
-    pub fn lookup_table(&self, query: &[f32], cost: Cost) -> Vec<u8> {
-        let mut table = vec![0; self.groups() * GROUP * WORDS];
+    pub fn lookup_table(&self, query: &[f32], cost: Cost) -> AlignedBytes {
+        let mut table = AlignedBytes::filled(0, self.groups() * GROUP * WORDS);
         kernels().lookup_table(&self.lanes(query), &self.words, cost, &mut table);
         table.truncate(self.subspaces() * WORDS);
         table
@@ -74,14 +75,21 @@ impl Quantizer {
 
     /// Rearranges a point so that the subspaces of a group lie side by side.
     fn lanes(&self, point: &[f32]) -> Vec<Lane> {
-        let mut lanes = vec![[0.0; GROUP]; self.groups() * self.width];
-        for (group, lanes) in point.chunks(GROUP * self.width).zip(lanes.chunks_exact_mut(self.width)) {
-            for (dimension, lane) in lanes.iter_mut().enumerate() {
-                for (subspace, value) in lane.iter_mut().enumerate() {
-                    *value = group.get(subspace * self.width + dimension).copied().unwrap_or(0.0);
-                }
-            }
+        match self.width {
+            1 => transpose::<1>(point),
+            2 => transpose::<2>(point),
+            _ => transpose::<4>(point),
         }
-        lanes
     }
+}
+
+/// With the width known, the compiler turns this into shuffles.
+fn transpose<const WIDTH: usize>(point: &[f32]) -> Vec<Lane> {
+    let mut lanes = Vec::with_capacity(point.len().div_ceil(GROUP) + WIDTH);
+    for values in point.chunks(GROUP * WIDTH) {
+        let mut group = [[0.0; WIDTH]; GROUP];
+        group.as_flattened_mut()[..values.len()].copy_from_slice(values);
+        lanes.extend((0..WIDTH).map(|dimension| group.map(|subspace| subspace[dimension])));
+    }
+    lanes
 }

@@ -6,6 +6,7 @@
 
 use lockstep_model::{Corrupt, RowMask};
 
+use crate::aligned::AlignedBytes;
 use crate::codebook::point_of;
 use crate::codes::Cell;
 use crate::kernel::{BLOCK_ROWS, Kernels, kernels};
@@ -64,7 +65,7 @@ impl Codebook {
 /// Keeps the rows with the lowest estimates, and all that tie with the last of them.
 struct Scan {
     kernels: &'static Kernels,
-    table: Vec<u8>,
+    table: AlignedBytes,
     wanted: usize,
     kept: Vec<(u16, Address)>,
     /// No row with a higher estimate can be chosen.
@@ -73,7 +74,7 @@ struct Scan {
 }
 
 impl Scan {
-    fn new(table: Vec<u8>, wanted: usize) -> Self {
+    fn new(table: AlignedBytes, wanted: usize) -> Self {
         let wanted = wanted.max(1);
         let (kept, prune_at) = (Vec::with_capacity(256), wanted.saturating_mul(2));
         Self { kernels: kernels(), table, wanted, kept, limit: u16::MAX, prune_at }

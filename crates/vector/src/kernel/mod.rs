@@ -22,6 +22,7 @@ mod tests;
 
 use std::sync::LazyLock;
 
+pub(crate) const CACHE_LINE: usize = 64;
 /// The values that one byte shuffle can look up, and so the words of a sub-quantizer.
 pub(crate) const WORDS: usize = 16;
 /// The rows whose codes are interleaved in one block.
@@ -140,7 +141,6 @@ pub(crate) const fn nibble_of(row: usize) -> (usize, usize) {
 /// Asks for `data` to be brought into the cache.
 #[inline]
 pub(crate) fn prefetch<T>(data: &[T]) {
-    const CACHE_LINE: usize = 64;
     for offset in (0..size_of_val(data)).step_by(CACHE_LINE) {
         prefetch_line(data.as_ptr().cast::<i8>().wrapping_add(offset));
     }
