@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_buffer::Buffer;
-use arrow_ipc::MetadataVersion;
 use arrow_ipc::reader::StreamDecoder;
 use arrow_ipc::writer::{IpcWriteOptions, StreamWriter};
+use arrow_ipc::{MetadataVersion, root_as_message};
 use arrow_schema::{ArrowError, DataType, Schema};
 use bytes::Bytes;
 
@@ -44,7 +44,32 @@ pub fn decode(bytes: Bytes) -> Result<RecordBatch> {
     }
 }
 
+/// Walks the stream's messages before any is decoded, since decoding allocates what a message claims.
+fn check_messages(mut rest: &[u8]) -> Result<(), ArrowError> {
+    let refuse = |reason: &str| ArrowError::IpcError(reason.into());
+    let cut_short = || refuse("it is cut short");
+    while !rest.is_empty() {
+        let (length, after) =
+            rest.strip_prefix(&[0xFF; 4]).unwrap_or(rest).split_first_chunk().ok_or_else(cut_short)?;
+        let (metadata, body) = after.split_at_checked(u32::from_le_bytes(*length) as usize).ok_or_else(cut_short)?;
+        if metadata.is_empty() {
+            break;
+        }
+        let message = root_as_message(metadata).map_err(|_| refuse("a message is malformed"))?;
+        if message.header_as_dictionary_batch().is_some() {
+            return Err(refuse("it has a dictionary; cast that column to the table's type"));
+        }
+        if message.header_as_record_batch().is_some_and(|batch| batch.compression().is_some()) {
+            return Err(refuse("its buffers are compressed"));
+        }
+        rest =
+            usize::try_from(message.bodyLength()).ok().and_then(|length| body.get(length..)).ok_or_else(cut_short)?;
+    }
+    Ok(())
+}
+
 fn read_stream(bytes: Bytes) -> Result<RecordBatch, ArrowError> {
+    check_messages(&bytes)?;
     let (length, mut buffer) = (bytes.len(), Buffer::from(bytes));
     let mut decoder = StreamDecoder::new();
     let (mut batches, mut rows, mut held) = (Vec::new(), 0_usize, 0_usize);

@@ -1,0 +1,227 @@
+//! One read's conversation with a table's shards.
+//!
+//! Invariant: a shard's first answer fixes its position, and every later step reads exactly there.
+//! Replicas agree at a position, so a step that one replica cannot answer goes to the next.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use lockstep_model::{Code, Consistency, Error, NodeId, Position, ReadOptions, Result, ShardId, Table, codec, quoted};
+use lockstep_shard::query::{ShardRead, ShardReply};
+use tokio::time::{Instant, timeout_at};
+
+use super::attempt::{Attempt, Failure, Step};
+use super::leases::LeaseId;
+use super::serve::{Moment, Opened};
+use super::token::{Positions, is_token};
+
+/// How long one replica may take to catch up before the next is tried.
+const REPLICA_PATIENCE: Duration = Duration::from_secs(2);
+/// The least that a replica is given, however late in a long read it is asked.
+const LEAST_PATIENCE: Duration = Duration::from_millis(200);
+
+pub(super) struct Session {
+    pub attempt: Attempt,
+    linearizable: bool,
+    only_on: Option<NodeId>,
+    floors: Positions,
+    /// The snapshot that the request named, if it named one.
+    snapshot: Option<Positions>,
+    lease: Option<LeaseId>,
+    pins: BTreeMap<ShardId, Pin>,
+}
+
+#[derive(Clone)]
+struct Pin {
+    position: Position,
+    node: NodeId,
+    local: Option<Opened>,
+}
+
+/// Takes the expected variant out of a [`ShardReply`], for [`Session::ask`].
+macro_rules! expecting {
+    ($variant:ident) => {
+        |reply| match reply {
+            lockstep_shard::query::ShardReply::$variant(inner) => Some(inner),
+            _ => None,
+        }
+    };
+}
+pub(super) use expecting;
+
+impl Session {
+    pub async fn open(attempt: Attempt, options: &ReadOptions) -> Step<Self> {
+        let only_on = options.replica.as_deref().map(|name| attempt.catalog.node_named(name)).transpose();
+        let only_on = only_on.map_err(|error| Error::invalid_argument(error.message).at("replica"))?;
+        let floors = options.after.as_deref().map(|token| attempt.issuer().read_token(token)).transpose();
+        let floors = floors.map_err(|error| error.at("after"))?.unwrap_or_default();
+        let linearizable = options.consistency == Consistency::Linearizable;
+        let mut session =
+            Self { attempt, linearizable, only_on, floors, snapshot: None, lease: None, pins: BTreeMap::new() };
+        if let Some(snapshot) = &options.snapshot {
+            session.snapshot = Some(session.positions_of(snapshot).await?);
+        }
+        Ok(session)
+    }
+
+    /// The positions that a token, or a snapshot's name, stands for.
+    pub async fn positions_of(&self, snapshot: &str) -> Step<Positions> {
+        let Attempt { node, catalog, table, deadline, .. } = &self.attempt;
+        if is_token(snapshot) {
+            return Ok(self.attempt.issuer().read_token(snapshot)?);
+        }
+        // A name can be released and taken again without any shard's schema changing.
+        let catalog = if self.linearizable {
+            let refreshed = timeout_at(*deadline, node.refresh_catalog()).await;
+            refreshed.map_err(|_| Failure::unavailable("the catalog has no majority"))?.map_err(Failure::Passing)?
+        } else {
+            catalog.clone()
+        };
+        match catalog.live_table(table.id).and_then(|record| record.snapshot(snapshot)) {
+            Some(positions) => Ok(table.shard_ids().zip(positions.iter().copied()).collect()),
+            None => Err(Error::not_found(format!("the table has no snapshot named {}", quoted(snapshot))).into()),
+        }
+    }
+
+    pub fn table(&self) -> &Arc<Table> {
+        &self.attempt.table
+    }
+
+    pub fn read_exactly(&mut self, snapshot: Positions) {
+        self.snapshot = Some(snapshot);
+    }
+
+    pub fn read_at_least(&mut self, shard: ShardId, position: Position) {
+        let floor = self.floors.entry(shard).or_default();
+        *floor = position.max(*floor);
+    }
+
+    pub fn read_only_on(&mut self, node: NodeId) {
+        self.only_on = Some(node);
+    }
+
+    pub fn hold(&mut self, lease: LeaseId) {
+        self.lease = Some(lease);
+    }
+
+    /// The snapshot that has been read, for every shard that was asked or that the request's snapshot covers.
+    pub fn positions(&self) -> Positions {
+        let mut positions = self.snapshot.clone().unwrap_or_default();
+        positions.extend(self.pins.iter().map(|(&shard, pin)| (shard, pin.position)));
+        positions
+    }
+
+    pub fn token(&self) -> String {
+        self.attempt.issuer().token(&self.positions())
+    }
+
+    /// The name of the node that last answered for `shard`.
+    pub fn answered_by(&self, shard: ShardId) -> String {
+        self.pins.get(&shard).map(|pin| self.attempt.catalog.node_name(pin.node).to_owned()).unwrap_or_default()
+    }
+
+    /// Asks each of `shards` the same thing.
+    pub async fn ask_all<T>(
+        &mut self,
+        shards: &[ShardId],
+        read: ShardRead,
+        expect: fn(ShardReply) -> Option<T>,
+    ) -> Step<Vec<T>> {
+        let read = Arc::new(read);
+        self.ask(shards.iter().map(|&shard| (shard, read.clone())).collect(), expect).await
+    }
+
+    /// Asks the shards at once, and gives their replies in the same order.
+    pub async fn ask<T>(
+        &mut self,
+        reads: Vec<(ShardId, Arc<ShardRead>)>,
+        expect: fn(ShardReply) -> Option<T>,
+    ) -> Step<Vec<T>> {
+        let answers = try_join_all(reads.into_iter().map(|(shard, read)| self.ask_shard(shard, read))).await?;
+        let replies = answers.into_iter().map(|(shard, pin, reply)| {
+            self.pins.insert(shard, pin);
+            expect(reply).ok_or_else(|| Error::internal(format!("shard {shard} answered another question")).into())
+        });
+        replies.collect()
+    }
+
+    async fn ask_shard(&self, shard: ShardId, read: Arc<ShardRead>) -> Step<(ShardId, Pin, ShardReply)> {
+        let mut moment = self.moment(shard)?;
+        let own_choice = self.snapshot.is_none() && moment.exactly.is_some();
+        let mut causes = Vec::new();
+        for node in self.candidates(shard) {
+            let left = self.attempt.deadline.saturating_duration_since(Instant::now());
+            moment.patience = left.clamp(LEAST_PATIENCE, REPLICA_PATIENCE);
+            match self.ask_replica(node, &moment, &read).await {
+                Ok((pin, reply)) => return Ok((shard, pin, reply)),
+                Err(Failure::Passing(cause)) => {
+                    causes.push(format!("{}: {cause}", self.attempt.catalog.node_name(node)))
+                }
+                // The position that expired was this session's choice, so a newer one will do.
+                Err(Failure::Final(error)) if error.code == Code::SnapshotExpired && own_choice => {
+                    return Err(Failure::unavailable("history was reclaimed while the read ran"));
+                }
+                Err(failure) => return Err(failure),
+            }
+        }
+        Err(Failure::unavailable(format!("shard {shard} cannot be read ({})", causes.join("; "))))
+    }
+
+    fn moment(&self, shard: ShardId) -> Result<Moment> {
+        let pinned = self.pins.get(&shard).map(|pin| pin.position);
+        let named = self.snapshot.as_ref().map(|snapshot| covered(snapshot, shard)).transpose()?;
+        let exactly = pinned.or(named);
+        Ok(Moment {
+            table: self.table().id,
+            schema: self.table().version,
+            shard,
+            linearizable: self.linearizable && pinned.is_none(),
+            floor: self.floors.get(&shard).copied().max(exactly).unwrap_or_default(),
+            exactly,
+            lease: self.lease,
+            patience: REPLICA_PATIENCE,
+        })
+    }
+
+    /// The replicas to try, best first: the one that answered before, this node's, then those that are up.
+    fn candidates(&self, shard: ShardId) -> Vec<NodeId> {
+        let Attempt { node: here, record, .. } = &self.attempt;
+        let mut nodes = record.placement(shard).nodes.clone();
+        if let Some(chosen) = self.only_on.filter(|chosen| nodes.contains(chosen)) {
+            return vec![chosen];
+        }
+        // Coordinators without a copy spread over the replicas, and each keeps to one whose caches it has warmed.
+        let spread = (here.id().0.wrapping_add(shard.0.into()) % nodes.len().max(1) as u64) as usize;
+        nodes.rotate_left(spread);
+        let before = self.pins.get(&shard).map(|pin| pin.node);
+        nodes.sort_by_key(|&node| (Some(node) != before, node != here.id(), !here.is_up(node)));
+        nodes
+    }
+
+    async fn ask_replica(&self, node: NodeId, moment: &Moment, read: &Arc<ShardRead>) -> Step<(Pin, ShardReply)> {
+        let here = &self.attempt.node;
+        if node != here.id() {
+            let request = codec::encode(&(moment, read));
+            let answer = here.call_coordinator(node, request.into()).await.map_err(Failure::unavailable)?;
+            let (position, reply) = codec::decode::<Step<_>>(&answer)??;
+            return Ok((Pin { position, node, local: None }, reply));
+        }
+        let opened = match self.pins.get(&moment.shard).and_then(|pin| pin.local.clone()) {
+            Some(opened) => opened,
+            None => Opened::at(here, moment).await?,
+        };
+        let reply = opened.read(here, moment, read.clone()).await?;
+        Ok((Pin { position: opened.position(), node, local: Some(opened) }, reply))
+    }
+}
+
+/// The position of `shard` in a snapshot that the user gave.
+pub(super) fn covered(snapshot: &Positions, shard: ShardId) -> Result<Position> {
+    snapshot.get(&shard).copied().ok_or_else(|| {
+        Error::invalid_argument(format!(
+            "the token does not cover shard {shard}; take one from a query without a filter"
+        ))
+    })
+}

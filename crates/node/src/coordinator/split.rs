@@ -1,0 +1,148 @@
+//! Validates a write and splits it into one log entry for each shard.
+//!
+//! Invariant: nothing is proposed unless the whole request is valid, and a shard's ops keep their order.
+
+use std::collections::BTreeMap;
+
+use arrow_array::{RecordBatch, UInt32Array};
+use arrow_select::take::take_record_batch;
+use lockstep_filter::Filter;
+use lockstep_model::rows::{conform, hash_cell};
+use lockstep_model::{
+    Command, Error, KeyEncoder, Op, Params, RequestId, Result, ShardId, ShardWrite, Table, WriteRequest, codec, ipc,
+    limits, quoted,
+};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128};
+
+/// One shard's share of a request.
+pub(super) struct Part {
+    pub shard: ShardId,
+    /// Where each of its ops stands in the request.
+    pub op_numbers: Vec<usize>,
+    pub entry: Vec<u8>,
+}
+
+#[derive(Default)]
+struct Share {
+    op_numbers: Vec<usize>,
+    ops: Vec<Op>,
+    rows: Vec<u32>,
+}
+
+/// `own_id` stands in where the client chose none.
+pub(super) fn split(table: &Table, request: WriteRequest, own_id: RequestId) -> Result<Vec<Part>> {
+    let WriteRequest { request_id, ops, rows, params, all_or_nothing } = request;
+    let client_id = request_id.as_deref().map(hash_request_id).transpose()?;
+    let rows = conformed_rows(table, &ops, &rows)?;
+    let shares = shares(table, ops, &rows, &params)?;
+    if all_or_nothing && shares.len() > 1 {
+        return Err(Error::invalid_argument(format!(
+            "all_or_nothing needs every op in one shard, and these span {}; give them the same shard_by values",
+            shares.len()
+        )));
+    }
+    let parts = shares.into_iter().map(|(shard, Share { op_numbers, ops, rows: own_rows })| {
+        let rows = match own_rows.len() {
+            0 => ipc::no_rows(),
+            all if all == rows.num_rows() => rows.clone(),
+            _ => take_record_batch(&rows, &UInt32Array::from(own_rows))?,
+        };
+        let params = if ops.iter().all(Op::takes_row) { Params::new() } else { params.clone() };
+        let id = client_id.unwrap_or(own_id);
+        let mut write = ShardWrite { id, digest: 0, schema: table.version, ops, rows, params, all_or_nothing };
+        if client_id.is_some() {
+            write.digest = digest(table, &write)?;
+        }
+        Ok(Part { shard, op_numbers, entry: Command::Write(write).encode()? })
+    });
+    parts.collect()
+}
+
+fn hash_request_id(id: &str) -> Result<RequestId> {
+    if id.is_empty() || id.len() > limits::REQUEST_ID_BYTES {
+        return Err(Error::invalid_argument(format!("request_id must have 1 to {} bytes", limits::REQUEST_ID_BYTES)));
+    }
+    Ok(RequestId(xxh3_128(id.as_bytes())))
+}
+
+fn conformed_rows(table: &Table, ops: &[Op], rows: &RecordBatch) -> Result<RecordBatch> {
+    if ops.len() > limits::REQUEST_ROWS {
+        return Err(Error::too_large(format!("a write has at most {} ops, not {}", limits::REQUEST_ROWS, ops.len())));
+    }
+    let row_ops = || ops.iter().enumerate().filter(|(_, op)| op.takes_row());
+    let (needed, given) = (row_ops().count(), rows.num_rows());
+    if needed != given {
+        return Err(Error::invalid_argument(format!("the ops need {needed} rows, and the request has {given}")));
+    }
+    conform(table, rows, |row| format!("op {}", row_ops().nth(row).map_or(row, |(number, _)| number)))
+}
+
+fn shares(table: &Table, ops: Vec<Op>, rows: &RecordBatch, params: &Params) -> Result<BTreeMap<ShardId, Share>> {
+    let keys = (rows.num_rows() > 0).then(|| KeyEncoder::new(table, rows)).transpose()?;
+    let sequences = table.sequence_column().and_then(|column| rows.column_by_name(&column.name));
+    let mut shares = BTreeMap::<ShardId, Share>::new();
+    let (mut row, mut scratch) = (0, Vec::new());
+    for (number, mut op) in ops.into_iter().enumerate() {
+        let at_op = |error: Error| error.at(format_args!("op {number}"));
+        if let Op::DeleteWhere { filter, sequence } = &op {
+            check_sequence(table, &op, sequence.is_some()).map_err(at_op)?;
+            let shards = Filter::compile(table, filter, params).map_err(at_op)?.shards(table);
+            for shard in shards.unwrap_or_else(|| table.shard_ids().collect()) {
+                let share = shares.entry(shard).or_default();
+                share.op_numbers.push(number);
+                share.ops.push(op.clone());
+            }
+        } else if let Some(keys) = &keys {
+            let has_sequence = sequences.is_some_and(|array| array.is_valid(row));
+            check_sequence(table, &op, has_sequence).map_err(at_op)?;
+            if let Op::Patch { columns, .. } = &mut op {
+                settle_patch_columns(table, columns, has_sequence).map_err(at_op)?;
+            }
+            let share = shares.entry(keys.shard(row, &mut scratch)).or_default();
+            share.op_numbers.push(number);
+            share.ops.push(op);
+            share.rows.push(row as u32);
+            row += 1;
+        }
+    }
+    Ok(shares)
+}
+
+fn check_sequence(table: &Table, op: &Op, given: bool) -> Result<()> {
+    let message = match (table.sequence_column(), op) {
+        (None, _) if given => "the table has no sequence column, so \"sequence\" has no meaning".into(),
+        (None, _) => return Ok(()),
+        (Some(_), _) if given => return Ok(()),
+        (Some(column), Op::Patch { columns, if_version: Some(_), .. }) if !columns.contains(&column.name) => {
+            return Ok(());
+        }
+        (Some(column), Op::DeleteWhere { .. }) => {
+            format!("delete_where needs a \"sequence\", since {} orders this table's writes", quoted(&column.name))
+        }
+        (Some(column), _) => format!("sequence column {} is missing or NULL", quoted(&column.name)),
+    };
+    Err(Error::invalid_argument(message))
+}
+
+/// One spelling for one patch: sorted, without the key, and with the sequence if the row carries it.
+fn settle_patch_columns(table: &Table, columns: &mut Vec<String>, has_sequence: bool) -> Result<()> {
+    columns.iter().try_for_each(|name| table.column(name).map(drop))?;
+    columns.retain(|name| table.key_columns().all(|key| key.name != *name));
+    columns.extend(table.sequence_column().filter(|_| has_sequence).map(|column| column.name.clone()));
+    columns.sort_unstable();
+    columns.dedup();
+    Ok(())
+}
+
+/// Depends on the ops and their values alone, so a repeat matches over either protocol, in any column
+/// order, and after a column was added.
+fn digest(table: &Table, write: &ShardWrite) -> Result<u64> {
+    let mut digest = xxh3_64(&codec::encode(&(&write.ops, &write.params, write.all_or_nothing)));
+    for (field, array) in write.rows.schema_ref().fields().iter().zip(write.rows.columns()) {
+        let (ty, name) = (table.column(field.name())?.ty, xxh3_64(field.name().as_bytes()));
+        let cells =
+            (0..array.len()).filter_map(|row| hash_cell(array, ty, row, xxh3_64_with_seed(&row.to_le_bytes(), name)));
+        digest = cells.fold(digest, u64::wrapping_add);
+    }
+    Ok(digest)
+}
