@@ -2,7 +2,7 @@
 //!
 //! An [`IndexBuilder`] or [`merge`] writes the bytes of an index, and [`TextIndex`] reads them in place.
 //! A search takes two rounds. The first counts, in every source of the table, what a [`Query`] needs
-//! ([`TextIndex::count_visible`] and its neighbours). The second ranks each source under the totals
+//! ([`Holders`]). The second ranks each source under the totals
 //! ([`Scorer`], [`Searcher`]).
 //!
 //! Invariant: a row's score depends on its text, the query and those totals, and on nothing else. Pruning,
@@ -17,6 +17,6 @@ mod search;
 mod tests;
 
 pub use highlight::{Highlighter, Snippet};
-pub use index::{DROPPED, IndexBuilder, MergeError, MergeInput, TextIndex, merge};
+pub use index::{DROPPED, Holders, IndexBuilder, MergeInput, TextIndex, merge};
 pub use query::{Field, Query, Syntax, Term};
 pub use search::{After, FieldStatistics, Hit, Scorer, Searcher, TopK};

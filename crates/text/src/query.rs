@@ -45,14 +45,6 @@ impl Term {
             Self::Prefix { start, stem } => token.starts_with(start) || stem.as_deref() == Some(token),
         }
     }
-
-    /// The bytes that the term holds on the heap.
-    pub fn heap_bytes(&self) -> usize {
-        match self {
-            Self::Exact(term) => term.len(),
-            Self::Prefix { start, stem } => start.len() + stem.as_ref().map_or(0, String::len),
-        }
-    }
 }
 
 /// One term of a clause, `offset` positions after the clause's first.

@@ -1,6 +1,6 @@
 //! Holds the index and its searches equal to reading every row's text.
 
-use lockstep_model::{Analyzer, Blob, Code, RowMask};
+use lockstep_model::{Analyzer, Blob, Code, Corrupt, RowMask};
 use rand::prelude::*;
 
 use crate::analysis::{Splitter, term_of};
@@ -10,9 +10,7 @@ const ANALYZERS: [Analyzer; 4] = [Analyzer::Standard, Analyzer::English, Analyze
 
 fn encode(mut builder: IndexBuilder, texts: &[impl AsRef<str>]) -> Vec<u8> {
     texts.iter().for_each(|text| builder.push_row([text]));
-    let mut bytes = Vec::new();
-    builder.finish(&mut bytes).unwrap();
-    bytes
+    builder.finish().unwrap()
 }
 
 fn index(analyzer: Analyzer, texts: &[impl AsRef<str>]) -> TextIndex {
@@ -107,8 +105,12 @@ fn searches_and_counts_equal_reading_every_row() {
             let count = |field: usize, term| {
                 let count =
                     allowed.rows().filter(|&row| frequency(&rows[field][row as usize], term) > 0).count() as u64;
-                assert_eq!(indexes[field].count_visible(term, Some(&allowed)), Ok(count), "{case}");
-                assert_eq!(indexes[field].count_among(term, &allowed.rows().collect::<Vec<_>>()), Ok(count), "{case}");
+                assert_eq!(indexes[field].holders(term).unwrap().count_in(&allowed), Ok(count), "{case}");
+                assert_eq!(
+                    indexes[field].holders(term).unwrap().count_among(&allowed.rows().collect::<Vec<_>>()),
+                    Ok(count),
+                    "{case}"
+                );
                 count
             };
             let counts: Vec<Vec<_>> = (0..fields.len())
@@ -156,8 +158,7 @@ fn merging_gives_the_bytes_of_building_afresh() {
         let indexes: Vec<_> = sources.iter().map(|(texts, _)| index(analyzer, texts)).collect();
         let inputs: Vec<_> =
             indexes.iter().zip(&sources).map(|(index, (_, new_rows))| MergeInput { index, new_rows }).collect();
-        let mut merged = Vec::new();
-        merge(&inputs, kept.len() as u32, &mut merged).unwrap();
+        let merged = merge(&inputs, kept.len() as u32).unwrap();
         assert!(merged == encode(IndexBuilder::new(analyzer), &kept), "seed {seed}");
         assert!(merged == encode(IndexBuilder::with_batches_of(300, analyzer), &kept), "seed {seed}, in batches");
     }
@@ -247,17 +248,17 @@ fn malformed_bytes_are_reported_without_a_panic() {
     let query = Query::parse("a b1 c7 \"b2 a\" \"a c\"", Syntax { require_all: false, prefix: true }, &fields).unwrap();
     let scorer = Scorer::new(&query, 600, &[FieldStatistics { tokens: 2400, rows_with_term: &[9; 5] }]).unwrap();
     let (all, rows) = (RowMask::all(600), (0..600).collect::<Vec<_>>());
-    let exercise = |bytes: Vec<u8>| -> Result<(), MergeError> {
+    let exercise = |bytes: Vec<u8>| -> Result<Vec<u8>, Corrupt> {
         let index = TextIndex::open(&Blob::in_memory(bytes))?;
         for term in query.terms(0) {
-            index.count_visible(term, Some(&all))?;
-            index.count_among(term, &[3, 300, 599])?;
+            index.holders(term)?.count_in(&all)?;
+            index.holders(term)?.count_among(&[3, 300, 599])?;
         }
         let searcher = Searcher::new(&query, &[&index], &all)?;
         searcher.top_k(&scorer, TopK { k: 5, floor: 0.0, after: None })?;
         searcher.score_all(&scorer)?;
         searcher.matches()?;
-        merge(&[MergeInput { index: &index, new_rows: &rows }], 600, &mut Vec::new())
+        merge(&[MergeInput { index: &index, new_rows: &rows }], 600)
     };
     assert!(exercise(sound.clone()).is_ok());
     let damaged = (0..300).map(|_| {

@@ -3,15 +3,13 @@
 //! Each word becomes a number as it is read, and a counting sort then inverts the stream of numbers, so there
 //! is no allocation per term. A long input is inverted in batches, which are merged at the end.
 
-use std::io::Write;
-
 use foldhash::HashMap;
-use lockstep_model::{Analyzer, Blob};
+use lockstep_model::{Analyzer, Blob, Corrupt};
 
 use super::dictionary::head;
 use super::postings::{Lengths, ListWriter};
 use super::writer::IndexWriter;
-use super::{MergeError, MergeInput, TextIndex, merge};
+use super::{MergeInput, TextIndex, merge};
 use crate::analysis::{Splitter, term_of};
 
 /// A batch takes twelve bytes a word while it is inverted.
@@ -56,11 +54,11 @@ impl IndexBuilder {
         row_ends.push(stream.len());
     }
 
-    /// Writes the bytes that [`TextIndex::open`] reads.
-    pub fn finish(mut self, out: &mut dyn Write) -> Result<(), MergeError> {
+    /// The bytes that [`TextIndex::open`] reads.
+    pub fn finish(mut self) -> Result<Vec<u8>, Corrupt> {
         let last = self.batch.invert();
         if self.sealed.is_empty() {
-            return Ok(out.write_all(&last)?);
+            return Ok(last);
         }
         self.sealed.push(last);
         let (mut batches, mut rows) = (Vec::new(), 0);
@@ -71,7 +69,7 @@ impl IndexBuilder {
             batches.push((index, new_rows));
         }
         let inputs: Vec<_> = batches.iter().map(|(index, new_rows)| MergeInput { index, new_rows }).collect();
-        merge(&inputs, rows, out)
+        merge(&inputs, rows)
     }
 }
 

@@ -5,8 +5,14 @@
 
 use lockstep_model::{Corrupt, RowMask};
 
-use super::{END, TextIndex};
+use super::{END, Entry, TextIndex};
 use crate::Term;
+
+/// The rows of one index that hold a term.
+pub struct Holders<'a> {
+    index: &'a TextIndex,
+    entries: Vec<Entry>,
+}
 
 impl TextIndex {
     /// The total length of `rows`.
@@ -15,34 +21,43 @@ impl TextIndex {
         Ok(rows.into_iter().map(|row| u64::from(lengths.get(row))).sum())
     }
 
-    /// How many rows hold the term, among those in `visible`, or among all that are stored.
-    pub fn count_visible(&self, term: &Term, visible: Option<&RowMask>) -> Result<u64, Corrupt> {
-        let entries = self.entries(term)?;
-        if entries.len() > 1 {
-            let mut holders = RowMask::none(self.rows() as usize);
-            for entry in &entries {
-                self.for_each_block(entry, |rows| rows.iter().for_each(|&row| holders.insert(row)))?;
-            }
-            visible.inspect(|visible| holders.intersect(visible));
-            return Ok(holders.count() as u64);
-        }
-        let Some(entry) = entries.first() else { return Ok(0) };
-        let Some(visible) = visible else { return Ok(entry.rows.into()) };
-        let mut count = 0;
-        self.for_each_block(entry, |rows| {
-            count += rows.iter().map(|&row| u64::from(visible.contains(row))).sum::<u64>()
-        })?;
-        Ok(count)
+    pub fn holders(&self, term: &Term) -> Result<Holders<'_>, Corrupt> {
+        Ok(Holders { index: self, entries: self.entries(term)? })
+    }
+}
+
+impl Holders<'_> {
+    /// How many postings [`Holders::count_in`] reads.
+    pub fn postings(&self) -> u64 {
+        self.entries.iter().map(|entry| u64::from(entry.rows)).sum()
     }
 
-    /// How many of `rows`, which must ascend, hold the term. The cost follows `rows`, not the term's list.
-    pub fn count_among(&self, term: &Term, rows: &[u32]) -> Result<u64, Corrupt> {
+    /// How many there are, hidden or not. Only the dictionary of a single token can tell.
+    pub fn stored(&self) -> Option<u64> {
+        (self.entries.len() <= 1).then(|| self.postings())
+    }
+
+    /// How many of them are in `mask`.
+    pub fn count_in(&self, mask: &RowMask) -> Result<u64, Corrupt> {
+        if self.entries.len() <= 1 {
+            let mut count = 0;
+            self.for_each_block(|rows| count += rows.iter().map(|&row| u64::from(mask.contains(row))).sum::<u64>())?;
+            return Ok(count);
+        }
+        let mut union = RowMask::none(mask.universe());
+        self.for_each_block(|rows| rows.iter().for_each(|&row| union.insert(row)))?;
+        union.intersect(mask);
+        Ok(union.count() as u64)
+    }
+
+    /// How many of them are among `rows`, which must ascend. The cost follows `rows`, not the term's list.
+    pub fn count_among(&self, rows: &[u32]) -> Result<u64, Corrupt> {
         if rows.is_empty() {
             return Ok(0);
         }
         let mut holds = vec![false; rows.len()];
-        for entry in self.entries(term)? {
-            let mut cursor = self.cursor(&entry, false)?;
+        for entry in &self.entries {
+            let mut cursor = self.index.cursor(entry, false)?;
             let mut at = 0;
             while let Some(&row) = rows.get(at) {
                 let found = cursor.seek(row);
@@ -57,12 +72,14 @@ impl TextIndex {
         Ok(holds.into_iter().map(u64::from).sum())
     }
 
-    fn for_each_block(&self, entry: &super::Entry, mut visit: impl FnMut(&[u32])) -> Result<(), Corrupt> {
-        let mut cursor = self.cursor(entry, false)?;
-        while cursor.block_end() != END {
-            visit(cursor.block_rows());
-            cursor.next_block();
-        }
-        cursor.check()
+    fn for_each_block(&self, mut visit: impl FnMut(&[u32])) -> Result<(), Corrupt> {
+        self.entries.iter().try_for_each(|entry| {
+            let mut cursor = self.index.cursor(entry, false)?;
+            while cursor.block_end() != END {
+                visit(cursor.block_rows());
+                cursor.next_block();
+            }
+            cursor.check()
+        })
     }
 }

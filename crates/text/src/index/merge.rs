@@ -4,7 +4,6 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::io::{self, Write};
 
 use lockstep_model::Corrupt;
 
@@ -23,16 +22,8 @@ pub struct MergeInput<'a> {
     pub new_rows: &'a [u32],
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum MergeError {
-    #[error(transparent)]
-    Corrupt(#[from] Corrupt),
-    #[error("cannot write a text index: {0}")]
-    Io(#[from] io::Error),
-}
-
-/// Writes an index of `rows` rows. Memory holds the new dictionary, the lengths and one term's list.
-pub fn merge(inputs: &[MergeInput], rows: u32, out: &mut dyn Write) -> Result<(), MergeError> {
+/// The bytes of an index of `rows` rows.
+pub fn merge(inputs: &[MergeInput], rows: u32) -> Result<Vec<u8>, Corrupt> {
     let lengths = merge_lengths(inputs, rows)?;
     let mut writer = IndexWriter::new(Lengths(&lengths));
     let mut walks = inputs.iter().map(|input| input.index.dictionary.seek(b"")).collect::<Result<Vec<_>, _>>()?;
@@ -55,16 +46,15 @@ pub fn merge(inputs: &[MergeInput], rows: u32, out: &mut dyn Write) -> Result<()
             // Each input gave a sorted run, and the stable sort merges runs.
             postings.sort_by_key(|&(row, ..)| row);
             if postings.windows(2).any(|pair| pair[0].0 == pair[1].0) {
-                return Err(index.lists.corrupt("a text index lists a row twice under one term").into());
+                return Err(index.lists.corrupt("a text index lists a row twice under one term"));
             }
             postings.drain(..).for_each(|(row, frequency, positions)| list.push(row, frequency, positions));
             writer.push(&term, &mut list);
-            writer.spill(out)?;
         }
         walk.advance()?;
         queue.extend(queued(walk, number, term));
     }
-    Ok(out.write_all(&writer.finish())?)
+    Ok(writer.finish())
 }
 
 /// An input's place in the queue. The head settles most comparisons without touching the term.

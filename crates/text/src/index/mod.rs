@@ -7,7 +7,7 @@
 //! | lengths | each row's exact token count, as `u32` |
 //! | footer | where the sections end, the token total, and the format and analysis versions |
 //!
-//! Integers are little-endian. The footer comes last so that a merge can stream its lists.
+//! Integers are little-endian.
 //!
 //! Invariant: the bytes depend on the rows' texts alone, whether they were built at once or merged.
 
@@ -26,9 +26,10 @@ use std::borrow::Cow;
 use lockstep_model::{Blob, Corrupt};
 
 pub use self::build::IndexBuilder;
+pub use self::count::Holders;
 pub(crate) use self::cursor::{Cursor, END, List};
 use self::dictionary::{Dictionary, Entry};
-pub use self::merge::{DROPPED, MergeError, MergeInput, merge};
+pub use self::merge::{DROPPED, MergeInput, merge};
 pub(crate) use self::postings::{Lengths, Peak};
 use crate::{Term, analysis};
 
@@ -42,17 +43,8 @@ struct Footer {
     groups_end: [u8; 8],
     directory_end: [u8; 8],
     tokens: [u8; 8],
-    analysis_version: [u8; 4],
-    format_version: [u8; 4],
+    version: [u8; 8],
     magic: [u8; 4],
-}
-
-impl Footer {
-    fn read(blob: &Blob) -> Result<&Self, Corrupt> {
-        let bytes = blob.read(blob.len().saturating_sub(size_of::<Self>())..blob.len())?;
-        let footer = bytemuck::try_from_bytes::<Self>(bytes).ok().filter(|footer| footer.magic == MAGIC);
-        footer.ok_or_else(|| blob.corrupt("it is not a text index"))
-    }
 }
 
 #[derive(Clone, Debug)]
@@ -64,18 +56,17 @@ pub struct TextIndex {
 }
 
 impl TextIndex {
-    /// Whether these bytes have this build's format and analysis. If not, the index must be built again.
-    pub fn is_current(blob: &Blob) -> Result<bool, Corrupt> {
-        let footer = Footer::read(blob)?;
-        Ok(footer.format_version == FORMAT_VERSION.to_le_bytes() && footer.analysis_version == analysis::VERSION)
-    }
+    /// The format and the analysis together. An index of another version must be built again.
+    pub const VERSION: u64 = (FORMAT_VERSION as u64) << 32 | u32::from_le_bytes(analysis::VERSION) as u64;
 
     /// Reads the footer and nothing else.
     pub fn open(blob: &Blob) -> Result<Self, Corrupt> {
-        if !Self::is_current(blob)? {
+        let bytes = blob.read(blob.len().saturating_sub(size_of::<Footer>())..blob.len())?;
+        let footer = bytemuck::try_from_bytes::<Footer>(bytes).ok().filter(|footer| footer.magic == MAGIC);
+        let footer = footer.ok_or_else(|| blob.corrupt("it is not a text index"))?;
+        if footer.version != Self::VERSION.to_le_bytes() {
             return Err(blob.corrupt("its text index has another format or analysis version"));
         }
-        let footer = Footer::read(blob)?;
         let [lists, groups, directory] =
             [footer.lists_end, footer.groups_end, footer.directory_end].map(|end| u64::from_le_bytes(end) as usize);
         Ok(Self {
