@@ -1,0 +1,316 @@
+//! Reads and their replies.
+
+use std::collections::BTreeMap;
+
+use lockstep_model::{
+    AggregateReply, AggregateRequest, ContainsRequest, Error, FacetCounts, GetReply, GetRequest, Highlight, QueryReply,
+    QueryRequest, ReadOptions, Result, ScanChunk, ScanRequest, ShardId, ShardPlan, TextQuery, Work, ipc,
+};
+
+use super::write::{model_params, wire_params};
+use super::{all, enum_pair, struct_pair, try_all};
+use crate::v1;
+
+enum_pair!(Consistency, Linearizable, Local);
+enum_pair!(Operator, Or, And);
+struct_pair!(VectorQuery, VectorQuery, column, near, k, exact, effort, overfetch);
+struct_pair!(OrderBy, OrderBy, column, descending);
+struct_pair!(Facet, Facet, column, limit);
+
+fn wire_names(names: Option<Vec<String>>) -> Option<v1::ColumnNames> {
+    names.map(|names| v1::ColumnNames { names })
+}
+
+fn model_names(names: Option<v1::ColumnNames>) -> Option<Vec<String>> {
+    names.map(|list| list.names)
+}
+
+fn wire_options(options: ReadOptions) -> Option<v1::ReadOptions> {
+    let ReadOptions { consistency, after, snapshot, replica } = options;
+    Some(v1::ReadOptions { consistency: v1::Consistency::from(consistency).into(), after, snapshot, replica })
+}
+
+fn model_options(options: Option<v1::ReadOptions>) -> Result<ReadOptions> {
+    let v1::ReadOptions { consistency, after, snapshot, replica } = options.unwrap_or_default();
+    let consistency = v1::Consistency::stated("consistency", consistency)?.unwrap_or_default();
+    Ok(ReadOptions { consistency, after, snapshot, replica })
+}
+
+impl v1::GetRequest {
+    pub fn new(table: &str, request: GetRequest) -> Result<Self> {
+        Ok(Self {
+            table: table.to_owned(),
+            keys: ipc::encode(&request.keys)?,
+            select: wire_names(request.select),
+            options: wire_options(request.options),
+        })
+    }
+}
+
+impl TryFrom<v1::GetRequest> for GetRequest {
+    type Error = Error;
+
+    fn try_from(request: v1::GetRequest) -> Result<Self> {
+        let options = model_options(request.options)?;
+        Ok(Self { keys: ipc::decode(request.keys)?, select: model_names(request.select), options })
+    }
+}
+
+impl TryFrom<GetReply> for v1::GetResponse {
+    type Error = Error;
+
+    fn try_from(reply: GetReply) -> Result<Self> {
+        Ok(Self { rows: ipc::encode(&reply.rows)?, found: reply.found })
+    }
+}
+
+impl TryFrom<v1::GetResponse> for GetReply {
+    type Error = Error;
+
+    fn try_from(reply: v1::GetResponse) -> Result<Self> {
+        Ok(Self { rows: ipc::decode(reply.rows)?, found: reply.found })
+    }
+}
+
+impl v1::ContainsRequest {
+    pub fn new(table: &str, request: ContainsRequest) -> Result<Self> {
+        let (keys, options) = (ipc::encode(&request.keys)?, wire_options(request.options));
+        Ok(Self { table: table.to_owned(), keys, since: request.since, options })
+    }
+}
+
+impl TryFrom<v1::ContainsRequest> for ContainsRequest {
+    type Error = Error;
+
+    fn try_from(request: v1::ContainsRequest) -> Result<Self> {
+        Ok(Self { keys: ipc::decode(request.keys)?, since: request.since, options: model_options(request.options)? })
+    }
+}
+
+impl From<TextQuery> for v1::TextQuery {
+    fn from(TextQuery { query, columns, operator, weights, prefix }: TextQuery) -> Self {
+        Self { query, columns, operator: v1::Operator::from(operator).into(), weights, prefix }
+    }
+}
+
+impl TryFrom<v1::TextQuery> for TextQuery {
+    type Error = Error;
+
+    fn try_from(v1::TextQuery { query, columns, operator, weights, prefix }: v1::TextQuery) -> Result<Self> {
+        let operator = v1::Operator::stated("operator", operator)?.unwrap_or_default();
+        Ok(Self { query, columns, operator, weights, prefix })
+    }
+}
+
+impl v1::QueryRequest {
+    pub fn new(table: &str, request: QueryRequest) -> Self {
+        Self {
+            table: table.to_owned(),
+            text: request.text.map(Into::into),
+            vector: request.vector.map(Into::into),
+            filter: request.filter,
+            params: wire_params(request.params),
+            order_by: all(request.order_by),
+            count: request.count,
+            facets: all(request.facets),
+            highlight: wire_names(request.highlight),
+            select: wire_names(request.select),
+            limit: request.limit,
+            offset: request.offset,
+            cursor: request.cursor,
+            explain: request.explain,
+            options: wire_options(request.options),
+        }
+    }
+}
+
+impl TryFrom<v1::QueryRequest> for QueryRequest {
+    type Error = Error;
+
+    fn try_from(request: v1::QueryRequest) -> Result<Self> {
+        Ok(Self {
+            text: request.text.map(TryInto::try_into).transpose()?,
+            vector: request.vector.map(Into::into),
+            filter: request.filter,
+            params: model_params(request.params)?,
+            order_by: all(request.order_by),
+            count: request.count,
+            facets: all(request.facets),
+            highlight: model_names(request.highlight),
+            select: model_names(request.select),
+            limit: request.limit,
+            offset: request.offset,
+            cursor: request.cursor,
+            explain: request.explain,
+            options: model_options(request.options)?,
+        })
+    }
+}
+
+impl TryFrom<QueryReply> for v1::QueryResponse {
+    type Error = Error;
+
+    fn try_from(reply: QueryReply) -> Result<Self> {
+        Ok(Self {
+            rows: ipc::encode(&reply.rows)?,
+            snapshot: reply.snapshot,
+            cursor: reply.cursor,
+            total: reply.total,
+            facets: all(reply.facets),
+            highlights: reply.highlights.map(|rows| v1::Highlights { rows: all(rows) }),
+            plan: reply.plan.map(|shards| v1::Plan { shards: all(shards) }),
+        })
+    }
+}
+
+impl TryFrom<v1::QueryResponse> for QueryReply {
+    type Error = Error;
+
+    fn try_from(reply: v1::QueryResponse) -> Result<Self> {
+        Ok(Self {
+            rows: ipc::decode(reply.rows)?,
+            snapshot: reply.snapshot,
+            cursor: reply.cursor,
+            total: reply.total,
+            facets: try_all(reply.facets)?,
+            highlights: reply.highlights.map(|highlights| all(highlights.rows)),
+            plan: reply.plan.map(|plan| all(plan.shards)),
+        })
+    }
+}
+
+impl From<FacetCounts> for v1::FacetCounts {
+    fn from(facet: FacetCounts) -> Self {
+        let counts = facet.counts.into_iter().map(|(value, count)| v1::FacetCount { value: Some(value.into()), count });
+        Self { column: facet.column, counts: counts.collect() }
+    }
+}
+
+impl TryFrom<v1::FacetCounts> for FacetCounts {
+    type Error = Error;
+
+    fn try_from(facet: v1::FacetCounts) -> Result<Self> {
+        let counts = facet.counts.into_iter().map(|one| Ok((one.value.unwrap_or_default().try_into()?, one.count)));
+        Ok(Self { column: facet.column, counts: counts.collect::<Result<_>>()? })
+    }
+}
+
+impl From<BTreeMap<String, Highlight>> for v1::RowHighlights {
+    fn from(row: BTreeMap<String, Highlight>) -> Self {
+        let convert = |(column, Highlight { text, matches })| {
+            let matches = matches.into_iter().map(|(start, end)| v1::Match { start, end }).collect();
+            (column, v1::Highlight { text, matches })
+        };
+        Self { columns: row.into_iter().map(convert).collect() }
+    }
+}
+
+impl From<v1::RowHighlights> for BTreeMap<String, Highlight> {
+    fn from(row: v1::RowHighlights) -> Self {
+        let convert = |(column, v1::Highlight { text, matches })| {
+            (column, Highlight { text, matches: matches.iter().map(|range| (range.start, range.end)).collect() })
+        };
+        row.columns.into_iter().map(convert).collect()
+    }
+}
+
+impl From<ShardPlan> for v1::ShardPlan {
+    fn from(ShardPlan { shard, node, limit, work }: ShardPlan) -> Self {
+        let Work { blocks, blocks_read, rows_read, indexes } = work;
+        Self { shard: shard.0, node, limit, blocks, blocks_read, rows_read, indexes }
+    }
+}
+
+impl From<v1::ShardPlan> for ShardPlan {
+    fn from(v1::ShardPlan { shard, node, limit, blocks, blocks_read, rows_read, indexes }: v1::ShardPlan) -> Self {
+        Self { shard: ShardId(shard), node, limit, work: Work { blocks, blocks_read, rows_read, indexes } }
+    }
+}
+
+impl v1::AggregateRequest {
+    pub fn new(table: &str, request: AggregateRequest) -> Self {
+        Self {
+            table: table.to_owned(),
+            filter: request.filter,
+            params: wire_params(request.params),
+            text: request.text.map(Into::into),
+            group_by: request.group_by,
+            metrics: request.metrics,
+            options: wire_options(request.options),
+        }
+    }
+}
+
+impl TryFrom<v1::AggregateRequest> for AggregateRequest {
+    type Error = Error;
+
+    fn try_from(request: v1::AggregateRequest) -> Result<Self> {
+        Ok(Self {
+            filter: request.filter,
+            params: model_params(request.params)?,
+            text: request.text.map(TryInto::try_into).transpose()?,
+            group_by: request.group_by,
+            metrics: request.metrics,
+            options: model_options(request.options)?,
+        })
+    }
+}
+
+impl TryFrom<AggregateReply> for v1::AggregateResponse {
+    type Error = Error;
+
+    fn try_from(reply: AggregateReply) -> Result<Self> {
+        Ok(Self { rows: ipc::encode(&reply.rows)?, snapshot: reply.snapshot })
+    }
+}
+
+impl TryFrom<v1::AggregateResponse> for AggregateReply {
+    type Error = Error;
+
+    fn try_from(reply: v1::AggregateResponse) -> Result<Self> {
+        Ok(Self { rows: ipc::decode(reply.rows)?, snapshot: reply.snapshot })
+    }
+}
+
+impl v1::ScanRequest {
+    pub fn new(table: &str, request: ScanRequest) -> Self {
+        Self {
+            table: table.to_owned(),
+            filter: request.filter,
+            params: wire_params(request.params),
+            select: wire_names(request.select),
+            cursor: request.cursor,
+            options: wire_options(request.options),
+        }
+    }
+}
+
+impl TryFrom<v1::ScanRequest> for ScanRequest {
+    type Error = Error;
+
+    fn try_from(request: v1::ScanRequest) -> Result<Self> {
+        Ok(Self {
+            filter: request.filter,
+            params: model_params(request.params)?,
+            select: model_names(request.select),
+            cursor: request.cursor,
+            options: model_options(request.options)?,
+        })
+    }
+}
+
+impl TryFrom<ScanChunk> for v1::ScanResponse {
+    type Error = Error;
+
+    fn try_from(chunk: ScanChunk) -> Result<Self> {
+        Ok(Self { rows: ipc::encode(&chunk.rows)?, snapshot: chunk.snapshot, cursor: chunk.cursor })
+    }
+}
+
+impl TryFrom<v1::ScanResponse> for ScanChunk {
+    type Error = Error;
+
+    fn try_from(chunk: v1::ScanResponse) -> Result<Self> {
+        Ok(Self { rows: ipc::decode(chunk.rows)?, snapshot: chunk.snapshot, cursor: chunk.cursor })
+    }
+}

@@ -1,0 +1,185 @@
+//! The bodies of maintenance requests, of reports about the cluster, and of failures.
+
+use lockstep_model::{self as model, Code, timestamp};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// An object with no fields.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Empty {}
+
+impl From<()> for Empty {
+    fn from((): ()) -> Self {
+        Self {}
+    }
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NodeChoice {
+    /// Default: every node.
+    pub node: Option<String>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Failure {
+    error: FailureDetails,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+struct FailureDetails {
+    #[schemars(extend("enum" = Code::ALL))]
+    code: &'static str,
+    /// Names the cause and where it is.
+    message: String,
+    /// On a failed write: `not_applied` if no attempt of it has applied or can apply in any shard.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("enum" = ["not_applied", "unknown"]))]
+    outcome: Option<&'static str>,
+}
+
+impl From<model::Error> for Failure {
+    fn from(model::Error { code, message, outcome }: model::Error) -> Self {
+        Self { error: FailureDetails { code: code.name(), message, outcome: outcome.map(model::Outcome::name) } }
+    }
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct VerifyReport {
+    /// The worst of the shards'. `incomplete`: a replica did not answer, and the others agree.
+    #[schemars(extend("enum" = ["identical", "incomplete", "diverged"]))]
+    status: &'static str,
+    shards: Vec<ShardVerdict>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+struct ShardVerdict {
+    shard: u32,
+    #[schemars(extend("enum" = ["identical", "incomplete", "diverged"]))]
+    status: &'static str,
+    /// The log position at which the replicas were compared.
+    position: u64,
+    replicas: Vec<ReplicaDigest>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+struct ReplicaDigest {
+    node: String,
+    rows: u64,
+    /// Null, with an `error`, if the replica did not answer.
+    hash: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+}
+
+impl From<model::VerifyReport> for VerifyReport {
+    fn from(report: model::VerifyReport) -> Self {
+        let digest = |model::ReplicaDigest { node, rows, hash, error }| ReplicaDigest { node, rows, hash, error };
+        let verdict = |shard: model::ShardVerdict| ShardVerdict {
+            shard: shard.shard.0,
+            status: shard.status.name(),
+            position: shard.position.0,
+            replicas: shard.replicas.into_iter().map(digest).collect(),
+        };
+        Self { status: report.status.name(), shards: report.shards.into_iter().map(verdict).collect() }
+    }
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Snapshot {
+    name: String,
+    token: String,
+    #[schemars(extend("format" = "date-time"))]
+    created_at: String,
+}
+
+impl From<model::SnapshotInfo> for Snapshot {
+    fn from(model::SnapshotInfo { name, token, created_at }: model::SnapshotInfo) -> Self {
+        Self { name, token, created_at: timestamp::format(created_at) }
+    }
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct SnapshotList {
+    snapshots: Vec<Snapshot>,
+}
+
+impl From<Vec<model::SnapshotInfo>> for SnapshotList {
+    fn from(snapshots: Vec<model::SnapshotInfo>) -> Self {
+        Self { snapshots: snapshots.into_iter().map(Into::into).collect() }
+    }
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct ClusterStatus {
+    nodes: Vec<NodeStatus>,
+    /// Replica moves that have not finished.
+    moves: u64,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+struct NodeStatus {
+    name: String,
+    #[schemars(extend("enum" = ["up", "down", "draining"]))]
+    state: &'static str,
+    peer_address: String,
+    zone: Option<String>,
+    /// The build that it runs, if it answered.
+    version: Option<String>,
+    catalog_voter: bool,
+    replicas: u64,
+    leaders: u64,
+    /// The most log entries by which one of its replicas trails its leader.
+    lag: u64,
+    /// Every group would keep a caught-up majority without it.
+    safe_to_stop: bool,
+}
+
+impl From<model::ClusterStatus> for ClusterStatus {
+    fn from(cluster: model::ClusterStatus) -> Self {
+        let status = |node: model::NodeStatus| NodeStatus {
+            name: node.name,
+            state: node.state.name(),
+            peer_address: node.peer_address,
+            zone: node.zone,
+            version: node.version,
+            catalog_voter: node.catalog_voter,
+            replicas: node.replicas,
+            leaders: node.leaders,
+            lag: node.lag,
+            safe_to_stop: node.safe_to_stop,
+        };
+        Self { nodes: cluster.nodes.into_iter().map(status).collect(), moves: cluster.moves }
+    }
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Backup {
+    /// The backup's id.
+    backup: String,
+    table: String,
+    #[schemars(extend("format" = "date-time"))]
+    created_at: String,
+    rows: u64,
+    bytes: u64,
+    /// The part of `bytes` that no earlier backup held.
+    bytes_uploaded: u64,
+}
+
+impl From<model::BackupInfo> for Backup {
+    fn from(model::BackupInfo { backup, table, created_at, rows, bytes, bytes_uploaded }: model::BackupInfo) -> Self {
+        Self { backup, table, created_at: timestamp::format(created_at), rows, bytes, bytes_uploaded }
+    }
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct BackupList {
+    backups: Vec<Backup>,
+}
+
+impl From<Vec<model::BackupInfo>> for BackupList {
+    fn from(backups: Vec<model::BackupInfo>) -> Self {
+        Self { backups: backups.into_iter().map(Into::into).collect() }
+    }
+}

@@ -1,0 +1,279 @@
+//! The bodies that define, change and describe tables.
+
+use lockstep_model::{
+    self as model, ColumnSpec, ColumnType, Error, IndexKindSpec, IndexSpec, Result, TableChange, TableSpec, quoted,
+};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Object;
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TableDefinition {
+    columns: Vec<Object<Column>>,
+    /// One or more `int64`, `string`, `binary`, `timestamp` or `bool` columns.
+    key: Vec<String>,
+    /// A prefix of the key that alone picks the shard. Default: the key.
+    shard_by: Option<Vec<String>>,
+    /// An `int64` or `timestamp` column that orders the writes to a key.
+    sequence: Option<String>,
+    shards: Option<u32>,
+    /// Default: 3, or the number of nodes if that is lower.
+    replicas: Option<u32>,
+    /// How long a snapshot token or cursor stays readable, at least. Default: 600.
+    history_seconds: Option<u64>,
+    /// False leaves compaction to explicit requests. Default: true.
+    auto_compact: Option<bool>,
+    #[serde(default)]
+    indexes: Vec<Object<Index>>,
+}
+
+impl TryFrom<TableDefinition> for TableSpec {
+    type Error = Error;
+
+    fn try_from(table: TableDefinition) -> Result<Self> {
+        Ok(Self {
+            columns: table.columns.into_iter().map(|Object(column)| column.try_into()).collect::<Result<_>>()?,
+            key: table.key,
+            shard_by: table.shard_by,
+            sequence: table.sequence,
+            shards: table.shards,
+            replicas: table.replicas,
+            history_seconds: table.history_seconds,
+            auto_compact: table.auto_compact,
+            indexes: table.indexes.into_iter().map(|Object(index)| index.try_into()).collect::<Result<_>>()?,
+        })
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Column {
+    /// Case-sensitive. Names that start with `_` are reserved, except `_id`.
+    name: String,
+    #[serde(rename = "type")]
+    #[schemars(extend("enum" = [
+        "bool", "int64", "float64", "string", "binary", "timestamp", "string_list", "json", "vector",
+    ]))]
+    ty: String,
+    /// For a vector only: 1 to 16,384.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dimensions: Option<u32>,
+}
+
+impl TryFrom<Column> for ColumnSpec {
+    type Error = Error;
+
+    fn try_from(Column { name, ty, dimensions }: Column) -> Result<Self> {
+        let ty =
+            ColumnType::from_name(&ty, dimensions).map_err(|error| error.at(format!("column {}", quoted(&name))))?;
+        Ok(Self { name, ty })
+    }
+}
+
+impl From<ColumnSpec> for Column {
+    fn from(ColumnSpec { name, ty }: ColumnSpec) -> Self {
+        Self { name, ty: ty.name().to_owned(), dimensions: ty.dimensions() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum IndexKind {
+    Text,
+    Vector,
+    Value,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Index {
+    name: String,
+    kind: IndexKind,
+    column: String,
+    /// A place inside a `json` column, such as `a.b`.
+    path: Option<String>,
+    /// For a text index. Default: `standard`.
+    #[schemars(extend("enum" = ["standard", "english", "keyword", "keyword_lowercase", null]))]
+    analyzer: Option<String>,
+    /// For a vector index. Default: `cosine`.
+    #[schemars(extend("enum" = ["l2", "cosine", "dot", null]))]
+    metric: Option<String>,
+    /// For a value index on a path. Default: chosen once from the data, and then recorded.
+    #[schemars(extend("enum" = ["bool", "int64", "float64", "string", null]))]
+    value_type: Option<String>,
+}
+
+impl Index {
+    fn kind(&self) -> Result<IndexKindSpec> {
+        match (self.kind, self.analyzer.as_deref(), self.metric.as_deref(), self.value_type.as_deref()) {
+            (IndexKind::Text, name, None, None) => {
+                Ok(IndexKindSpec::Text { analyzer: name.map(str::parse).transpose()? })
+            }
+            (IndexKind::Vector, None, name, None) => {
+                Ok(IndexKindSpec::Vector { metric: name.map(str::parse).transpose()? })
+            }
+            (IndexKind::Value, None, None, name) => {
+                Ok(IndexKindSpec::Value { value_type: name.map(str::parse).transpose()? })
+            }
+            _ => Err(Error::invalid_argument(
+                "\"analyzer\" is for a text index, \"metric\" for a vector index and \"value_type\" for a value index",
+            )),
+        }
+    }
+}
+
+impl TryFrom<Index> for IndexSpec {
+    type Error = Error;
+
+    fn try_from(index: Index) -> Result<Self> {
+        let kind = index.kind().map_err(|error| error.at(format!("index {}", quoted(&index.name))))?;
+        Ok(Self { name: index.name, column: index.column, path: index.path, kind })
+    }
+}
+
+/// A field that is left out stays as it is.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TableSettings {
+    replicas: Option<u32>,
+    history_seconds: Option<u64>,
+    auto_compact: Option<bool>,
+}
+
+impl From<TableSettings> for TableChange {
+    fn from(TableSettings { replicas, history_seconds, auto_compact }: TableSettings) -> Self {
+        Self::Settings { replicas, history_seconds, auto_compact }
+    }
+}
+
+/// The table that an alias points at, or that a restore makes.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TableName {
+    pub table: String,
+}
+
+/// The definition with every default filled in, and the table's state.
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct TableDescription {
+    /// The table's own name, also when it was asked for by an alias.
+    name: String,
+    columns: Vec<Column>,
+    key: Vec<String>,
+    shard_by: Option<Vec<String>>,
+    sequence: Option<String>,
+    shards: Option<u32>,
+    replicas: Option<u32>,
+    history_seconds: Option<u64>,
+    auto_compact: Option<bool>,
+    indexes: Vec<IndexDescription>,
+    /// The visible rows.
+    rows: u64,
+    /// One for each replica.
+    layout: Vec<ReplicaLayout>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+struct IndexDescription {
+    name: String,
+    column: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    path: Option<String>,
+    #[serde(flatten)]
+    details: IndexDetails,
+    /// `ready` once no build or training is pending on any replica.
+    #[schemars(extend("enum" = ["building", "ready"]))]
+    state: &'static str,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+enum IndexDetails {
+    Text { analyzer: Option<&'static str> },
+    Vector { metric: Option<&'static str>, codebook: Option<Codebook> },
+    Value { value_type: Option<&'static str> },
+}
+
+/// Without one, an index's searches are exact.
+#[derive(Debug, Serialize, JsonSchema)]
+struct Codebook {
+    epoch: u64,
+    cells: u32,
+    /// The vectors in the table when it was trained.
+    trained_rows: u64,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+struct ReplicaLayout {
+    shard: u32,
+    node: String,
+    leader: bool,
+    /// False if the replica did not answer; its figures are then zero.
+    reachable: bool,
+    generations: u64,
+    /// Stored rows that are no longer visible.
+    hidden_rows: u64,
+    rows: u64,
+    bytes: u64,
+    /// Log entries that it has applied fewer than the furthest replica.
+    lag: u64,
+}
+
+fn describe_index((index, status): (IndexSpec, model::IndexStatus)) -> IndexDescription {
+    let codebook = |model::CodebookInfo { epoch, cells, trained_rows }| Codebook { epoch, cells, trained_rows };
+    let details = match index.kind {
+        IndexKindSpec::Text { analyzer } => IndexDetails::Text { analyzer: analyzer.map(model::Analyzer::name) },
+        IndexKindSpec::Vector { metric } => {
+            IndexDetails::Vector { metric: metric.map(model::Metric::name), codebook: status.codebook.map(codebook) }
+        }
+        IndexKindSpec::Value { value_type } => {
+            IndexDetails::Value { value_type: value_type.map(model::ValueType::name) }
+        }
+    };
+    let state = if status.ready { "ready" } else { "building" };
+    IndexDescription { name: index.name, column: index.column, path: index.path, details, state }
+}
+
+fn describe_replica(replica: model::ReplicaLayout) -> ReplicaLayout {
+    let model::ReplicaLayout { shard, node, leader, reachable, generations, hidden_rows, rows, bytes, lag } = replica;
+    ReplicaLayout { shard: shard.0, node, leader, reachable, generations, hidden_rows, rows, bytes, lag }
+}
+
+impl From<model::TableDescription> for TableDescription {
+    fn from(model::TableDescription { name, definition, indexes, rows, layout }: model::TableDescription) -> Self {
+        Self {
+            name,
+            columns: definition.columns.into_iter().map(Into::into).collect(),
+            key: definition.key,
+            shard_by: definition.shard_by,
+            sequence: definition.sequence,
+            shards: definition.shards,
+            replicas: definition.replicas,
+            history_seconds: definition.history_seconds,
+            auto_compact: definition.auto_compact,
+            indexes: definition.indexes.into_iter().zip(indexes).map(describe_index).collect(),
+            rows,
+            layout: layout.into_iter().map(describe_replica).collect(),
+        }
+    }
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct TableList {
+    tables: Vec<TableSummary>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+struct TableSummary {
+    name: String,
+    aliases: Vec<String>,
+}
+
+impl From<Vec<model::TableSummary>> for TableList {
+    fn from(tables: Vec<model::TableSummary>) -> Self {
+        let summary = |model::TableSummary { name, aliases }| TableSummary { name, aliases };
+        Self { tables: tables.into_iter().map(summary).collect() }
+    }
+}

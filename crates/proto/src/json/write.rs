@@ -1,0 +1,202 @@
+//! The bodies of writes. Rows stay as text until the table's schema is known.
+
+use std::collections::BTreeMap;
+
+use lockstep_model::{self as model, ColumnType, Error, OpResult, Params, Position, Result, Table, Value, timestamp};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::{List, Object, Param, RowReader};
+
+/// A row or a key, not yet parsed.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(transparent)]
+pub(super) struct RawRow<'a>(#[serde(borrow)] &'a RawValue);
+
+super::schema!(RawRow<'_>, "Columns", {"description": "Values by column name.", "type": "object"});
+
+impl<'a> RawRow<'a> {
+    pub fn text(self) -> &'a str {
+        self.0.get()
+    }
+}
+
+pub(super) fn bound(params: BTreeMap<String, Param>) -> Params {
+    params.into_iter().map(|(name, Param(value))| (name, value)).collect()
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct WriteRequest<'a> {
+    /// A request that is repeated with the same id within 10 minutes is applied once.
+    request_id: Option<String>,
+    /// Applied in order.
+    #[serde(borrow)]
+    ops: List<Object<Op<'a>>>,
+    #[serde(default)]
+    params: BTreeMap<String, Param>,
+    /// If one op is not applied, abort the others. The ops must then fall in one shard.
+    #[serde(default)]
+    all_or_nothing: bool,
+}
+
+/// Has exactly one of `upsert`, `patch`, `delete` and `delete_where`.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Op<'a> {
+    /// The whole row. Omitted columns become NULL.
+    #[serde(borrow)]
+    upsert: Option<RawRow<'a>>,
+    /// The key, and the columns to set.
+    patch: Option<RawRow<'a>>,
+    /// The key, and the sequence if the table has one.
+    delete: Option<RawRow<'a>>,
+    /// A filter: deletes what matches at this point.
+    delete_where: Option<String>,
+    /// Apply only if the row has this `_version`; 0 means that it must be absent.
+    if_version: Option<u64>,
+    /// For a patch: create the row if it is absent.
+    create: Option<bool>,
+    /// For a `delete_where` on a table with a sequence column. Newer rows are spared.
+    #[schemars(with = "Option<Sequence>")]
+    sequence: Option<Param>,
+}
+
+struct Sequence;
+
+super::schema!(Sequence, "Sequence", {"description": "An integer, or a timestamp.", "type": ["integer", "string"]});
+
+impl WriteRequest<'_> {
+    pub fn to_model(&self, table: &Table) -> Result<model::WriteRequest> {
+        let mut rows = RowReader::new(&table.columns);
+        let stated = self.ops.items("ops")?;
+        let mut ops = Vec::with_capacity(stated.len());
+        for (index, Object(op)) in stated.iter().enumerate() {
+            ops.push(op.to_model(table, &mut rows).map_err(|error| error.at(format_args!("op {index}")))?);
+        }
+        Ok(model::WriteRequest {
+            request_id: self.request_id.clone(),
+            ops,
+            rows: rows.finish()?,
+            params: bound(self.params.clone()),
+            all_or_nothing: self.all_or_nothing,
+        })
+    }
+}
+
+impl Op<'_> {
+    fn to_model(&self, table: &Table, rows: &mut RowReader) -> Result<model::Op> {
+        let refuse = |message| Err(Error::invalid_argument(message));
+        if self.create.is_some() && self.patch.is_none() {
+            return refuse("\"create\" belongs to a patch");
+        }
+        if self.sequence.is_some() && self.delete_where.is_none() {
+            return refuse("\"sequence\" belongs to a delete_where; other ops give it as a column");
+        }
+        let if_version = self.if_version.map(Position);
+        match (self.upsert, self.patch, self.delete, &self.delete_where) {
+            (Some(row), None, None, None) => rows.push(row.text()).map(|()| model::Op::Upsert { if_version }),
+            (None, None, Some(row), None) => rows.push(row.text()).map(|()| model::Op::Delete { if_version }),
+            (None, Some(row), None, None) => {
+                rows.push(row.text())?;
+                let columns = rows.last_columns().filter(|column| !table.key.contains(&column.id));
+                let columns = columns.map(|column| column.name.clone()).collect();
+                Ok(model::Op::Patch { columns, create: self.create.unwrap_or(false), if_version })
+            }
+            (None, None, None, Some(_)) if if_version.is_some() => refuse("a delete_where takes no \"if_version\""),
+            (None, None, None, Some(filter)) => delete_where(table, filter, self.sequence.as_ref()),
+            _ => refuse("expected exactly one of \"upsert\", \"patch\", \"delete\" and \"delete_where\""),
+        }
+    }
+}
+
+fn delete_where(table: &Table, filter: &str, sequence: Option<&Param>) -> Result<model::Op> {
+    let number = |Param(value): &Param| match (table.sequence_column().map(|column| column.ty), value) {
+        (Some(ColumnType::Int64), Value::Int(number)) => Ok(*number),
+        (Some(ColumnType::Timestamp), Value::String(text)) => timestamp::parse(text),
+        (Some(ty), _) => Err(Error::invalid_argument(format!("expected {ty}, got {}", value.kind_name()))),
+        (None, _) => Err(Error::invalid_argument("the table has no sequence column")),
+    };
+    let sequence = sequence.map(number).transpose().map_err(|error| error.at("sequence"))?;
+    Ok(model::Op::DeleteWhere { filter: filter.to_owned(), sequence })
+}
+
+/// A write of one `delete_where`.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DeleteRequest {
+    /// A SQL boolean expression.
+    filter: String,
+    #[serde(default)]
+    params: BTreeMap<String, Param>,
+    /// For a table with a sequence column. Newer rows are spared.
+    #[schemars(with = "Option<Sequence>")]
+    sequence: Option<Param>,
+    request_id: Option<String>,
+    #[serde(default)]
+    all_or_nothing: bool,
+}
+
+impl DeleteRequest {
+    pub fn to_model(&self, table: &Table) -> Result<model::WriteRequest> {
+        Ok(model::WriteRequest {
+            request_id: self.request_id.clone(),
+            ops: vec![delete_where(table, &self.filter, self.sequence.as_ref())?],
+            rows: model::ipc::no_rows(),
+            params: bound(self.params.clone()),
+            all_or_nothing: self.all_or_nothing,
+        })
+    }
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct WriteReply {
+    /// One for each op.
+    results: Vec<WriteResult>,
+    /// A token for a read's `after`.
+    after: String,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+struct WriteResult {
+    #[schemars(extend("enum" = ["applied", "aborted", "conflict", "not_found", "stale"]))]
+    status: &'static str,
+    /// The key's new `_version`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    version: Option<u64>,
+    /// The rows that a `delete_where` deleted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    deleted: Option<u64>,
+}
+
+impl From<OpResult> for WriteResult {
+    fn from(result: OpResult) -> Self {
+        let (version, deleted) = match result {
+            OpResult::Applied(version) => (Some(version.0), None),
+            OpResult::Deleted(rows) => (None, Some(rows)),
+            _ => (None, None),
+        };
+        Self { status: result.status(), version, deleted }
+    }
+}
+
+impl From<model::WriteReply> for WriteReply {
+    fn from(reply: model::WriteReply) -> Self {
+        Self { results: reply.results.into_iter().map(Into::into).collect(), after: reply.after }
+    }
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct DeleteReply {
+    deleted: u64,
+    /// A token for a read's `after`.
+    after: String,
+}
+
+impl From<model::WriteReply> for DeleteReply {
+    fn from(reply: model::WriteReply) -> Self {
+        let deleted = reply.results.into_iter().filter_map(|result| WriteResult::from(result).deleted).sum();
+        Self { deleted, after: reply.after }
+    }
+}
