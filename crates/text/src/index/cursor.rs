@@ -55,6 +55,7 @@ pub(crate) struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
+    #[inline(always)]
     pub(super) fn new(origin: &'a Blob, postings: u32, bytes: &'a [u8], positions: &'a [u8]) -> Self {
         let (table, blocks) = bytes.split_at_checked(skip_table_bytes(postings as usize)).unwrap_or_default();
         let mut cursor = Self {

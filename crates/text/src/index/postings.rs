@@ -102,14 +102,18 @@ impl ListWriter {
     }
 
     /// Adds a row whose positions are already encoded.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, row: u32, frequency: u32, positions: &[u8]) {
         if self.rows.len().is_multiple_of(BLOCK) {
             self.block_positions.push(self.positions.len());
         }
         self.rows.push(row);
         self.repeats.push(frequency.wrapping_sub(1));
-        self.positions.extend_from_slice(positions);
+        // Most rows have one byte, for which a call to copy is dear.
+        match positions {
+            &[only] => self.positions.push(only),
+            _ => self.positions.extend_from_slice(positions),
+        }
     }
 
     /// Adds sorted `(row, position)` pairs.

@@ -9,21 +9,28 @@ pub(super) fn put(out: &mut Vec<u8>, mut value: u64) {
     out.push(value as u8);
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn take(bytes: &mut &[u8]) -> Option<u64> {
-    let first = *bytes.split_off_first()?;
-    if first < 0x80 {
-        return Some(first.into());
-    }
-    let mut value = u64::from(first & 0x7f);
-    for shift in [7, 14, 21, 28, 35, 42, 49, 56] {
-        let byte = *bytes.split_off_first()?;
-        value |= u64::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            return Some(value);
+    match **bytes {
+        [low @ ..0x80, ref rest @ ..] => {
+            *bytes = rest;
+            Some(low.into())
+        }
+        [low, high @ ..0x80, ref rest @ ..] => {
+            *bytes = rest;
+            Some(u64::from(low & 0x7f) | u64::from(high) << 7)
+        }
+        _ => {
+            let (value, length) = read_long(bytes)?;
+            *bytes = &bytes[length..];
+            Some(value)
         }
     }
-    None
+}
+
+fn read_long(bytes: &[u8]) -> Option<(u64, usize)> {
+    let length = 1 + bytes.iter().take(9).position(|&byte| byte < 0x80)?;
+    Some((bytes[..length].iter().rfold(0, |value, &byte| value << 7 | u64::from(byte & 0x7f)), length))
 }
 
 /// The bytes of the next `count` integers.
