@@ -212,8 +212,8 @@ mod tests {
     use rand::prelude::*;
 
     use super::*;
-    use crate::testing::Case;
-    use crate::{Budget, CodedSource};
+    use crate::Budget;
+    use crate::testing::{Case, coded};
 
     #[test]
     fn merging_codes_equals_encoding_the_merged_rows() {
@@ -244,7 +244,7 @@ mod tests {
             let Ok(codes) = Codes::open(&case.codebook, Blob::in_memory(damaged)) else { continue };
             let mask = lockstep_model::RowMask::all(40);
             let budget = Budget { candidates: 40, shortlist: 40 };
-            if let Ok(found) = case.codebook.shortlist(&case.rows[0], &[CodedSource::new(&codes, &mask)], budget) {
+            if let Ok(found) = case.codebook.shortlist(&case.rows[0], &[coded(0, &codes, &mask)], budget) {
                 assert!(found.rows.iter().all(|address| address.row < 40));
             }
         }

@@ -9,23 +9,24 @@ use lockstep_model::{Corrupt, RowMask};
 use crate::aligned::AlignedBytes;
 use crate::codebook::point_of;
 use crate::codes::Cell;
-use crate::kernel::{BLOCK_ROWS, Kernels, kernels};
+use crate::kernel::{BLOCK_ROWS, Kernels, kernels, prefetch};
 use crate::{Address, Budget, Codebook, Codes};
+
+const BYTES_AHEAD: usize = 512;
 
 /// The codes of one source, and which of its rows may be chosen.
 pub struct CodedSource<'a> {
-    codes: &'a Codes,
-    mask: &'a RowMask,
-    matches: usize,
+    /// What an [`Address`] calls it.
+    pub number: u32,
+    pub codes: &'a Codes,
+    pub mask: &'a RowMask,
+    /// False promises that the mask has every coded row, which saves counting them.
+    pub hides_rows: bool,
 }
 
-impl<'a> CodedSource<'a> {
-    pub fn new(codes: &'a Codes, mask: &'a RowMask) -> Self {
-        Self { codes, mask, matches: mask.count() }
-    }
-
+impl CodedSource<'_> {
     fn matches_in(&self, cell: &Cell) -> usize {
-        if self.matches == self.mask.universe() {
+        if !self.hides_rows {
             return cell.rows.len();
         }
         cell.rows.iter().filter(|row| self.mask.contains(u32::from_le_bytes(**row))).count()
@@ -33,7 +34,7 @@ impl<'a> CodedSource<'a> {
 }
 
 pub struct Shortlist {
-    /// Lowest estimate first. A source is named by its place in the list that was searched.
+    /// Lowest estimate first.
     pub rows: Vec<Address>,
     /// The matching rows that were estimated.
     pub candidates: usize,
@@ -43,20 +44,24 @@ impl Codebook {
     /// Chooses at least as many rows as both numbers in `budget`, if that many match.
     pub fn shortlist(&self, query: &[f32], sources: &[CodedSource], budget: Budget) -> Result<Shortlist, Corrupt> {
         let query = point_of(self.metric, query);
-        let mut scan = Scan::new(self.quantizer.lookup_table(&query, self.cost()), budget.shortlist);
-        let mut candidates = 0;
+        let (mut visits, mut candidates) = (Vec::with_capacity(64), 0);
         for cell in self.cells.by_promise(&query, self.cost()) {
-            for (number, source) in (0..).zip(sources).filter(|(_, source)| source.matches > 0) {
+            for source in sources {
                 let Some(cell) = source.codes.cell(cell)? else { continue };
                 let matches = source.matches_in(&cell);
                 if matches > 0 {
-                    scan.visit(number, source.mask, &cell);
+                    visits.push((source, cell));
                     candidates += matches;
                 }
             }
             if candidates >= budget.candidates {
                 break;
             }
+        }
+        let mut scan = Scan::new(self.quantizer.lookup_table(&query, self.cost()), budget.shortlist);
+        for (number, (source, cell)) in visits.iter().enumerate() {
+            let next = visits.get(number + 1).map_or(&[][..], |(_, next)| next.blocks);
+            scan.visit(source, cell, next);
         }
         Ok(Shortlist { rows: scan.finish(), candidates })
     }
@@ -80,7 +85,10 @@ impl Scan {
         Self { kernels: kernels(), table, wanted, kept, limit: u16::MAX, prune_at }
     }
 
-    fn visit(&mut self, source: u32, mask: &RowMask, cell: &Cell) {
+    /// `next` is what will be scanned after this cell. The CPU cannot guess that jump, so it is told.
+    fn visit(&mut self, source: &CodedSource, cell: &Cell, next: &[u8]) {
+        let CodedSource { number: source, mask, .. } = *source;
+        prefetch(&next[..next.len().min(BYTES_AHEAD)]);
         let mut estimates = [0; BLOCK_ROWS];
         for (number, block) in cell.blocks.chunks_exact(self.table.len()).enumerate() {
             let mut promising = self.kernels.estimate(&self.table, block, self.limit, &mut estimates);
@@ -119,7 +127,7 @@ mod tests {
     use rand::prelude::*;
 
     use super::*;
-    use crate::testing::{Case, METRICS};
+    use crate::testing::{Case, METRICS, coded};
 
     /// The search as it is defined, one row at a time and with no notion of a source.
     fn obvious(case: &Case, query: &[f32], matching: &[bool], budget: Budget) -> (Vec<usize>, usize) {
@@ -162,7 +170,8 @@ mod tests {
                     RowMask::from_rows(keys.len(), (0..keys.len() as u32).filter(|&row| matching[keys[row as usize]]))
                 };
                 let parts: Vec<_> = layout.iter().map(|keys| (case.codes(keys), mask(keys))).collect();
-                let sources: Vec<_> = parts.iter().map(|(codes, mask)| CodedSource::new(codes, mask)).collect();
+                let sources: Vec<_> =
+                    (0..).zip(&parts).map(|(number, (codes, mask))| coded(number, codes, mask)).collect();
                 let found = case.codebook.shortlist(query, &sources, budget).unwrap();
                 let mut keys: Vec<usize> =
                     found.rows.iter().map(|at| layout[at.source as usize][at.row as usize]).collect();

@@ -1,11 +1,15 @@
 //! Seeded data for the tests.
 
-use lockstep_model::{Blob, Metric};
+use lockstep_model::{Blob, Metric, RowMask};
 use rand::prelude::*;
 
-use crate::{Codebook, Codes, Encoder, sample_rows, train};
+use crate::{Codebook, CodedSource, Codes, Encoder, sample_rows, train};
 
 pub const METRICS: [Metric; 3] = [Metric::L2, Metric::Cosine, Metric::Dot];
+
+pub fn coded<'a>(number: u32, codes: &'a Codes, mask: &'a RowMask) -> CodedSource<'a> {
+    CodedSource { number, codes, mask, hides_rows: mask.count() < mask.universe() }
+}
 
 /// Clustered rows, whose keys are their places, with queries drawn like them and a codebook.
 pub struct Case {

@@ -61,8 +61,8 @@ mod tests {
     use lockstep_model::{Blob, RowMask};
 
     use super::*;
-    use crate::testing::{Case, METRICS};
-    use crate::{Address, CodedSource, Codes, Demand, Encoder, Nearest};
+    use crate::testing::{Case, METRICS, coded};
+    use crate::{Address, Codes, Demand, Encoder, Nearest};
 
     #[test]
     fn the_default_effort_reaches_the_promised_recall() {
@@ -82,7 +82,7 @@ mod tests {
                         nearest.offer(&Vec::from_iter(rows.into_iter().map(offer)));
                         nearest.finish()
                     };
-                    let shortlist = case.codebook.shortlist(query, &[CodedSource::new(&codes, &mask)], budget).unwrap();
+                    let shortlist = case.codebook.shortlist(query, &[coded(0, &codes, &mask)], budget).unwrap();
                     let last = rank(mask.rows().collect())[k - 1].distance;
                     let answer = rank(shortlist.rows.iter().map(|address| address.row).collect());
                     found += answer[..k].iter().filter(|neighbour| neighbour.distance <= last).count();
@@ -105,7 +105,7 @@ mod tests {
                 (0..).zip(sample.chunks(5)).for_each(|(row, vector)| encoder.push(row, vector));
                 let codes = Codes::open(&codebook, Blob::in_memory(encoder.finish())).unwrap();
                 let (mask, budget) = (RowMask::all(MIN_TRAINING_ROWS), crate::Budget { candidates: 10, shortlist: 10 });
-                let found = codebook.shortlist(&[4e17; 5], &[CodedSource::new(&codes, &mask)], budget).unwrap();
+                let found = codebook.shortlist(&[4e17; 5], &[coded(0, &codes, &mask)], budget).unwrap();
                 assert!(found.rows.len() >= 10, "{metric:?}, {high}");
             }
         }
