@@ -1,0 +1,228 @@
+//! Copies a machine's checkpoint from one node to another, for a follower behind the log or for a repair.
+//!
+//! The receiver pulls: it borrows a checkpoint, reads its files in checksummed chunks, and ends the loan.
+//!
+//! Invariant: a staged checkpoint is whole and synced, and lies inside its own directory.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use lockstep_model::NodeId;
+use lockstep_proto::peer::{self as pb, request::Kind};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::error::storage;
+use crate::group::{Context, Replica};
+use crate::raft::wire;
+use crate::transport::{Lane, Transport};
+use crate::{Checkpoint, Error, GroupId, MachineError, Mark};
+
+const CHUNK_BYTES: u32 = 1 << 20;
+const CHUNKS_IN_FLIGHT: usize = 3;
+/// A loan that nobody reads for this long has lost its borrower.
+const LOAN_IDLE: Duration = Duration::from_secs(30);
+
+pub fn staging_dir(host_dir: &Path) -> PathBuf {
+    host_dir.join("incoming")
+}
+
+/// Spaces out the chunks that a node sends.
+pub struct Throttle {
+    bytes_per_second: Option<u64>,
+    free_at: Mutex<Instant>,
+}
+
+impl Throttle {
+    pub fn new(bytes_per_second: Option<u64>) -> Self {
+        Self { bytes_per_second: bytes_per_second.filter(|&rate| rate > 0), free_at: Mutex::new(Instant::now()) }
+    }
+
+    async fn admit(&self, bytes: u32) {
+        let Some(rate) = self.bytes_per_second else { return };
+        let turn = {
+            let mut free_at = self.free_at.lock();
+            let turn = Instant::now().max(*free_at);
+            *free_at = turn + Duration::from_secs_f64(f64::from(bytes) / rate as f64);
+            turn
+        };
+        tokio::time::sleep_until(turn).await;
+    }
+}
+
+/// The checkpoints that one replica has lent, each with the time of its last use.
+#[derive(Default)]
+pub struct Loans(Mutex<HashMap<u64, (Arc<Checkpoint>, Instant)>>);
+
+impl Loans {
+    pub fn end(&self, id: u64) {
+        self.0.lock().remove(&id);
+    }
+
+    pub fn end_idle(&self) {
+        let in_use = |checkpoint: &Arc<Checkpoint>| Arc::strong_count(checkpoint) > 1;
+        self.0.lock().retain(|_, (checkpoint, used)| in_use(checkpoint) || used.elapsed() < LOAN_IDLE);
+    }
+
+    pub fn clear(&self) {
+        self.0.lock().clear();
+    }
+
+    fn touch(&self, id: u64) -> Result<Arc<Checkpoint>, MachineError> {
+        let mut loans = self.0.lock();
+        let (checkpoint, used) = loans.get_mut(&id).ok_or("the checkpoint is no longer on loan")?;
+        *used = Instant::now();
+        Ok(checkpoint.clone())
+    }
+}
+
+pub async fn lend(replica: &Replica, min_index: u64) -> Result<pb::Loan, MachineError> {
+    let applied = *replica.machine.applied.borrow();
+    if applied < min_index {
+        return Err(format!("this replica has applied {applied} entries, not yet {min_index}").into());
+    }
+    let described = replica.machine.run(|machine| {
+        let checkpoint = machine.checkpoint()?;
+        let describe = |(name, path): &(String, PathBuf)| {
+            let size = fs::metadata(path).map_err(|error| storage(path, error))?.len();
+            Ok::<_, Error>(pb::loan::File { name: name.clone(), size })
+        };
+        let files = checkpoint.files.iter().map(describe).collect::<Result<_, _>>()?;
+        Ok((checkpoint, files))
+    });
+    let (checkpoint, files) = described.await?;
+    let loan = pb::Loan { id: rand::random(), mark: checkpoint.mark.bytes.clone(), files };
+    replica.loans.0.lock().insert(loan.id, (Arc::new(checkpoint), Instant::now()));
+    Ok(loan)
+}
+
+pub async fn read_chunk(replica: &Replica, request: pb::ReadChunk) -> Result<pb::Chunk, MachineError> {
+    let size = request.size.min(CHUNK_BYTES);
+    let checkpoint = replica.loans.touch(request.loan)?;
+    replica.context.throttle.admit(size).await;
+    replica.loans.touch(request.loan)?;
+    metrics::counter!("lockstep_raft_snapshot_sent_bytes_total").increment(size.into());
+    let read = move || {
+        let (_, path) = checkpoint.files.get(request.file as usize).ok_or("the checkpoint has no such file")?;
+        let mut data = vec![0; size as usize];
+        let read = File::open(path).and_then(|file| file.read_exact_at(&mut data, request.offset));
+        read.map_err(|error| storage(path, error))?;
+        Ok(pb::Chunk { xxh3: xxh3_64(&data), data: data.into() })
+    };
+    tokio::task::spawn_blocking(read).await?
+}
+
+/// A peer's checkpoint on this node's disk. Dropping it removes whatever is left of it.
+pub struct Staged {
+    dir: PathBuf,
+    pub mark: Mark,
+}
+
+impl Staged {
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn keep(mut self) -> (PathBuf, Mark) {
+        (std::mem::take(&mut self.dir), self.mark.clone())
+    }
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        if !self.dir.as_os_str().is_empty() {
+            // The next start clears whatever this cannot.
+            fs::remove_dir_all(&self.dir).ok();
+        }
+    }
+}
+
+/// A loan as its borrower holds it. Dropping it tells the lender.
+struct Borrowed {
+    transport: Arc<Transport>,
+    lender: NodeId,
+    group: GroupId,
+    loan: u64,
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        let (transport, lender, group, end) =
+            (self.transport.clone(), self.lender, self.group, Kind::EndLoan(self.loan));
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn(async move { transport.ask::<pb::Done>(lender, Lane::Calls, group, end).await });
+        }
+    }
+}
+
+pub async fn fetch(context: &Context, group: GroupId, lender: NodeId, min_index: u64) -> Result<Staged, Error> {
+    let transport = context.transport.clone();
+    transport.wait_up(lender, context.config.peer_timeout).await;
+    let loan: pb::Loan = transport.ask(lender, Lane::Calls, group, Kind::Borrow(pb::Borrow { min_index })).await?;
+    let borrowed = Borrowed { transport, lender, group, loan: loan.id };
+    let unfit = |why: &str| Error::Unavailable(format!("node {lender}'s checkpoint of group {group} {why}"));
+    let applied = wire::get_mark(loan.mark.clone()).ok().and_then(|meta| meta.last_log_id);
+    let index = applied.ok_or_else(|| unfit("has a malformed mark"))?.index;
+    if index < min_index {
+        return Err(unfit("is older than this node's log"));
+    }
+
+    let root = staging_dir(&context.config.dir);
+    let dir = root.join(format!("{group}-{:016x}", rand::random::<u64>()));
+    let staged = Staged { dir: dir.clone(), mark: Mark { index, bytes: loan.mark } };
+    on_disk(&dir, |dir| fs::create_dir_all(dir)).await?;
+    let mut dirs = BTreeSet::from([dir.clone()]);
+    for (number, file) in (0..).zip(loan.files) {
+        let name = Path::new(&file.name);
+        if file.name.is_empty() || !name.components().all(|part| matches!(part, Component::Normal(_))) {
+            return Err(unfit("names a file outside its directory"));
+        }
+        let path = dir.join(name);
+        dirs.extend(path.ancestors().skip(1).take_while(|parent| *parent != root).map(PathBuf::from));
+        borrowed.copy(number, file.size, &path).await?;
+    }
+    for dir in dirs {
+        on_disk(&dir, |dir| File::open(dir)?.sync_all()).await?;
+    }
+    Ok(staged)
+}
+
+impl Borrowed {
+    async fn copy(&self, file: u32, size: u64, path: &Path) -> Result<(), Error> {
+        let create = |path: &Path| {
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            File::create_new(path)
+        };
+        let mut copy = on_disk(path, create).await?;
+        let read = |offset: u64| async move {
+            let size = (size - offset).min(CHUNK_BYTES.into()) as u32;
+            let request = Kind::ReadChunk(pb::ReadChunk { loan: self.loan, file, offset, size });
+            let chunk: pb::Chunk = self.transport.ask(self.lender, Lane::Calls, self.group, request).await?;
+            if chunk.data.len() != size as usize || xxh3_64(&chunk.data) != chunk.xxh3 {
+                return Err(Error::Unavailable(format!("a chunk from node {} arrived damaged", self.lender)));
+            }
+            Ok(chunk.data)
+        };
+        let mut chunks = stream::iter((0..size).step_by(CHUNK_BYTES as usize)).map(read).buffered(CHUNKS_IN_FLIGHT);
+        while let Some(data) = chunks.next().await.transpose()? {
+            copy = on_disk(path, move |_| copy.write_all(&data).map(|()| copy)).await?;
+        }
+        on_disk(path, move |_| copy.sync_all()).await
+    }
+}
+
+async fn on_disk<T: Send + 'static>(
+    path: &Path,
+    work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+) -> Result<T, Error> {
+    let owned = path.to_owned();
+    let done = tokio::task::spawn_blocking(move || work(&owned)).await;
+    done.map_err(io::Error::other).flatten().map_err(|error| storage(path, error))
+}

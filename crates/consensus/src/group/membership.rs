@@ -1,0 +1,170 @@
+//! Changes who belongs to a group, and who leads it.
+//!
+//! Invariant: a hand-over that fails leaves the leader as it was, taking writes again.
+
+use std::collections::BTreeSet;
+
+use lockstep_model::NodeId;
+use lockstep_proto::peer::{self as pb, request::Kind};
+use openraft::async_runtime::WatchReceiver;
+use openraft::errors::{ChangeMembershipError, ClientWriteError, RaftError};
+use openraft::{ChangeMembers, EmptyNode, LogIdOptionExt};
+use tokio::time::timeout;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{Group, Replica};
+use crate::raft::{Membership, Vote, wire};
+use crate::transport::Lane;
+use crate::{CallError, Error};
+
+impl Group {
+    /// Hands leadership to a voter, and waits a bounded time for it to lead. Leader only.
+    pub async fn transfer_leader(&self, to: NodeId) -> Result<(), Error> {
+        if !self.0.membership_as_leader()?.voter_ids().any(|voter| voter == to.0) {
+            return Err(Error::Invalid(format!("node {to} is not a voter of group {}", self.0.id)));
+        }
+        if to.0 == self.0.node() { Ok(()) } else { self.0.transfer(to).await }
+    }
+
+    /// Starts replicating to a node; `Status::matched` shows it catch up. Idempotent. Leader only.
+    pub async fn add_learner(&self, node: NodeId) -> Result<(), Error> {
+        if self.0.settled_membership().await?.get_node(&node.0).is_some() {
+            return Ok(());
+        }
+        self.0.change(ChangeMembers::AddNodes([(node.0, EmptyNode {})].into())).await
+    }
+
+    /// Idempotent. Leader only.
+    pub async fn remove_learner(&self, node: NodeId) -> Result<(), Error> {
+        if self.0.settled_membership().await?.get_node(&node.0).is_none() {
+            return Ok(());
+        }
+        self.0.change(ChangeMembers::RemoveNodes([node.0].into())).await
+    }
+
+    /// Makes exactly these members the voters, by joint consensus; former voters leave the group.
+    /// Calling it again finishes a change that was interrupted. Leader only.
+    pub async fn set_voters(&self, voters: &[NodeId]) -> Result<(), Error> {
+        let voters: BTreeSet<u64> = voters.iter().map(|voter| voter.0).collect();
+        if self.0.settled_membership().await?.get_joint_config()[..] == *std::slice::from_ref(&voters) {
+            return Ok(());
+        }
+        self.0.change(ChangeMembers::ReplaceAllVoters(voters)).await
+    }
+}
+
+impl Replica {
+    fn not_leader(&self) -> Error {
+        if self.has_ended() { Error::Stopped } else { Error::NotLeader { hint: self.hint() } }
+    }
+
+    fn membership_as_leader(&self) -> Result<Membership, Error> {
+        let membership = self.led_membership().filter(|_| self.is_leader()).ok_or_else(|| self.not_leader())?;
+        Ok(membership.membership().clone())
+    }
+
+    /// Waits until this leader has committed an entry of its own and its latest membership: only then may
+    /// it change that membership, or report it.
+    async fn settled_membership(&self) -> Result<Membership, Error> {
+        let mut applied = self.machine.applied.subscribe();
+        loop {
+            self.membership_as_leader()?;
+            if let Some((_, committed, membership)) = self.commit_as_leader()
+                && membership.log_id().index() <= Some(committed)
+            {
+                return Ok(membership.membership().clone());
+            }
+            timeout(self.context.config.heartbeat, applied.changed()).await.ok();
+        }
+    }
+
+    async fn change(&self, change: ChangeMembers<u64, EmptyNode>) -> Result<(), Error> {
+        let (group, changing) = (self.id, self.raft.change_membership(change, false));
+        let mut changing = std::pin::pin!(changing);
+        let changed = tokio::select! {
+            changed = &mut changing => changed,
+            // A leader that removes itself steps down just before it applies the change.
+            () = self.deposed() => {
+                timeout(self.context.config.election_timeout, changing).await.map_err(|_| self.not_leader())?
+            }
+        };
+        changed.map(drop).map_err(|error| match error {
+            RaftError::Fatal(_) => Error::Stopped,
+            RaftError::APIError(ClientWriteError::ChangeMembershipError(error)) => match error {
+                ChangeMembershipError::EmptyMembership(_) | ChangeMembershipError::LearnerNotFound(_) => {
+                    Error::Invalid(format!("group {group}: {error}"))
+                }
+                _ => Error::Unavailable(format!("group {group}: {error}")),
+            },
+            RaftError::APIError(_) => self.not_leader(),
+        })
+    }
+
+    /// Holds back proposals, lets the successor catch up, and asks it to campaign.
+    async fn transfer(&self, to: NodeId) -> Result<(), Error> {
+        let Self { id, context, .. } = self;
+        if !context.transport.is_up(to) || !self.reaches(&self.contact.lock(), to.0) {
+            return Err(Error::Unavailable(format!("node {to} is down, or does not run group {id}")));
+        }
+        let vote = self.vote();
+        let transferring = async {
+            let _closed = self.gate.write().await;
+            let mut progress = self.raft.data_metrics();
+            loop {
+                let matched = match &progress.borrow_watched().replication {
+                    Some(replication) => replication.get(&to.0).copied().flatten(),
+                    None => return Err(self.not_leader()),
+                };
+                if matched == self.log.state().last {
+                    break;
+                }
+                progress.changed().await.map_err(|_| Error::Stopped)?;
+            }
+            let _: pb::Done =
+                context.transport.ask(to, Lane::Control, *id, Kind::TakeOver(wire::put_vote(vote))).await?;
+            if !self.leads_after_removal() {
+                self.leadership.subscribe().wait_for(|leadership| leadership.leader == Some(to)).await.ok();
+            }
+            Ok(())
+        };
+        let too_slow = |_| Error::Unavailable(format!("node {to} did not take over group {id} in time"));
+        timeout(2 * context.config.election_timeout, transferring).await.map_err(too_slow)?
+    }
+
+    /// The successor's half of [`Self::transfer`].
+    pub async fn take_over(&self, from: Vote) -> Result<(), CallError> {
+        if self.context.is_leaving() || self.vote() != from {
+            return Err(CallError::NotDelivered(format!("this node cannot take over group {} now", self.id)));
+        }
+        self.raft.trigger().elect(false).await.map_err(|fatal| CallError::Unknown(fatal.to_string()))
+    }
+
+    /// If this replica leads, tries to make another do so, the best placed first.
+    pub async fn hand_over(&self) {
+        let Ok(membership) = self.membership_as_leader() else { return };
+        let matched = self.raft.data_metrics().borrow_watched().replication.clone().unwrap_or_default();
+        let committed = self.log.committed();
+        let mut successors: Vec<u64> = membership.voter_ids().filter(|&voter| voter != self.node()).collect();
+        successors.sort_by_key(|voter| {
+            let lags = matched.get(voter).copied().flatten() < committed;
+            (lags, xxh3_64_with_seed(&voter.to_le_bytes(), self.id.0))
+        });
+        for successor in successors.into_iter().take(2) {
+            if !self.is_leader() || self.transfer(NodeId(successor)).await.is_ok() {
+                return;
+            }
+        }
+    }
+
+    pub(super) fn leads_after_removal(&self) -> bool {
+        self.led_membership().is_some_and(|membership| {
+            membership.membership().get_node(&self.node()).is_none() && *membership.log_id() <= self.log.committed()
+        })
+    }
+
+    /// Nobody will tell a removed leader of its successor, so it steps down by itself.
+    pub(super) async fn abdicate(&self) {
+        self.hand_over().await;
+        self.raft.trigger().refresh_server_state(None, None).await.ok();
+    }
+}

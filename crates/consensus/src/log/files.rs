@@ -1,0 +1,162 @@
+//! The log's directory: its format version, the record of what was synced, and the files under `raft-engine`.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use raft_engine::env::{FileSystem, Handle, Permission};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::Error;
+use crate::error::storage;
+
+const FORMAT: u32 = 1;
+
+/// Refuses a directory of another format before anything in it is touched, and gives the engine's directory.
+pub fn prepare(dir: &Path) -> Result<PathBuf, Error> {
+    let (path, engine_dir) = (dir.join("format"), dir.join("log"));
+    match fs::read_to_string(&path) {
+        Ok(text) => match text.trim().parse::<u32>() {
+            Ok(FORMAT) => {}
+            Ok(newer) if newer > FORMAT => {
+                return Err(storage(&path, format!("format {newer} is newer than this build's, {FORMAT}")));
+            }
+            _ => return Err(storage(&path, "damaged: it holds no format version")),
+        },
+        Err(error) if error.kind() == io::ErrorKind::NotFound && !engine_dir.exists() => {
+            create(dir, &path).map_err(|error| storage(&path, error))?;
+        }
+        Err(error) => return Err(storage(&path, error)),
+    }
+    let created = fs::create_dir_all(&engine_dir).and_then(|()| File::open(dir)?.sync_all());
+    created.map_err(|error| storage(&engine_dir, error))?;
+    Ok(engine_dir)
+}
+
+fn create(dir: &Path, format: &Path) -> io::Result<()> {
+    fs::create_dir_all(dir)?;
+    let temporary = format.with_extension("new");
+    let mut file = File::create(&temporary)?;
+    writeln!(file, "{FORMAT}")?;
+    file.sync_all()?;
+    fs::rename(temporary, format)?;
+    File::open(dir)?.sync_all()?;
+    File::open(dir.join(".."))?.sync_all()
+}
+
+/// The number of the last batch that was synced.
+///
+/// `raft-engine` takes any damage in its newest file for a torn write, and drops all that follows. This
+/// number tells the two apart. It is written after each sync and never synced itself, so it can only lag.
+pub struct Watermark(File);
+
+impl Watermark {
+    pub fn open(dir: &Path) -> Result<Self, Error> {
+        let path = dir.join("synced");
+        let file = OpenOptions::new().read(true).write(true).create(true).truncate(false).open(&path);
+        file.map(Self).map_err(|error| storage(&path, error))
+    }
+
+    /// 0 if the record is missing or torn.
+    pub fn get(&self) -> u64 {
+        let mut record = [[0; 8]; 2];
+        let is_whole = self.0.read_exact_at(record.as_flattened_mut(), 0).is_ok();
+        if is_whole && record[1] == xxh3_64(&record[0]).to_le_bytes() { u64::from_le_bytes(record[0]) } else { 0 }
+    }
+
+    pub fn set(&self, batch: u64) {
+        let number = batch.to_le_bytes();
+        // A failure only leaves it lagging.
+        self.0.write_all_at([number, xxh3_64(&number).to_le_bytes()].as_flattened(), 0).ok();
+    }
+}
+
+/// A file system that remembers the file it read last, since `raft-engine`'s errors name none.
+pub struct Named<F> {
+    inner: F,
+    last_read: LastRead,
+}
+
+type LastRead = Arc<Mutex<Option<Arc<Path>>>>;
+
+pub struct NamedHandle<H> {
+    inner: Arc<H>,
+    path: Arc<Path>,
+}
+
+pub struct NamedReader<R> {
+    inner: R,
+    path: Arc<Path>,
+    last_read: LastRead,
+}
+
+impl<F> Named<F> {
+    pub fn new(inner: F) -> Self {
+        Self { inner, last_read: LastRead::default() }
+    }
+
+    pub fn last_read(&self) -> Option<Arc<Path>> {
+        self.last_read.lock().clone()
+    }
+}
+
+impl<F: FileSystem> FileSystem for Named<F> {
+    type Handle = NamedHandle<F::Handle>;
+    type Reader = NamedReader<F::Reader>;
+    type Writer = F::Writer;
+
+    fn create<P: AsRef<Path>>(&self, path: P) -> io::Result<Self::Handle> {
+        Ok(NamedHandle { inner: Arc::new(self.inner.create(&path)?), path: path.as_ref().into() })
+    }
+
+    fn open<P: AsRef<Path>>(&self, path: P, permission: Permission) -> io::Result<Self::Handle> {
+        Ok(NamedHandle { inner: Arc::new(self.inner.open(&path, permission)?), path: path.as_ref().into() })
+    }
+
+    fn delete<P: AsRef<Path>>(&self, path: P) -> io::Result<()> {
+        self.inner.delete(path)
+    }
+
+    fn rename<P: AsRef<Path>>(&self, from: P, to: P) -> io::Result<()> {
+        self.inner.rename(from, to)
+    }
+
+    fn new_reader(&self, handle: Arc<Self::Handle>) -> io::Result<Self::Reader> {
+        let inner = self.inner.new_reader(handle.inner.clone())?;
+        Ok(NamedReader { inner, path: handle.path.clone(), last_read: self.last_read.clone() })
+    }
+
+    fn new_writer(&self, handle: Arc<Self::Handle>) -> io::Result<Self::Writer> {
+        self.inner.new_writer(handle.inner.clone())
+    }
+}
+
+impl<H: Handle> Handle for NamedHandle<H> {
+    fn truncate(&self, offset: usize) -> io::Result<()> {
+        self.inner.truncate(offset)
+    }
+
+    fn file_size(&self) -> io::Result<usize> {
+        self.inner.file_size()
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.inner.sync()
+    }
+}
+
+impl<R: Read> Read for NamedReader<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        *self.last_read.lock() = Some(self.path.clone());
+        self.inner.read(buffer)
+    }
+}
+
+impl<R: Seek> Seek for NamedReader<R> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.inner.seek(to)
+    }
+}

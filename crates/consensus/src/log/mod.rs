@@ -1,0 +1,90 @@
+//! The Raft logs and votes of all of a node's groups, in one `raft-engine`.
+//!
+//! One thread writes whatever all groups have queued as one batch, under one `fdatasync`. Each group keeps
+//! the tail of its log in memory, so an entry is replicated while it is written, and applied without a read.
+//!
+//! Invariant: writes reach the disk in the order of submission, and none succeeds after one has failed.
+
+mod disk;
+mod files;
+mod group;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+use raft_engine::env::{DefaultFileSystem, FileSystem};
+
+use crate::{Error, GroupId};
+use disk::Disk;
+pub use group::{GroupLog, State};
+
+pub struct LogStore {
+    shared: Arc<Shared>,
+    groups: Mutex<BTreeMap<GroupId, GroupLog>>,
+}
+
+struct Shared {
+    disk: Disk,
+    cached_bytes: AtomicUsize,
+    cache_limit: usize,
+}
+
+impl Shared {
+    fn cache_is_full(&self) -> bool {
+        self.cached_bytes.load(Ordering::Relaxed) > self.cache_limit
+    }
+}
+
+impl LogStore {
+    /// Blocks while it scans the files.
+    pub fn open(dir: &Path, log_bytes: u64, cache_limit: usize) -> Result<Self, Error> {
+        Self::open_on(DefaultFileSystem, dir, log_bytes, cache_limit)
+    }
+
+    pub fn open_on<F: FileSystem + 'static>(
+        file_system: F,
+        dir: &Path,
+        log_bytes: u64,
+        cache_limit: usize,
+    ) -> Result<Self, Error> {
+        let (disk, states) = Disk::open(file_system, dir, log_bytes)?;
+        let shared = Arc::new(Shared { disk, cached_bytes: AtomicUsize::new(0), cache_limit });
+        let groups = states.into_iter().map(|(id, state)| (id, GroupLog::new(id, shared.clone(), state))).collect();
+        Ok(Self { shared, groups: Mutex::new(groups) })
+    }
+
+    pub fn groups(&self) -> Vec<GroupId> {
+        self.groups.lock().keys().copied().collect()
+    }
+
+    pub fn get(&self, id: GroupId) -> Option<GroupLog> {
+        self.groups.lock().get(&id).cloned()
+    }
+
+    pub fn get_or_create(&self, id: GroupId) -> GroupLog {
+        let mut groups = self.groups.lock();
+        groups.entry(id).or_insert_with(|| GroupLog::new(id, self.shared.clone(), State::default())).clone()
+    }
+
+    pub async fn remove(&self, id: GroupId) -> Result<(), Error> {
+        let Some(log) = self.get(id) else { return Ok(()) };
+        log.erase().await?;
+        self.groups.lock().remove(&id);
+        Ok(())
+    }
+
+    /// Frees old files if the log is over its size, and names the groups whose entries still pin some.
+    pub async fn reclaim(&self) -> Result<Vec<GroupId>, Error> {
+        Ok(self.shared.disk.reclaim().await?)
+    }
+
+    /// Finishes the queued writes, and unlocks the directory.
+    pub async fn close(&self) {
+        self.shared.disk.close().await;
+    }
+}

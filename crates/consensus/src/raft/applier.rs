@@ -1,0 +1,164 @@
+//! Feeds committed entries and checkpoints to the owner's machine, off the async threads.
+//!
+//! Invariant: what `openraft` takes for the latest snapshot is the machine's durable mark, so it can purge
+//! no further. Taking a snapshot therefore costs nothing.
+
+use std::io;
+use std::sync::{Arc, OnceLock};
+
+use futures::{Stream, TryStreamExt};
+use openraft::storage::{ApplyResponder, EntryResponder, RaftStateMachine};
+use openraft::{EntryPayload, RaftSnapshotBuilder};
+use tokio::sync::{RwLock, watch};
+
+use super::{BATCH_BYTES, BATCH_ENTRIES, LogId, Snapshot, SnapshotData, SnapshotMeta, StoredMembership, Types, wire};
+use crate::{Entry, MachineError, Mark, StateMachine};
+
+/// The owner's machine, for as long as its group runs.
+pub struct Machine {
+    inner: Arc<RwLock<Option<Arc<dyn StateMachine>>>>,
+    pub applied: watch::Sender<u64>,
+    /// The error that halted it, in its own words.
+    pub failure: OnceLock<String>,
+}
+
+impl Machine {
+    pub fn new(machine: Arc<dyn StateMachine>, applied: u64) -> Arc<Self> {
+        let inner = Arc::new(RwLock::new(Some(machine)));
+        Arc::new(Self { inner, applied: watch::Sender::new(applied), failure: OnceLock::new() })
+    }
+
+    /// Calls a method that does not block, unless the machine is being released.
+    pub fn peek<T>(&self, call: impl FnOnce(&dyn StateMachine) -> T) -> Option<T> {
+        self.inner.try_read().ok()?.as_deref().map(call)
+    }
+
+    pub async fn run<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&dyn StateMachine) -> Result<T, MachineError> + Send + 'static,
+    ) -> Result<T, MachineError> {
+        let machine = self.inner.clone().read_owned().await;
+        tokio::task::spawn_blocking(move || call(machine.as_deref().ok_or("the replica is stopped")?)).await?
+    }
+
+    /// Waits for the calls under way, and lets no other begin.
+    pub async fn release(&self) {
+        let machine = self.inner.write().await.take();
+        // Dropping the last handle may close files and join threads.
+        tokio::task::spawn_blocking(move || drop(machine)).await.ok();
+    }
+
+    fn halt(&self, error: MachineError) -> io::Error {
+        self.failure.get_or_init(|| error.to_string());
+        io::Error::other(error)
+    }
+}
+
+pub struct Applier {
+    machine: Arc<Machine>,
+    state: SnapshotMeta,
+}
+
+#[derive(Default)]
+struct Batch {
+    entries: Vec<Entry>,
+    proposers: Vec<Option<ApplyResponder<Types>>>,
+    bytes: usize,
+}
+
+impl Applier {
+    pub fn new(machine: Arc<Machine>, state: SnapshotMeta) -> Self {
+        Self { machine, state }
+    }
+
+    async fn apply_batch(&self, batch: Batch) -> io::Result<()> {
+        let Some(last) = self.state.last_log_id.filter(|_| !batch.entries.is_empty()) else { return Ok(()) };
+        let mark = wire::put_mark(last, &self.state.last_membership);
+        let replies = self.machine.run(move |machine| {
+            let replies = machine.apply(&batch.entries, &mark)?;
+            if replies.len() != batch.entries.len() {
+                return Err(format!("{} replies to {} entries", replies.len(), batch.entries.len()).into());
+            }
+            Ok(replies)
+        });
+        let replies = replies.await.map_err(|error| self.machine.halt(error))?;
+        self.machine.applied.send_replace(last.index);
+        for (proposer, reply) in batch.proposers.into_iter().zip(replies) {
+            if let Some(proposer) = proposer {
+                proposer.send(reply);
+            }
+        }
+        Ok(())
+    }
+
+    fn durable(&self) -> io::Result<Option<SnapshotMeta>> {
+        let mark = self.machine.peek(|machine| machine.durable()).flatten();
+        mark.map(|Mark { bytes, .. }| wire::get_mark(bytes).map_err(io::Error::other)).transpose()
+    }
+}
+
+impl RaftStateMachine<Types> for Applier {
+    type SnapshotData = SnapshotData;
+    type SnapshotBuilder = DurableMark;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
+        Ok((self.state.last_log_id, self.state.last_membership.clone()))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        let mut batch = Batch::default();
+        while let Some((entry, proposer)) = entries.try_next().await? {
+            batch.bytes += super::weight(&entry);
+            self.state.last_log_id = Some(entry.log_id);
+            let payload = match entry.payload {
+                EntryPayload::Blank => None,
+                EntryPayload::Normal(payload) => Some(payload.0),
+                EntryPayload::Membership(membership) => {
+                    self.state.last_membership = StoredMembership::new(Some(entry.log_id), membership);
+                    None
+                }
+            };
+            // Entry 0 is the founding membership. Machines count from 1, so that 0 can mean "nothing".
+            if entry.log_id.index > 0 {
+                batch.entries.push(Entry { index: entry.log_id.index, payload });
+                batch.proposers.push(proposer);
+            }
+            if batch.bytes >= BATCH_BYTES || batch.entries.len() as u64 >= BATCH_ENTRIES {
+                self.apply_batch(std::mem::take(&mut batch)).await?;
+            }
+        }
+        self.apply_batch(batch).await
+    }
+
+    async fn get_snapshot_builder(&mut self) -> DurableMark {
+        DurableMark(self.durable().ok().flatten().unwrap_or_default())
+    }
+
+    async fn install_snapshot(&mut self, meta: &SnapshotMeta, staged: SnapshotData) -> io::Result<()> {
+        let staged = staged.ok_or_else(|| io::Error::other("the machine is behind its own durable mark"))?;
+        let index = staged.mark.index;
+        let installed = self.machine.run(move |machine| machine.install(staged.dir(), &staged.mark));
+        installed.await.map_err(|error| self.machine.halt(error))?;
+        self.state = meta.clone();
+        self.machine.applied.send_replace(index);
+        metrics::counter!("lockstep_raft_snapshots_installed_total").increment(1);
+        Ok(())
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        Ok(self.durable()?.map(|meta| Snapshot { meta, snapshot: None }))
+    }
+}
+
+pub struct DurableMark(SnapshotMeta);
+
+impl RaftSnapshotBuilder<Types> for DurableMark {
+    type SnapshotData = SnapshotData;
+
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+        Ok(Snapshot { meta: self.0.clone(), snapshot: None })
+    }
+}

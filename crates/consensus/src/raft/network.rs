@@ -1,0 +1,197 @@
+//! Sends one group's Raft messages over the node's shared transport.
+//!
+//! Invariant: the appends of one stream go over one connection, in order, and their replies come back in order.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::stream::{self, BoxStream, Fuse};
+use futures::{Stream, StreamExt};
+use lockstep_model::NodeId;
+use lockstep_proto::peer::{self as pb, request::Kind};
+use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
+use openraft::network::{Backoff, NetBackoff, NetSnapshot, NetStreamAppend, NetTransferLeader, NetVote, RPCOption};
+use openraft::raft::{
+    AppendEntriesRequest, SnapshotResponse, StreamAppendError, StreamAppendResult, TransferLeaderRequest,
+    TransferLeaderResponse, VoteRequest, VoteResponse,
+};
+use openraft::{EmptyNode, RaftNetworkFactory};
+
+use super::{LogId, Snapshot, SnapshotData, Types, Vote, wire};
+use crate::log::GroupLog;
+use crate::transport::{Connection, Lane, Reply, Transport, raft_frame};
+use crate::{CallError, GroupId};
+
+/// Appends in flight to one follower. A short window makes entries that arrive meanwhile share a message.
+const WINDOW: usize = 4;
+const WINDOW_BYTES: usize = 8 << 20;
+/// How long a stream waits for a peer that is down. It holds up purging, so it must give up now and then.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Network {
+    pub transport: Arc<Transport>,
+    pub group: GroupId,
+    pub log: GroupLog,
+}
+
+#[derive(Clone)]
+pub struct Client {
+    network: Network,
+    target: NodeId,
+    lane: Lane,
+}
+
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Client;
+
+    async fn new_client(&mut self, target: u64, _: &EmptyNode) -> Client {
+        Client { network: self.clone(), target: NodeId(target), lane: Lane::Log }
+    }
+
+    async fn new_heartbeat_client(&mut self, target: u64, _: &EmptyNode) -> Client {
+        Client { network: self.clone(), target: NodeId(target), lane: Lane::Control }
+    }
+}
+
+impl Client {
+    async fn ask<R: prost::Message + Default>(&self, lane: Lane, kind: Kind) -> Result<R, Unreachable<Types>> {
+        let asked = self.network.transport.ask(self.target, lane, self.network.group, kind);
+        asked.await.map_err(|error| Unreachable::new(&error))
+    }
+}
+
+impl NetBackoff<Types> for Client {
+    fn backoff(&self) -> Option<Backoff> {
+        // It starts short, because a new group's founders start within milliseconds of each other.
+        Some(Backoff::new((0..).map(|attempt: u32| Duration::from_millis(4 << attempt.min(6)))))
+    }
+}
+
+impl NetVote<Types> for Client {
+    async fn vote(&mut self, rpc: VoteRequest<Types>, _: RPCOption) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        let candidacy = pb::Candidacy { vote: Some(wire::put_vote(rpc.vote)), last: rpc.last_log_id.map(wire::put_id) };
+        let ballot: pb::Ballot = self.ask(Lane::Control, Kind::Vote(candidacy)).await?;
+        let vote = wire::required(ballot.vote, "vote").map_err(|error| Unreachable::new(&error))?;
+        Ok(VoteResponse::new(wire::get_vote(vote), ballot.last.map(wire::get_id), ballot.granted))
+    }
+}
+
+impl NetTransferLeader<Types> for Client {
+    /// Never called: `openraft` cannot take back a transfer that fails, so groups hand over by themselves.
+    async fn transfer_leader(
+        &mut self,
+        _: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        Err(Unreachable::new(&CallError::Refused("leadership moves by a take-over request".into())).into())
+    }
+}
+
+impl NetSnapshot<Types> for Client {
+    type SnapshotData = SnapshotData;
+
+    /// The follower may fetch a later checkpoint than `snapshot`; it then skips the entries that it has.
+    async fn full_snapshot(
+        &mut self,
+        vote: Vote,
+        snapshot: Snapshot,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
+        _: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        let min_index = snapshot.meta.last_log_id.map_or(0, |id| id.index);
+        let offer = async {
+            self.network.transport.wait_up(self.target, PATIENCE).await;
+            self.ask(Lane::Calls, Kind::Offer(pb::Offer { vote: Some(wire::put_vote(vote)), min_index })).await
+        };
+        tokio::select! {
+            closed = cancel => Err(closed.into()),
+            vote = offer => Ok(SnapshotResponse::new(wire::get_vote(vote?))),
+        }
+    }
+}
+
+type Acked = Result<StreamAppendResult<Types>, RPCError<Types>>;
+
+impl NetStreamAppend<Types> for Client {
+    fn stream_append<'s, S>(
+        &'s mut self,
+        input: S,
+        _: RPCOption,
+    ) -> BoxFuture<'s, Result<BoxStream<'s, Acked>, RPCError<Types>>>
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        let pipeline = Pipeline { client: self, input: input.fuse(), connection: None, sent: VecDeque::new() };
+        let acks = stream::unfold(Some(pipeline), |pipeline| async {
+            let mut pipeline = pipeline?;
+            let acked = pipeline.next().await.transpose()?.map_err(|error| Unreachable::new(&error).into());
+            let goes_on = matches!(acked, Ok(Ok(_)));
+            Some((acked, goes_on.then_some(pipeline)))
+        });
+        Box::pin(async { Ok(acks.boxed()) })
+    }
+}
+
+struct Pipeline<'a, S> {
+    client: &'a Client,
+    input: Fuse<S>,
+    connection: Option<Arc<Connection>>,
+    sent: VecDeque<Sent>,
+}
+
+struct Sent {
+    reply: Reply,
+    previous: Option<LogId>,
+    last: Option<LogId>,
+    bytes: usize,
+}
+
+impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
+    /// Sends while the window has room, until the oldest append is answered.
+    async fn next(&mut self) -> Result<Option<StreamAppendResult<Types>>, CallError> {
+        let Client { network, target, lane } = self.client;
+        let connection = match &self.connection {
+            Some(connection) => connection,
+            None => {
+                network.transport.wait_up(*target, PATIENCE).await;
+                self.connection.insert(network.transport.link_to(*target)?.connection(*lane).await?)
+            }
+        };
+        loop {
+            let bytes: usize = self.sent.iter().map(|sent| sent.bytes).sum();
+            let has_room = !self.input.is_done() && self.sent.len() < WINDOW && bytes < WINDOW_BYTES;
+            let oldest = async { Some((&mut self.sent.front_mut()?.reply).await) };
+            tokio::select! {
+                biased;
+                Some(append) = self.input.next(), if has_room => {
+                    // The follower may apply up to here before the leader does; reads must not lag it.
+                    network.log.note_committed(append.leader_commit);
+                    let frame = raft_frame(network.group, Kind::Append(wire::put_append(&append)));
+                    let last = append.entries.last().map(|entry| entry.log_id).or(append.prev_log_id);
+                    let bytes = frame.body.len();
+                    self.sent.push_back(Sent { reply: connection.call(frame), previous: append.prev_log_id, last, bytes });
+                }
+                Some(reply) = oldest => {
+                    let appended: pb::Appended = wire::decode(reply?)?;
+                    return self.sent.pop_front().map(|sent| sent.outcome(appended)).transpose();
+                }
+                else => return Ok(None),
+            }
+        }
+    }
+}
+
+impl Sent {
+    fn outcome(self, appended: pb::Appended) -> Result<StreamAppendResult<Types>, CallError> {
+        Ok(match appended {
+            pb::Appended { higher: Some(vote), .. } => Err(StreamAppendError::HigherVote(wire::get_vote(vote))),
+            pb::Appended { conflict: true, .. } => {
+                Err(StreamAppendError::Conflict(wire::required(self.previous, "entry to conflict with")?))
+            }
+            _ => Ok(self.last),
+        })
+    }
+}

@@ -1,0 +1,68 @@
+//! A host's periodic work. It is the only timer that runs while the node is idle, however many groups it has.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use futures::future::join_all;
+use lockstep_proto::peer::{self as pb, request::Kind};
+use tokio::time::{MissedTickBehavior, interval, sleep};
+
+use crate::GroupId;
+use crate::group::Replica;
+use crate::host::Inner;
+use crate::transport::{Lane, Link};
+
+/// Logs are trimmed once in this many heartbeats.
+const TRIM_TICKS: u32 = 5;
+
+/// Pings each peer with the claims that concern it, and lets links and replicas count their silence.
+pub async fn beat(host: Weak<Inner>, period: Duration) {
+    let mut ticks = interval(period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        ticks.tick().await;
+        let Some(host) = host.upgrade() else { return };
+        let (config, links, replicas) = (&host.context.config, host.context.transport.links(), host.replicas());
+        for link in &links {
+            link.tick(config.ticks(config.peer_timeout));
+        }
+        for replica in &replicas {
+            replica.tick();
+            replica.trim_cache();
+        }
+        let led: Vec<_> = replicas.iter().filter_map(|replica| Some((replica, replica.claim()?))).collect();
+        for link in links.into_iter().filter(|link| link.is_up()) {
+            let shared = led.iter().filter(|(_, (_, members))| members.membership().get_node(&link.node.0).is_some());
+            let (replicas, claims) = shared.map(|&(replica, (claim, _))| (replica.clone(), claim)).unzip();
+            tokio::spawn(ping(link, replicas, claims));
+        }
+    }
+}
+
+async fn ping(link: Arc<Link>, replicas: Vec<Arc<Replica>>, claims: Vec<pb::ping::Claim>) {
+    let Ok(pong) = link.ask::<pb::Pong>(Lane::Control, GroupId(0), Kind::Ping(pb::Ping { claims })).await else {
+        return;
+    };
+    link.heard();
+    for replica in replicas {
+        replica.note_presence(link.node, !pong.absent.contains(&replica.id.0));
+        if pong.stale.contains(&replica.id.0) {
+            replica.raft.trigger().heartbeat().await.ok();
+        }
+    }
+}
+
+/// Purges what the machines have made durable, and frees the log's old files.
+pub async fn trim(host: Weak<Inner>, heartbeat: Duration) {
+    loop {
+        sleep(heartbeat * TRIM_TICKS).await;
+        let Some(host) = host.upgrade() else { return };
+        let replicas = host.replicas();
+        replicas.iter().for_each(|replica| replica.loans.end_idle());
+        join_all(replicas.iter().map(|replica| replica.trim_log())).await;
+        match host.store.reclaim().await {
+            Ok(pinning) => pinning.into_iter().filter_map(|id| host.replica(id)).for_each(|replica| replica.unpin()),
+            Err(error) => tracing::warn!(%error, "cannot free old log files"),
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Keeps the connections to one peer open, and knows whether it is up.
+//!
+//! Invariant: a peer is down only after a dial failed or its pings went unanswered. A connection that
+//! merely drops is dialled again first, so a killed peer is noticed at once and a live one is not blamed.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use futures::future::{select_all, try_join_all};
+use lockstep_model::NodeId;
+use lockstep_proto::peer::request::Kind;
+use prost::Message;
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::{Connection, Lane, Local, raft_frame};
+use crate::raft::wire;
+use crate::{CallError, GroupId};
+
+pub struct Link {
+    pub node: NodeId,
+    pub address: String,
+    state: watch::Sender<State>,
+    /// Ticks since the last pong.
+    silence: AtomicU32,
+    redial: Notify,
+    closed: CancellationToken,
+}
+
+enum State {
+    Dialling,
+    /// One connection for each of [`Lane::ALL`].
+    Up(Vec<Arc<Connection>>),
+    Down(CallError),
+}
+
+impl Link {
+    pub fn open(local: Arc<Local>, node: NodeId, address: &str, runtime: &tokio::runtime::Handle) -> Arc<Self> {
+        let link = Arc::new(Self {
+            node,
+            address: address.into(),
+            state: watch::Sender::new(State::Dialling),
+            silence: AtomicU32::new(0),
+            redial: Notify::new(),
+            closed: local.closed.child_token(),
+        });
+        let kept = link.clone();
+        runtime.spawn(async move {
+            kept.closed.run_until_cancelled(kept.keep_open(&local)).await;
+            kept.state.send_replace(State::Down(CallError::NotDelivered(format!("{} is not in use", kept.address))));
+        });
+        link
+    }
+
+    pub fn close(&self) {
+        self.closed.cancel();
+    }
+
+    pub fn is_up(&self) -> bool {
+        matches!(*self.state.borrow(), State::Up(_))
+    }
+
+    pub fn is_down(&self) -> bool {
+        matches!(*self.state.borrow(), State::Down(_))
+    }
+
+    pub async fn wait_up(&self) {
+        self.state.subscribe().wait_for(|state| matches!(state, State::Up(_))).await.ok();
+    }
+
+    /// Waits out a first dial, and fails at once while the peer is down.
+    pub async fn connection(&self, lane: Lane) -> Result<Arc<Connection>, CallError> {
+        loop {
+            let mut changes = match &*self.state.borrow() {
+                State::Up(connections) => return Ok(connections[lane as usize].clone()),
+                State::Down(error) => return Err(error.clone()),
+                State::Dialling => self.state.subscribe(),
+            };
+            changes.changed().await.ok();
+        }
+    }
+
+    pub async fn ask<R: Message + Default>(&self, lane: Lane, group: GroupId, kind: Kind) -> Result<R, CallError> {
+        Ok(wire::decode(self.connection(lane).await?.call(raft_frame(group, kind)).await?)?)
+    }
+
+    /// The peer has just dialled us, so it is probably back.
+    pub fn greeted(&self) {
+        if self.is_down() {
+            self.redial.notify_one();
+        }
+    }
+
+    pub fn heard(&self) {
+        self.silence.store(0, Ordering::Relaxed);
+    }
+
+    /// Counts a tick of silence, and hangs up after `limit` of them.
+    pub fn tick(&self, limit: u32) {
+        if !self.is_up() || self.silence.fetch_add(1, Ordering::Relaxed) < limit {
+            return;
+        }
+        let silent = CallError::NotDelivered(format!("cannot reach {}: it does not answer", self.address));
+        if let State::Up(connections) = self.set_down(silent) {
+            connections.iter().for_each(|connection| connection.closed.cancel());
+        }
+    }
+
+    fn set_down(&self, error: CallError) -> State {
+        if !self.is_down() {
+            tracing::info!(node = %self.node, %error, "peer is down");
+        }
+        self.state.send_replace(State::Down(error))
+    }
+
+    async fn keep_open(&self, local: &Arc<Local>) {
+        // A peer that hangs up as soon as it is dialled must not make this spin.
+        let mut next_dial = Instant::now();
+        loop {
+            sleep_until(next_dial).await;
+            next_dial = Instant::now() + local.redial / 10;
+            match try_join_all(Lane::ALL.map(|lane| self.dial(local, lane))).await {
+                Ok(dialled) => {
+                    let (connections, _hang_up): (Vec<_>, Vec<_>) = dialled.into_iter().unzip();
+                    self.heard();
+                    self.state.send_replace(State::Up(connections.clone()));
+                    tracing::debug!(node = %self.node, address = self.address, "peer is up");
+                    select_all(connections.iter().map(|connection| Box::pin(connection.closed.cancelled()))).await;
+                    if self.is_up() {
+                        self.state.send_replace(State::Dialling);
+                    }
+                }
+                Err(error) => {
+                    self.set_down(error);
+                    tokio::select! {
+                        () = sleep(local.redial) => {}
+                        () = self.redial.notified() => {}
+                    }
+                }
+            }
+        }
+    }
+
+    async fn dial(&self, local: &Arc<Local>, lane: Lane) -> Result<(Arc<Connection>, DropGuard), CallError> {
+        let connection = Connection::dial(local, &self.address, Some(self.node), lane).await?;
+        let hang_up = connection.closed.clone().drop_guard();
+        Ok((connection, hang_up))
+    }
+}
