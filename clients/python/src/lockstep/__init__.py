@@ -1,0 +1,54 @@
+"""The Python client for Lockstep. Start with `Client`, or `AsyncClient` under asyncio."""
+
+from ._async import AsyncClient, AsyncTable
+from ._definitions import TextIndex, ValueIndex, Vector, VectorIndex
+from ._errors import (
+    AlreadyExists,
+    DiskFull,
+    Internal,
+    InvalidArgument,
+    LockstepError,
+    NotFound,
+    Overloaded,
+    PermissionDenied,
+    SnapshotExpired,
+    TooLarge,
+    Unauthenticated,
+    Unavailable,
+)
+from ._reads import Near, Text
+from ._results import Page, Rows, WriteResult
+from ._sync import Client, Table
+from ._writes import Delete, DeleteWhere, Patch, Upsert
+
+__all__ = [
+    "AlreadyExists",
+    "AsyncClient",
+    "AsyncTable",
+    "Client",
+    "Delete",
+    "DeleteWhere",
+    "DiskFull",
+    "Internal",
+    "InvalidArgument",
+    "LockstepError",
+    "Near",
+    "NotFound",
+    "Overloaded",
+    "Page",
+    "Patch",
+    "PermissionDenied",
+    "Rows",
+    "SnapshotExpired",
+    "Table",
+    "Text",
+    "TextIndex",
+    "TooLarge",
+    "Unauthenticated",
+    "Unavailable",
+    "Upsert",
+    "ValueIndex",
+    "Vector",
+    "VectorIndex",
+    "WriteResult",
+]

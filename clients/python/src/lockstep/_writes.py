@@ -1,0 +1,166 @@
+"""Writes. Each request has an id, so sending it again after a failure never applies it twice."""
+
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from datetime import datetime
+from typing import Any
+
+import pyarrow as pa
+
+from ._arrow import Data, by_column, encode, is_columnar, to_table
+from ._calls import Steps, call
+from ._definitions import enum_names
+from ._errors import LockstepError
+from ._handles import TableHandle, with_columns
+from ._results import WriteResult
+from ._values import micros, parameters
+from .v1 import lockstep_pb2 as pb
+
+_REQUEST_BYTES, _REQUEST_ROWS = 4 << 20, 20_000
+_STATUSES = enum_names(pb.OpStatus.DESCRIPTOR)
+
+
+@dataclass(frozen=True)
+class Upsert:
+    """Replaces the whole row. With `if_version`, only if the row has that `_version`; 0 means "absent"."""
+
+    row: Mapping[str, Any]
+    _: KW_ONLY
+    if_version: int | None = None
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Sets the columns that `row` names, None included, and leaves the others."""
+
+    row: Mapping[str, Any]
+    _: KW_ONLY
+    if_version: int | None = None
+    create: bool = False
+
+
+@dataclass(frozen=True)
+class Delete:
+    """`row` holds the key, and the sequence column if the table has one."""
+
+    row: Mapping[str, Any]
+    _: KW_ONLY
+    if_version: int | None = None
+
+
+@dataclass(frozen=True)
+class DeleteWhere:
+    """Deletes what matches at this point of the request. A table with a sequence column needs `sequence`."""
+
+    filter: str
+    _: KW_ONLY
+    sequence: int | datetime | None = None
+
+
+def write(
+    table: TableHandle,
+    ops: Iterable[Upsert | Patch | Delete | DeleteWhere],
+    *,
+    params: Mapping[str, Any] | None = None,
+    all_or_nothing: bool = False,
+    request_id: str | None = None,
+) -> Steps[WriteResult]:
+    """Applies `ops` in order, as one request. The ops that fall in one shard become visible together."""
+    ops = list(ops)
+    data = by_column([op.row for op in ops if not isinstance(op, DeleteWhere)])
+    request = pb.WriteRequest(
+        table=table.name,
+        ops=[_op_message(op, data) for op in ops],
+        params=parameters(params),
+        all_or_nothing=all_or_nothing,
+        request_id=uuid.uuid4().hex if request_id is None else request_id,
+    )
+
+    def send(columns: Mapping[str, pb.Column]) -> Steps[WriteResult]:
+        request.rows = encode(to_table(data, columns))
+        reply = yield from call(table._nodes, "Write", request)
+        return _add_reply(WriteResult(after=reply.after), reply)
+
+    return (yield from with_columns(table, send))
+
+
+def upsert(table: TableHandle, rows: Data) -> Steps[WriteResult]:
+    """Replaces whole rows. Many rows go as several requests, in order."""
+    return _in_batches(table, rows, lambda _: [])
+
+
+def patch(table: TableHandle, rows: Data, *, create: bool = False) -> Steps[WriteResult]:
+    """Sets the given columns of existing rows. A dictionary sets just the columns that it names."""
+    dictionaries = None if is_columnar(rows) else list(rows)
+    data = by_column(rows if dictionaries is None else dictionaries)
+
+    def ops(numbers: range) -> list[pb.Op]:
+        columns = ([name for name in dictionaries[number] if name in data] if dictionaries else data for number in numbers)
+        return [pb.Op(patch=pb.Patch(columns=names, create=create)) for names in columns]
+
+    return _in_batches(table, data, ops)
+
+
+def delete(table: TableHandle, keys: Data) -> Steps[WriteResult]:
+    """Deletes rows by key. In a table with a sequence column, `keys` holds that column too."""
+    return _in_batches(table, keys, lambda numbers: [pb.Op(delete=pb.Delete())] * len(numbers))
+
+
+def delete_where(
+    table: TableHandle, filter: str, *, params: Mapping[str, Any] | None = None, sequence: int | datetime | None = None
+) -> Steps[int]:
+    """Deletes the rows that match, and gives their number."""
+    result = yield from write(table, [DeleteWhere(filter, sequence=sequence)], params=params)
+    return result.deleted
+
+
+def _in_batches(table: TableHandle, rows: Data, ops: Callable[[range], Sequence[pb.Op]]) -> Steps[WriteResult]:
+    data = by_column(rows)
+
+    def send(columns: Mapping[str, pb.Column]) -> Steps[WriteResult]:
+        arrow, result = to_table(data, columns), WriteResult()
+        for numbers in _batches(arrow, range(len(arrow))):
+            batch = encode(arrow.slice(numbers.start, len(numbers)))
+            request = pb.WriteRequest(table=table.name, rows=batch, ops=ops(numbers), request_id=uuid.uuid4().hex)
+            try:
+                reply = yield from call(table._nodes, "Write", request)
+            except LockstepError as error:
+                if numbers.start:
+                    message = f"{numbers.start} rows were written; then, counting ops from there: {error.message}"
+                    raise type(error)(message, "unknown") from None
+                raise
+            _add_reply(result, reply).after = reply.after if len(numbers) == len(arrow) else None
+        return result
+
+    return with_columns(table, send)
+
+
+def _batches(arrow: pa.Table, numbers: range) -> Iterable[range]:
+    """Halves `numbers` until each part fits a request, so that a few large rows cannot make one too large."""
+    if len(numbers) > _REQUEST_ROWS or (len(numbers) > 1 and arrow.slice(numbers.start, len(numbers)).nbytes > _REQUEST_BYTES):
+        yield from _batches(arrow, numbers[: len(numbers) // 2])
+        yield from _batches(arrow, numbers[len(numbers) // 2 :])
+    elif numbers:
+        yield numbers
+
+
+def _op_message(op: Upsert | Patch | Delete | DeleteWhere, sent: Mapping[str, Any]) -> pb.Op:
+    match op:
+        case Upsert():
+            return pb.Op(upsert=pb.Upsert(if_version=op.if_version))
+        case Patch():
+            return pb.Op(patch=pb.Patch(if_version=op.if_version, columns=[name for name in op.row if name in sent], create=op.create))
+        case Delete():
+            return pb.Op(delete=pb.Delete(if_version=op.if_version))
+        case DeleteWhere():
+            sequence = micros(op.sequence) if isinstance(op.sequence, datetime) else op.sequence
+            return pb.Op(delete_where=pb.DeleteWhere(filter=op.filter, sequence=sequence))
+
+
+def _add_reply(result: WriteResult, reply: pb.WriteResponse) -> WriteResult:
+    for op in reply.results:
+        result.statuses.append(_STATUSES.get(op.status, "unknown"))
+        result.versions.append(op.version or None)
+        result.deleted += op.deleted
+    return result
