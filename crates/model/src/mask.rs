@@ -86,6 +86,50 @@ impl RowMask {
         self.words.iter_mut().zip(&other.words).for_each(|(word, other)| *word |= other);
     }
 
+    /// Adds a range of rows. Those outside the universe are ignored.
+    pub fn insert_range(&mut self, range: Range<u32>) {
+        let (mut start, end) = (range.start as usize, self.len.min(range.end as usize));
+        while start < end {
+            let bits = (end - start).min(64 - start % 64);
+            self.words[start / 64] |= u64::MAX >> (64 - bits) << (start % 64);
+            start += bits;
+        }
+    }
+
+    /// The rows in `range`, numbered from its start.
+    pub fn slice(&self, range: Range<u32>) -> Self {
+        let (first, shift) = (range.start as usize / 64, range.start % 64);
+        let word = |number: usize| u128::from(self.words.get(number).copied().unwrap_or(0));
+        let words =
+            (first..first + range.len().div_ceil(64)).map(|at| ((word(at + 1) << 64 | word(at)) >> shift) as u64);
+        Self::from_words(words.collect(), range.len())
+    }
+
+    /// The inverse of [`RowMask::slice`]: adds the rows of `slice`, which lies within the universe from `start` on.
+    pub fn union_at(&mut self, start: u32, slice: &Self) {
+        debug_assert!(start as usize + slice.len <= self.len);
+        let mut carry = 0;
+        for (word, &bits) in self.words[start as usize / 64..].iter_mut().zip(slice.words.iter().chain([&0])) {
+            let shifted = u128::from(bits) << (start % 64);
+            *word |= shifted as u64 | carry;
+            carry = (shifted >> 64) as u64;
+        }
+    }
+
+    /// The least row of the set that lies in `range`.
+    pub fn first_in(&self, range: Range<u32>) -> Option<u32> {
+        let (start, end) = (range.start as usize, self.len.min(range.end as usize));
+        let (first, rest) = self.words.get(start / 64..end.div_ceil(64))?.split_first()?;
+        let row = match first >> (start % 64) {
+            0 => rest
+                .iter()
+                .position(|&word| word != 0)
+                .map(|at| (start / 64 + 1 + at) * 64 + rest[at].trailing_zeros() as usize)?,
+            word => start + word.trailing_zeros() as usize,
+        };
+        (row < end).then_some(row as u32)
+    }
+
     /// The rows in the set, ascending.
     pub fn rows(&self) -> impl Iterator<Item = u32> + '_ {
         self.rows_in(0..self.len as u32)
@@ -123,7 +167,14 @@ mod tests {
             let mask = RowMask::from_words((0..4).map(|_| rng.random()).collect(), len);
             let range = rng.random_range(0..220)..rng.random_range(0..220);
             let obvious: Vec<u32> = range.clone().filter(|&row| mask.contains(row)).collect();
-            assert_eq!(mask.rows_in(range).collect::<Vec<_>>(), obvious, "seed {seed}");
+            assert_eq!(mask.rows_in(range.clone()).collect::<Vec<_>>(), obvious, "seed {seed}");
+            assert_eq!(mask.first_in(range.clone()), obvious.first().copied(), "seed {seed}");
+            let mut filled = RowMask::none(len);
+            filled.insert_range(range.clone());
+            assert_eq!(filled, RowMask::from_rows(len, range.clone()), "seed {seed}");
+            let mut copy = RowMask::none(220);
+            copy.union_at(range.start, &mask.slice(range));
+            assert_eq!(copy.rows().collect::<Vec<_>>(), obvious, "seed {seed}");
             assert_eq!(mask.count(), (0..len as u32).filter(|&row| mask.contains(row)).count(), "seed {seed}");
         }
     }

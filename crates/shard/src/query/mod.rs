@@ -1,0 +1,111 @@
+//! Answers a [`ShardRead`] from a [`Reader`].
+//!
+//! Every read starts from a `selector`, which finds the visible rows that pass the filter with the help of
+//! `zones` and of `lookup`s in the keys and in each `value_index`. From those rows `key_order` and `top` make
+//! pages, `facets` and `aggregate` count, and [`search`](crate::search) ranks.
+//!
+//! Invariant: zone maps and indexes change what a read costs, never what it answers.
+
+mod aggregate;
+mod digest;
+mod exact_sum;
+mod facets;
+mod field;
+mod key_order;
+mod lookup;
+mod metric;
+mod protocol;
+mod rows;
+mod search;
+mod selector;
+#[cfg(test)]
+mod tests;
+mod top;
+mod value_index;
+mod zones;
+
+use lockstep_filter::Filter;
+use lockstep_model::{Error, RowMask};
+
+pub use self::aggregate::{Aggregation, Groups};
+pub use self::field::{check_facet, check_sortable};
+pub use self::protocol::*;
+use self::selector::{Selector, Shortcuts};
+use self::value_index::ValueIndex;
+use self::zones::ZoneMaps;
+use crate::search::text::TextSearch;
+use crate::{AnySideIndex, ReadError, Reader, View};
+
+impl Reader {
+    pub fn read(&self, read: &ShardRead) -> Result<ShardReply, ReadError> {
+        self.read_with(read, Shortcuts::All)
+    }
+
+    fn read_with(&self, read: &ShardRead, shortcuts: Shortcuts) -> Result<ShardReply, ReadError> {
+        let filter = read.filter().map(|text| Filter::compile(self.table(), &text.sql, &text.params)).transpose()?;
+        let selector = || Selector::new(self, filter.as_ref(), shortcuts);
+        Ok(match read {
+            ShardRead::Fetch { keys, columns, highlight } => {
+                ShardReply::Rows(rows::fetch(self, keys, columns, highlight.as_ref())?)
+            }
+            ShardRead::Contains { keys, since } => ShardReply::Flags(rows::contains(self, keys, *since)?),
+            ShardRead::Values { keys, targets } => ShardReply::Values(rows::values(self, keys, targets)?),
+            ShardRead::TextStats(query) => ShardReply::TextStats(TextSearch::new(self, query)?.stats()?),
+            ShardRead::Search(request) => ShardReply::Hits(search::search(selector()?, request)?),
+            ShardRead::Aggregate { text, aggregation, .. } => {
+                let mut selector = selector()?;
+                if let Some(query) = text {
+                    search::keep_text_matches(&mut selector, &TextSearch::new(self, query)?)?;
+                }
+                ShardReply::Groups(aggregation.run(&mut selector)?)
+            }
+            ShardRead::Scan { columns, after, max_bytes, .. } => {
+                ShardReply::Chunk(rows::chunk(selector()?, columns, after.as_ref(), *max_bytes)?)
+            }
+            ShardRead::Census(target) => ShardReply::Census(facets::census(selector()?, target)?),
+            ShardRead::Digest => ShardReply::Digest(digest::digest(self)?),
+        })
+    }
+}
+
+impl ShardRead {
+    fn filter(&self) -> Option<&FilterText> {
+        match self {
+            Self::Search(search) => search.filter.as_ref(),
+            Self::Aggregate { filter, .. } | Self::Scan { filter, .. } => filter.as_ref(),
+            _ => None,
+        }
+    }
+}
+
+/// The zone maps and value indexes that every source of rows should have.
+pub(crate) fn side_indexes(view: &View) -> Vec<Box<dyn AnySideIndex>> {
+    let Some(table) = view.table() else { return Vec::new() };
+    let values = table.indexes.iter().filter_map(|index| ValueIndex::of(table, index));
+    values.map(|index| Box::new(index) as Box<dyn AnySideIndex>).chain([Box::new(ZoneMaps) as _]).collect()
+}
+
+/// For each of the reader's parts, its visible rows that pass `filter`. Builds no index, so that apply may call it.
+pub(crate) fn matching_rows(reader: &Reader, filter: &Filter) -> Result<Vec<RowMask>, ReadError> {
+    Selector::new(reader, Some(filter), Shortcuts::Built)?.take_matches()
+}
+
+/// Counts the bytes that a reply will hold, and refuses to go past the limit.
+#[derive(Default)]
+struct ReplyBytes(usize);
+
+impl ReplyBytes {
+    fn add(&mut self, bytes: usize, what: &str) -> Result<(), Error> {
+        self.0 += bytes;
+        let most = lockstep_model::limits::REPLY_BYTES;
+        if self.0 > most {
+            Err(Error::too_large(format!("the {what} come to over {} MiB", most >> 20)))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn remove(&mut self, bytes: usize) {
+        self.0 -= bytes;
+    }
+}

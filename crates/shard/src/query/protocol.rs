@@ -1,0 +1,173 @@
+//! What a coordinator may ask of one shard at one position, and what it gets back.
+//!
+//! Invariant: every reply but [`Work`] depends only on the rows visible at that position. Rows are named
+//! by key, never by where a replica stores them, so each step of a query may go to another replica.
+
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+
+use arrow_array::RecordBatch;
+use lockstep_model::{ColumnId, Highlight, IndexId, Key, Params, Position, Target, TextQuery, Value, Work, ipc};
+use serde::{Deserialize, Serialize};
+
+use super::aggregate::{Aggregation, Groups};
+use crate::search::text::TextStats;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ShardRead {
+    /// The rows of these keys. Gives [`ShardReply::Rows`].
+    Fetch { keys: Vec<Key>, columns: Vec<ColumnId>, highlight: Option<HighlightSpec> },
+    /// Whether each key is visible or, with `since`, was written or deleted after it. Gives [`ShardReply::Flags`].
+    Contains { keys: Vec<Key>, since: Option<Position> },
+    /// For each key, which must be visible, its value at each target. Gives [`ShardReply::Values`].
+    Values { keys: Vec<Key>, targets: Vec<Target> },
+    /// This shard's share of BM25's statistics. Gives [`ShardReply::TextStats`].
+    TextStats(TextQuery),
+    /// Gives [`ShardReply::Hits`].
+    Search(Box<Search>),
+    /// Gives [`ShardReply::Groups`].
+    Aggregate { filter: Option<FilterText>, text: Option<TextQuery>, aggregation: Aggregation },
+    /// The next matching rows in key order, about `max_bytes` of them but at least one. Gives [`ShardReply::Chunk`].
+    Scan { filter: Option<FilterText>, columns: Vec<ColumnId>, after: Option<Key>, max_bytes: usize },
+    /// How many visible rows hold each kind of value at a JSON path. Gives [`ShardReply::Census`].
+    Census(Target),
+    /// A hash of the visible rows, their versions and the lasting tombstones. Gives [`ShardReply::Digest`].
+    Digest,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ShardReply {
+    Rows(Rows),
+    Flags(Vec<bool>),
+    Values(Vec<Vec<Value>>),
+    TextStats(TextStats),
+    Hits(Hits),
+    Groups(Groups),
+    Chunk(Chunk),
+    Census(Census),
+    Digest(Digest),
+}
+
+/// A filter as the user wrote it. Each shard compiles it against the same schema version as the coordinator did.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FilterText {
+    pub sql: String,
+    pub params: Params,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HighlightSpec {
+    pub text: TextQuery,
+    /// Text indexes; the reply names each as [`Table::target_name`](lockstep_model::Table::target_name) does.
+    pub indexes: Vec<IndexId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rows {
+    /// One for each key.
+    pub found: Vec<bool>,
+    /// A row for each key that was found, in order: the columns as `Column::field` makes them, then `_version`.
+    #[serde(with = "ipc::field")]
+    pub rows: RecordBatch,
+    /// One for each of `rows`, if asked for.
+    pub highlights: Vec<BTreeMap<String, Highlight>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Search {
+    pub filter: Option<FilterText>,
+    pub ranking: Ranking,
+    /// The order of the hits, before the key. Empty for key order; by default `_score` descending for
+    /// text; always the distance ascending for a vector.
+    pub order: Vec<SortKey>,
+    /// Only hits that come after this one.
+    pub after: Option<Hit>,
+    pub limit: usize,
+    /// Count all the matches, whatever `after` and `limit` say. Never set for a vector.
+    pub count: bool,
+    /// Count the values of all the matches, a list under each distinct element. Never set for a vector.
+    pub facets: Vec<Target>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Ranking {
+    None,
+    /// `stats` is the sum over every shard of the table; `None` if this is its only shard.
+    Text {
+        query: TextQuery,
+        stats: Option<TextStats>,
+    },
+    Vector(Nearest),
+}
+
+/// The `limit` nearest rows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Nearest {
+    pub index: IndexId,
+    pub near: Vec<f32>,
+    pub exact: bool,
+    pub effort: f64,
+    pub overfetch: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SortKey {
+    /// `None` for the score or distance.
+    pub target: Option<Target>,
+    pub descending: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hit {
+    pub key: Key,
+    /// One for each sort key.
+    pub rank: Vec<Value>,
+    /// The score or distance, if ranked.
+    pub score: Option<f64>,
+}
+
+impl Hit {
+    /// The order of a page: by rank, NULLs last, then by key.
+    pub fn cmp_by(&self, other: &Self, order: &[SortKey]) -> Ordering {
+        let mut columns =
+            self.rank.iter().zip(&other.rank).zip(order).map(|((a, b), by)| a.cmp_directed(b, by.descending));
+        columns.find(|ordering| ordering.is_ne()).unwrap_or_else(|| self.key.cmp(&other.key))
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Hits {
+    /// The first `limit`, in order.
+    pub hits: Vec<Hit>,
+    /// Whether a scan or text search has a match beyond `hits`.
+    pub more: bool,
+    pub total: u64,
+    /// For each facet, every value but NULL with its count.
+    pub facets: Vec<Vec<(Value, u64)>>,
+    pub work: Work,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Chunk {
+    /// One for each of `rows`, ascending.
+    pub keys: Vec<Key>,
+    /// Laid out as [`Rows::rows`].
+    #[serde(with = "ipc::field")]
+    pub rows: RecordBatch,
+    /// No matching row comes after these.
+    pub last: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Census {
+    pub bools: u64,
+    pub ints: u64,
+    pub floats: u64,
+    pub strings: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Digest {
+    pub rows: u64,
+    pub hash: u128,
+}

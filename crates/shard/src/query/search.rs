@@ -1,0 +1,127 @@
+//! One page of a scan, a text search or a vector search, with its count and facets.
+//!
+//! Invariant: the whole filter is applied before any limit, so a shard may always stop at `limit`.
+
+use lockstep_model::{Key, TextQuery, Value};
+
+use super::key_order::KeyOrder;
+use super::selector::Selector;
+use super::{Hit, Hits, Nearest, Ranking, Search, SortKey, facets, top};
+use crate::search::text::{TextSearch, TextStats};
+use crate::search::vector;
+use crate::{ReadError, Reader, RowAddress};
+
+pub fn search(selector: Selector<'_>, request: &Search) -> Result<Hits, ReadError> {
+    match &request.ranking {
+        Ranking::None => scan(selector, request),
+        Ranking::Text { query, stats } => text(selector, request, query, stats.as_ref()),
+        Ranking::Vector(nearest) => nearest_rows(selector, request, nearest),
+    }
+}
+
+/// Narrows the selection to the rows that also match a text query.
+pub fn keep_text_matches(selector: &mut Selector<'_>, text: &TextSearch<'_>) -> Result<(), ReadError> {
+    let allowed = selector.resolve()?.into_iter().enumerate();
+    let matches = allowed.map(|(part, allowed)| text.matches(part, allowed)).collect::<Result<_, _>>()?;
+    selector.replace(matches);
+    Ok(())
+}
+
+fn scan(mut selector: Selector<'_>, request: &Search) -> Result<Hits, ReadError> {
+    let mut reply = summary(&mut selector, request)?;
+    reply.hits = match &request.order[..] {
+        [] => in_key_order(&mut selector, request)?,
+        order => top::top(&mut selector, None, order, request.after.as_ref(), request.lookahead())?,
+    };
+    Ok(finish(reply, selector, request))
+}
+
+fn in_key_order(selector: &mut Selector<'_>, request: &Search) -> Result<Vec<Hit>, ReadError> {
+    let mut rows = KeyOrder::new(selector, request.after.as_ref().map(|hit| &hit.key))?;
+    let mut hits = Vec::new();
+    while hits.len() < request.lookahead()
+        && let Some((_, key)) = rows.next()?
+    {
+        hits.push(Hit { key: Key(key.to_vec()), rank: Vec::new(), score: None });
+    }
+    Ok(hits)
+}
+
+fn text(
+    mut selector: Selector<'_>,
+    request: &Search,
+    query: &TextQuery,
+    stats: Option<&TextStats>,
+) -> Result<Hits, ReadError> {
+    let reader = selector.reader;
+    let text = TextSearch::new(reader, query)?;
+    let stats = match stats {
+        Some(stats) => stats,
+        None => &text.stats()?,
+    };
+    let (hits, scored) = if request.order == [SortKey { target: None, descending: true }] {
+        let after = request.after.as_ref().and_then(|hit| Some((hit.score?, &hit.key)));
+        let best = text.top_k(stats, &selector.resolve()?, request.lookahead(), after)?;
+        if request.count || !request.facets.is_empty() {
+            keep_text_matches(&mut selector, &text)?;
+        }
+        (scored_hits(reader, best.hits.into_iter().map(|(row, score)| (row, score.into())))?, best.rows_read)
+    } else {
+        let allowed = selector.resolve()?.into_iter().enumerate();
+        let scores = allowed.map(|(part, allowed)| text.scores(stats, part, allowed)).collect::<Result<Vec<_>, _>>()?;
+        keep_text_matches(&mut selector, &text)?;
+        let hits = top::top(&mut selector, Some(&scores), &request.order, request.after.as_ref(), request.lookahead())?;
+        (hits, scores.iter().map(|part| part.len() as u64).sum())
+    };
+    let reply = Hits { hits, ..summary(&mut selector, request)? };
+    // The rows that were filtered, scored or counted are each a subset of the ones before.
+    selector.work.rows_read = selector.work.rows_read.max(scored).max(reply.total);
+    selector.work.indexes.extend(text.index_names().map(str::to_owned));
+    Ok(finish(reply, selector, request))
+}
+
+fn nearest_rows(mut selector: Selector<'_>, request: &Search, nearest: &Nearest) -> Result<Hits, ReadError> {
+    let reader = selector.reader;
+    let matches = request.filter.is_some().then(|| selector.take_matches()).transpose()?;
+    let found = vector::nearest(reader, nearest, request.limit, matches.as_deref())?;
+    let mut work = selector.work;
+    // Under a filter, the search reads only rows and blocks that the filter has counted.
+    if matches.is_none() {
+        (work.blocks_read, work.rows_read) = (found.work.blocks_read, found.work.rows_read);
+    }
+    work.indexes.extend(found.work.indexes);
+    Ok(Hits { hits: scored_hits(reader, found.rows)?, work, ..Hits::default() })
+}
+
+fn scored_hits(reader: &Reader, rows: impl IntoIterator<Item = (RowAddress, f64)>) -> Result<Vec<Hit>, ReadError> {
+    let hit = |(row, score)| {
+        Ok(Hit { key: Key(reader.key(row)?.to_vec()), rank: vec![Value::Float(score)], score: Some(score) })
+    };
+    rows.into_iter().map(hit).collect()
+}
+
+/// The count and the facets, if they are asked for.
+fn summary(selector: &mut Selector<'_>, request: &Search) -> Result<Hits, ReadError> {
+    let mut reply = Hits::default();
+    if request.count || !request.facets.is_empty() {
+        let total = selector.resolve()?.iter().map(|matches| matches.count() as u64).sum();
+        reply.total = if request.count { total } else { 0 };
+    }
+    if !request.facets.is_empty() {
+        reply.facets = facets::facets(selector, &request.facets)?;
+    }
+    Ok(reply)
+}
+
+fn finish(mut reply: Hits, selector: Selector<'_>, request: &Search) -> Hits {
+    reply.more = reply.hits.len() > request.limit;
+    reply.hits.truncate(request.limit);
+    Hits { work: selector.work, ..reply }
+}
+
+impl Search {
+    /// One hit more than the page tells whether there is another page.
+    fn lookahead(&self) -> usize {
+        self.limit.saturating_add(1)
+    }
+}
