@@ -1,1 +1,324 @@
+//! The language by example, its limits, and each fast path against row-at-a-time evaluation.
 
+use arrow_array::ArrayRef;
+use lockstep_model::{Code, ColumnSpec, ColumnType, Key, Params, RowMask, Table, TableId, TableSpec, Value, timestamp};
+use rand::prelude::*;
+
+use crate::{Condition, Filter, Scalar, Test, Zone, json};
+
+const COLUMNS: [(&str, ColumnType); 10] = [
+    ("id", ColumnType::Int64),
+    ("user", ColumnType::String),
+    ("n", ColumnType::Int64),
+    ("x", ColumnType::Float64),
+    ("s", ColumnType::String),
+    ("ok", ColumnType::Bool),
+    ("made at", ColumnType::Timestamp),
+    ("raw", ColumnType::Binary),
+    ("tags", ColumnType::StringList),
+    ("meta", ColumnType::Json),
+];
+
+/// A value for each of `COLUMNS`.
+type Row = [Value; COLUMNS.len()];
+
+fn table() -> Table {
+    let spec = TableSpec {
+        columns: COLUMNS.map(|(name, ty)| ColumnSpec { name: name.into(), ty }).into(),
+        key: vec!["id".into(), "user".into()],
+        shards: Some(64),
+        ..TableSpec::default()
+    };
+    Table::create(TableId(1), "t", &spec, 1).unwrap()
+}
+
+fn compile(sql: &str) -> lockstep_model::Result<Filter> {
+    let params = Params::from([
+        ("quote".into(), "x' OR 'a' = 'a".into()),
+        ("ids".into(), vec![1.into(), 7.0.into()].into()),
+        ("words".into(), vec!["b".into(), "z".into()].into()),
+        ("none".into(), Vec::new().into()),
+        ("when".into(), "2024-05-31T14:00:00+02:00".into()),
+    ]);
+    Filter::compile(&table(), sql, &params)
+}
+
+fn slot(id: lockstep_model::ColumnId) -> usize {
+    static TABLE: std::sync::LazyLock<Table> = std::sync::LazyLock::new(table);
+    TABLE.columns.iter().position(|column| column.id == id).unwrap()
+}
+
+/// Sliced, so that their bitmaps do not start at a word.
+fn arrays(filter: &Filter, rows: &[Row]) -> Vec<ArrayRef> {
+    let array = |column: &lockstep_model::Column| {
+        let cells = [Value::Null].into_iter().chain(rows.iter().map(|row| row[slot(column.id)].clone()));
+        Value::to_array(column.ty, &cells.collect::<Vec<_>>()).unwrap().slice(1, rows.len())
+    };
+    filter.columns().iter().map(array).collect()
+}
+
+/// What `sql` is for one example row: true, false or unknown.
+fn truth(sql: &str) -> Option<bool> {
+    let meta = r#"{"i": 9007199254740993, "f": 1.0, "s": "É", "b": true, "z": null, "a": [1, "x"], "o": {"k y": 2}}"#;
+    let row = [
+        7.into(),
+        "Zoë\n100%".into(),
+        Value::Null,
+        (-0.0).into(),
+        "ab".into(),
+        true.into(),
+        Value::Timestamp(timestamp::parse("2024-05-31T12:00:00Z").unwrap()),
+        Value::Binary(vec![0, 255]),
+        vec!["a".into(), "b".into()].into(),
+        Value::Json(meta.into()),
+    ];
+    let passes = |sql: &str| {
+        let filter = compile(sql).unwrap_or_else(|error| panic!("{sql}: {error}"));
+        filter.select(&arrays(&filter, std::slice::from_ref(&row)), RowMask::all(1)).any()
+    };
+    passes(sql).then_some(true).or_else(|| passes(&format!("NOT ({sql})")).then_some(false))
+}
+
+#[test]
+fn the_language_by_example() {
+    let true_ = r#"
+        id = 7.0 ; id<>-7 ; id<=7 ; 6.5<id ; 1 + 2 * 3 = id ; -id / 2 = -3 ; -id % 2 = -1 ; id / 2.0 = 3.5 ; id%2=1
+        -9223372036854775808 % -1 = 0 ; id < 9223372036854775808 ; x = 0 ; x IN (0.0) ; n IS NULL ; n > 1 OR ok
+        ok ; ok IS TRUE ; (n > 1) IS NOT FALSE ; (id > 1) = ok ; id BETWEEN 7 AND 8 AND ok ; id in $ids ; id IN ($ids, 3)
+        id IN (n, id) ; n NOT IN $none ; s IN ('ab', NULL) ; user LIKE 'Zo__100\%' ; user LIKE '%!%' ESCAPE '!' ; s LIKE s
+        length(user) = 8 ; LOWER(meta.s) = 'é' ; length(tags) = 2 ; "made at" = $when ; "made at" > '2024-05-31'
+        raw = 'AP8=' ; raw = x'00ff' ; array_contains(tags, 'a') ; array_has_any(tags, $words) ; array_contains(meta.a, 1.0)
+        array_has_any(tags, ARRAY['a']) ; meta.i > 9007199254740992.0 ; meta.f = 1 ; meta.b ; meta.z IS NULL
+        meta.missing.too IS NULL ; meta.o."k y" * 2 = 4 ; meta.a IS NOT NULL ; meta.f IN (1, 'a') ; ok /* a comment */"#;
+    let false_ = r#"
+        s = $quote ; n > 1 AND NOT ok ; s LIKE 'A%' ; s LIKE 'a' ; id NOT BETWEEN 7 AND 7 ; id BETWEEN n AND 3 ; n IN ()
+        array_has_any(tags, $none) ; array_contains(tags, s) ; meta.i = 9007199254740992 ; meta.f IN (2, 3) ; FALSE"#;
+    let unknown = r#"
+        NULL ; n = n ; id = NULL ; id NOT IN (1, NULL) ; n > 1 AND ok ; id / 0 = 1 ; id % 0 = 1 ; 1 / x = 1 ; 1e308 * id > 0
+        9223372036854775807 + id > 0 ; meta.f = '1' ; meta.s > 1 ; meta.a = meta.a ; meta.f IN (2, 'a') ; meta.f LIKE '%'
+        meta.s + 1 = 1 ; meta.f ; array_contains(tags, NULL) ; array_contains(meta.s, 'É') ; length(meta.f) = 1"#;
+    for (cases, expected) in [(true_, Some(true)), (false_, Some(false)), (unknown, None)] {
+        for sql in cases.trim().split([';', '\n']) {
+            assert_eq!(truth(sql), expected, "{sql}");
+        }
+    }
+}
+
+#[test]
+fn an_error_names_the_position_and_the_cause() {
+    for (sql, message) in [
+        ("", "position 1: expected a column or a value, found the end"),
+        ("ok AND tgas IS NULL", r#"position 8: unknown column "tgas"; did you mean "tags"?"#),
+        ("ok AND\n  n = 'a'", "line 2, position 7: cannot compare a number with a string"),
+        ("(n = 1", r#"position 7: expected ")", found the end"#),
+        ("n = 1; DROP TABLE t", r#"position 6: expected an operator or the end, found ";""#),
+        ("s = 'a", "position 5: Unterminated string literal"),
+        ("n + 1", "position 1: expected a condition, found a number"),
+        ("s + 1 = 2", "position 1: expected a number, found a string"),
+        ("lowr(s) = 'a'", r#"position 1: unknown function "lowr"; did you mean "lower"?"#),
+        ("id IN $idz", r#"position 7: parameter "idz" is not in "params"; did you mean "ids"?"#),
+        ("id = $ids", "position 6: a list can only follow IN, or be given to array_has_any"),
+        ("id IN $words", "position 7: cannot compare a number with a string"),
+        ("tags = 'a'", "position 8: cannot compare a list with a string; use array_contains or array_has_any"),
+        ("s.a = 1", r#"position 1: a path needs a json column, and "s" is string"#),
+        ("x < 1e999", r#"position 5: "1e999" is not a finite number"#),
+        (r"s LIKE 'a\'", "position 8: the pattern ends in its escape character"),
+        (r#""made at" > 'May'"#, r#"position 13: "May" is not an RFC 3339 timestamp such as 2024-05-31T12:00:00Z"#),
+    ] {
+        let error = compile(sql).unwrap_err();
+        assert_eq!((error.code, error.message), (Code::InvalidArgument, format!("filter, {message}")));
+    }
+}
+
+#[test]
+fn long_and_deep_filters_fit_a_small_stack() {
+    let nest = |open: &str, inner: &str, close: &str, levels| open.repeat(levels) + inner + &close.repeat(levels);
+    let check = move || {
+        let flat: Vec<String> = (0..20_000).map(|id| format!("id = {id}")).collect();
+        assert_eq!(truth(&flat.join(" OR ")), Some(true));
+        assert_eq!(truth(&("id > 1 AND ".repeat(20_000) + "ok")), Some(true));
+        assert_eq!(truth(&format!("id{} = 7", " + 1 - 1".repeat(20_000))), Some(true));
+        // Each of these would double the work at each level if an operand were copied or evaluated twice.
+        for close in [") BETWEEN ok AND ok", ") IN (ok, ok) IS TRUE", ") = true AND ok OR n > 1"] {
+            assert_eq!(truth(&nest("(", "ok", close, 64)), Some(true), "{close}");
+        }
+        assert_eq!(truth(&nest("NOT (", "ok", ")", 64)), Some(true));
+        assert_eq!(truth(&(nest("0 + 1 * -(", "id", ")", 64) + " = 7")), Some(true));
+        assert_eq!(truth(&(nest("lower(", "s", ")", 64) + " = s")), Some(true));
+        for (open, close) in [("(", ")"), ("NOT ", ""), ("- ", ""), ("lower(", ")"), ("[", "]"), ("id IN (", ")")] {
+            for levels in [65, 50_000] {
+                let error = compile(&nest(open, "ok", close, levels)).unwrap_err();
+                assert!(error.message.ends_with("nested more than 64 levels deep"), "{open}: {error}");
+            }
+        }
+    };
+    std::thread::Builder::new().stack_size(2 << 20).spawn(check).unwrap().join().unwrap();
+}
+
+#[test]
+fn a_filter_is_limited_in_bytes_with_its_parameters_filled_in() {
+    assert_eq!(compile(&("ok OR ".repeat(200_000) + "ok")).unwrap_err().code, Code::TooLarge);
+    let params = Params::from([("big".into(), "x".repeat(1 << 20).into())]);
+    let repeated = "s = $big OR ".repeat(10_000) + "ok";
+    assert_eq!(Filter::compile(&table(), &repeated, &params).unwrap_err().code, Code::TooLarge);
+}
+
+#[test]
+fn a_filter_that_fixes_the_key_names_its_shards() {
+    let table = table();
+    let shards = |sql| compile(sql).unwrap().shards(&table);
+    let home = |id: i64, user: &str| table.shard_of(&Key::of_values(&[id.into(), user.into()]).unwrap().0);
+    for sql in
+        ["id = 7.0 AND user = 'a' AND n > 1", "NOT (3 + 4 != id OR user <> 'a')", "id IN (7, 7.5) AND 'a' = user"]
+    {
+        assert_eq!(shards(sql), Some(vec![home(7, "a")]), "{sql}");
+    }
+    let mut pairs = vec![home(1, "a"), home(2, "b")];
+    pairs.sort();
+    assert_eq!(shards("ok AND (id = 1 AND user = 'a' OR id = 2 AND user = 'b')"), Some(pairs));
+    assert_eq!(shards("id = NULL").map(|shards| shards.len()), Some(1));
+    for sql in ["id = 7", "id = 7 AND user = 'a' OR n = 1", "NOT (id = 7 AND user = 'a')", "id > 7 AND user = 'a'"] {
+        assert_eq!(shards(sql), None, "{sql}");
+    }
+}
+
+fn pick<T: Clone>(rng: &mut StdRng, from: &[T]) -> T {
+    from.choose(rng).unwrap().clone()
+}
+
+fn random_row(rng: &mut StdRng) -> Row {
+    let word = |rng: &mut StdRng| Value::from(pick(rng, &["", "a", "ab", "Ab", "b", "é"]));
+    let inner = pick(rng, &["1", "1.0", "2.5", "-1", "\"a\"", "\"ab\"", "true", "null", "[1,\"a\"]", "{}"]);
+    let mut row = [
+        rng.random_range(0..4_i64).into(),
+        word(rng),
+        pick(rng, &[i64::MIN, -1, 0, 1, 2, (1 << 53) + 1, i64::MAX]).into(),
+        pick(rng, &[-0.0, 1.0, 2.5, 2_f64.powi(53), 1e308]).into(),
+        word(rng),
+        rng.random::<bool>().into(),
+        Value::Timestamp(rng.random_range(-1..2)),
+        Value::Null,
+        (0..rng.random_range(0..3)).map(|_| word(rng)).collect::<Vec<_>>().into(),
+        Value::Json(format!("{{\"{}\": {inner}}}", pick(rng, &["p", "p", "q"]))),
+    ];
+    row[2..].iter_mut().filter(|_| rng.random_bool(0.2)).for_each(|cell| *cell = Value::Null);
+    row
+}
+
+fn random_filter(rng: &mut StdRng, depth: u32) -> String {
+    if depth > 0 && rng.random_bool(0.75) {
+        let shape = pick(
+            rng,
+            &["(A AND B)", "(A AND B)", "(A OR B)", "(A OR B)", "NOT (A)", "((A) IS NOT FALSE)", "((A) = (B))"],
+        );
+        let (before, after) = shape.split_once('A').unwrap();
+        let after = after.replace('B', &random_filter(rng, depth - 1));
+        return format!("{before}{}{after}", random_filter(rng, depth - 1));
+    }
+    let leaves = "id = #;user = @;(id = # AND user = @);(id IN (#, #) AND user = @);id IN (#, #);? ~ #;? ~ #;# ~ ?;? ~ ?;? ^ # ~ #;? ^ ? ^ # ~ ?;? IS NULL;ok;\
+        ? BETWEEN # AND #;? NOT IN (#, #);? IN (#, ?);s ~ @;meta.p ~ @;meta.p IN (#, @);meta.p;s LIKE 'a%';meta.p LIKE 'a_';\
+        s LIKE '%';s LIKE user;lower(s) = @;array_contains(tags, @);array_has_any(tags, [@, @]);array_contains(meta.p, #);\
+        tags IS NULL;\"made at\" ~ '1970-01-01'";
+    let leaf = pick(rng, &leaves.split(';').collect::<Vec<_>>());
+    let fill = |next| match next {
+        '#' => pick(rng, &["0", "1", "1", "2", "-1", "1.0", "2.5", "9007199254740993", "NULL"]).into(),
+        '@' => pick(rng, &["'a'", "'a'", "'ab'", "''", "'é'", "NULL"]).into(),
+        '?' => pick(rng, &["id", "n", "x", "meta.p"]).into(),
+        '~' => pick(rng, &["=", "!=", "<", "<=", ">", ">="]).into(),
+        '^' => pick(rng, &["+", "-", "*", "/", "%"]).into(),
+        other => String::from(other),
+    };
+    leaf.chars().map(fill).collect()
+}
+
+/// What a condition means for one row.
+fn holds(condition: &Condition, row: &Row, unknown: bool) -> bool {
+    let (target, test) = match condition {
+        Condition::Unknown => return unknown,
+        Condition::All(parts) => return parts.iter().all(|part| holds(part, row, unknown)),
+        Condition::Any(parts) => return parts.iter().any(|part| holds(part, row, unknown)),
+        Condition::Test(target, test) => (target, test),
+    };
+    let value = match &row[slot(target.column)] {
+        Value::Json(document) => json::extract(document, &target.path).into_value(),
+        value => value.clone(),
+    };
+    match (test, &value) {
+        (Test::Null, _) => value.is_null(),
+        (Test::NotNull, _) => !value.is_null(),
+        (Test::OneOf(values), Value::List(elements)) => elements.iter().any(|element| values.contains(element)),
+        (Test::OneOf(values), _) => values.contains(&value),
+        (Test::Range(low, high), _) => {
+            use std::ops::{Bound, RangeBounds};
+            let same_kind = |bound: &Bound<Value>| match bound {
+                Bound::Unbounded => true,
+                Bound::Included(limit) | Bound::Excluded(limit) => {
+                    Scalar::from(limit).compare(&(&value).into()).is_some()
+                }
+            };
+            same_kind(low) && same_kind(high) && (low.as_ref(), high.as_ref()).contains(&value)
+        }
+    }
+}
+
+fn zone(rows: &[Row], slot: usize) -> Option<Zone<'_>> {
+    let cells = || rows.iter().map(|row| &row[slot]);
+    let values = || {
+        cells().flat_map(|cell| match cell {
+            Value::Null => &[],
+            Value::List(elements) => &elements[..],
+            _ => std::slice::from_ref(cell),
+        })
+    };
+    (COLUMNS[slot].1 != ColumnType::Json).then(|| Zone {
+        has_nulls: cells().any(Value::is_null),
+        has_values: !cells().all(Value::is_null),
+        min: values().min(),
+        max: values().max(),
+    })
+}
+
+#[test]
+fn columns_conditions_zones_and_shards_agree_with_each_row() {
+    let (table, mut pruned_blocks, mut pruned_shards) = (table(), 0, 0);
+    for seed in 0..2500 {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let sql = random_filter(rng, 3);
+        let filter = compile(&sql).unwrap_or_else(|error| panic!("{sql}: {error}"));
+        let rows: Vec<Row> = (0..rng.random_range(1..100)).map(|_| random_row(rng)).collect();
+        let arrays = arrays(&filter, &rows);
+        let passes: Vec<bool> = (0..rows.len()).map(|row| filter.matches(&arrays, row)).collect();
+
+        let density = pick(rng, &[0.1, 0.9, 1.0]);
+        let offered = RowMask::from_rows(rows.len(), (0..rows.len() as u32).filter(|_| rng.random_bool(density)));
+        let obvious = RowMask::from_rows(rows.len(), offered.rows().filter(|&row| passes[row as usize]));
+        assert_eq!(filter.select(&arrays, offered), obvious, "seed {seed}: {sql}");
+
+        let shards = filter.shards(&table);
+        pruned_shards += usize::from(shards.is_some());
+        for (row, &passes) in rows.iter().zip(&passes) {
+            let implied = holds(filter.condition(), row, passes);
+            assert_eq!(implied, passes, "seed {seed}: {sql} on {row:?}");
+            let home = table.shard_of(&Key::of_values(&row[..2]).unwrap().0);
+            assert!(!passes || shards.as_ref().is_none_or(|shards| shards.contains(&home)), "seed {seed}: {sql}");
+        }
+        for (block, passes) in rows.chunks(2).zip(passes.chunks(2)) {
+            let may_hold = filter.condition().may_hold(&|column| zone(block, slot(column)));
+            assert!(may_hold || !passes.contains(&true), "seed {seed}: {sql} on {block:?}");
+            pruned_blocks += usize::from(!may_hold);
+        }
+    }
+    assert!(pruned_blocks > 5000 && pruned_shards > 100, "{pruned_blocks} {pruned_shards}");
+}
+
+#[test]
+fn any_sequence_of_tokens_compiles_or_is_refused_with_a_position() {
+    let tokens = "( ) [ ] , . ' \" $ $ids $$ id s meta tags ok 1 1e .5 - * = < NOT AND IN IS NULL LIKE BETWEEN x' é \\ /* lower \0";
+    let (tokens, rng): (Vec<&str>, _) = (tokens.split(' ').collect(), &mut StdRng::seed_from_u64(1));
+    for _ in 0..10_000 {
+        let sql = (0..rng.random_range(1..8))
+            .map(|_| pick(rng, &tokens).to_owned() + pick(rng, &[" ", " ", ""]))
+            .collect::<String>();
+        assert!(compile(&sql).err().is_none_or(|error| error.message.starts_with("filter, position ")), "{sql}");
+    }
+}
