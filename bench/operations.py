@@ -1,0 +1,141 @@
+"""Growing from three nodes to five under load, an incremental backup, and what an idle shard costs."""
+
+import os
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import lockstep
+import numpy as np
+import report
+import text_data
+from nodes import Cluster, memory_bytes, wait_until
+
+SHARDS, CLIENTS, PAUSE_SECONDS = 10, 4, 0.005
+IDLE_SHARDS, IDLE_SECONDS = 100, 10
+
+Row = tuple[str, str]
+
+
+def loaded(client: lockstep.Client, texts: list[str]) -> lockstep.Table:
+    table = client.table("gcide")
+    table.create({"id": "int64", "body": "string"}, key="id", indexes=[lockstep.TextIndex("body")], shards=SHARDS)
+    table.upsert({"id": np.arange(len(texts)), "body": texts})
+    table.compact()
+    return table
+
+
+def keep_busy(url: str, first_key: int, words: list[str], stop: threading.Event) -> tuple[list[tuple[float, float]], int, int]:
+    """Alternates writes of new keys with searches, with no retries. Gives (start, seconds) for each, the writes and the errors."""
+    timings: list[tuple[float, float]] = []
+    written = errors = 0
+    with lockstep.Client(url, retry_seconds=0) as client:
+        table = client.table("gcide")
+        while not stop.wait(PAUSE_SECONDS):
+            start, text = time.perf_counter(), words[len(timings) % len(words)]
+            try:
+                if len(timings) % 2:
+                    table.query(text=text)
+                else:
+                    table.upsert([{"id": first_key + written, "body": text}])
+                    written += 1
+            except lockstep.LockstepError as error:
+                report.progress(f"failed: {error}")
+                errors += 1
+            timings.append((start, time.perf_counter() - start))
+    return timings, written, errors
+
+
+def grow(texts: list[str]) -> list[Row]:
+    report.progress("growing")
+    words, stop = text_data.queries(texts, 1000), threading.Event()
+    with Cluster() as cluster, lockstep.Client(cluster.urls) as client, ThreadPoolExecutor(CLIENTS) as pool:
+        table = loaded(client, texts)
+
+        def balanced() -> bool:
+            time.sleep(0.2)
+            held = Counter(replica["node"] for replica in table.describe()["layout"])
+            return list(held.values()) == [SHARDS * 3 // 5] * 5 and client.cluster()["moves"] == 0
+
+        clients = [pool.submit(keep_busy, cluster.urls[n % 3], (n + 1) * 10**9, words, stop) for n in range(CLIENTS)]
+        try:
+            time.sleep(5)
+            joined = time.perf_counter()
+            cluster.join()
+            cluster.join()
+            wait_until(balanced, "five nodes to balance", 300)
+            seconds = time.perf_counter() - joined
+        finally:
+            stop.set()
+        timings, written, errors = zip(*(each.result() for each in clients), strict=True)
+        report.require(table.query(count=True, limit=0).total == len(texts) + sum(written), "a write was lost")
+        report.require(table.verify()["status"] == "identical", "the replicas differ")
+    starts, latencies = np.concatenate(timings).T
+    before, during = (1000 * np.percentile(latencies[chosen], 99) for chosen in (starts < joined, starts >= joined))
+    return [
+        (f"three to five nodes, {SHARDS} shards: seconds until balanced", f"{seconds:.1f}"),
+        ("p99 of writes and searches: before; meanwhile", f"{before:.1f} ms; {during:.1f} ms"),
+        (f"failed requests, of {len(starts):,}, with no client retries", str(sum(errors))),
+    ]
+
+
+def backup(texts: list[str]) -> list[Row]:
+    report.progress("backing up")
+    with (
+        tempfile.TemporaryDirectory(prefix="lockstep-bench-") as store,
+        Cluster(flags=["--backup-url", Path(store).as_uri()]) as cluster,
+        lockstep.Client(cluster.urls) as client,
+    ):
+        table = loaded(client, texts)
+        first = table.backup()["bytes_uploaded"]
+        changed = np.random.default_rng(0).permutation(len(texts))[: len(texts) // 100]
+        table.upsert({"id": changed, "body": [texts[key - 1] for key in changed]})
+        second, restored = table.backup(), client.table("restored")
+        restored.restore(second["backup"])
+        for words in text_data.queries(texts, 50):
+            ours, theirs = ([(row["id"], row["_score"]) for row in each.query(text=words)] for each in (table, restored))
+            report.require(ours == theirs, "the restored table answers differently")
+    uploaded = second["bytes_uploaded"]
+    return [
+        (
+            "uploaded by a first backup; after 1% of the rows changed",
+            f"{first / 2**20:.1f} MiB; {uploaded / 2**20:.2f} MiB ({uploaded / first:.1%})",
+        )
+    ]
+
+
+def cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def idle() -> list[Row]:
+    report.progress("idling")
+    with Cluster() as cluster, lockstep.Client(cluster.urls) as client:
+        pids = [node.process.pid for node in cluster.nodes]
+        empty = [memory_bytes(pid) for pid in pids]
+        table = client.table("idle")
+        table.create({"id": "int64"}, key="id", shards=IDLE_SHARDS)
+        table.upsert({"id": np.arange(100 * IDLE_SHARDS)})
+        time.sleep(5)
+        before = [cpu_seconds(pid) for pid in pids]
+        time.sleep(IDLE_SECONDS)
+        share = max(cpu_seconds(pid) - start for pid, start in zip(pids, before, strict=True)) / IDLE_SECONDS
+        memory = max(memory_bytes(pid) - start for pid, start in zip(pids, empty, strict=True)) / IDLE_SHARDS
+    return [
+        (f"three idle nodes with {IDLE_SHARDS} shards: the busiest node's share of a core", f"{share:.1%}"),
+        ("resident memory for each idle replica", f"{memory / 2**10:.0f} KiB"),
+    ]
+
+
+def main() -> None:
+    arguments = report.parser(__doc__).parse_args()
+    texts = text_data.entries()
+    report.show("operations", ["measure", "result"], [*grow(texts), *backup(texts), *idle()], arguments.publish)
+
+
+if __name__ == "__main__":
+    main()

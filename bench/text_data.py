@@ -1,0 +1,34 @@
+"""The text data set of the benchmarks: the entries of Debian's dict-gcide, and queries drawn from them."""
+
+import gzip
+import random
+import re
+import string
+from pathlib import Path
+
+DICTIONARY = Path("/usr/share/dictd")
+_DIGITS = {digit: value for value, digit in enumerate(string.ascii_uppercase + string.ascii_lowercase + string.digits + "+/")}
+
+
+def entries() -> list[str]:
+    """Each entry once, though the index lists it under all of its headwords."""
+    text = gzip.decompress((DICTIONARY / "gcide.dict.dz").read_bytes())
+    lines = (line.split("\t") for line in (DICTIONARY / "gcide.index").read_text(errors="replace").splitlines())
+    spans = {(_number(start), _number(length)) for word, start, length in lines if not word.startswith("00-")}
+    return [" ".join(text[start : start + length].decode(errors="replace").split()) for start, length in sorted(spans)]
+
+
+def queries(texts: list[str], count: int, words: int = 4) -> list[str]:
+    """Each takes its words from one entry, so they are as common as they are in the text."""
+    rng = random.Random(0)
+    found: list[str] = []
+    while len(found) < count:
+        candidates = re.findall(r"\b[a-z]{2,}\b", rng.choice(texts).lower())
+        if len(candidates) >= words:
+            found.append(" ".join(rng.sample(candidates, words)))
+    return found
+
+
+def _number(digits: str) -> int:
+    """The index counts in base 64."""
+    return sum(_DIGITS[digit] * 64**place for place, digit in enumerate(reversed(digits)))
