@@ -254,7 +254,7 @@ impl Host {
     {
         let host = self.0.clone();
         let turn = host.turns.lock().entry(id).or_default().clone();
-        let working = tokio::spawn(async move {
+        let working = self.0.runtime.spawn(async move {
             let held = turn.lock_owned().await;
             let outcome = work(host.clone()).await;
             drop(held);

@@ -71,7 +71,10 @@ impl Disk {
         let watermark = Watermark::open(dir)?;
         let batch = engine.inner.get(0, BATCH_KEY).as_deref().map_or(0, leading_number);
         if batch < watermark.get() {
-            return Err(engine.damaged(format!("it ends at batch {batch}, but {} were synced", watermark.get())));
+            let newest =
+                engine.files.last_scanned().into_iter().find(|path| path.extension() == Some("raftlog".as_ref()));
+            let how = format!("the log is damaged: it ends at batch {batch}, but {} were synced", watermark.get());
+            return Err(storage(newest.as_deref().unwrap_or(&engine.dir), how));
         }
         let states = engine.states()?;
 
@@ -186,7 +189,13 @@ impl<F: FileSystem> Engine<F> {
         let files = Arc::new(Named::new(file_system));
         match contained(|| raft_engine::Engine::open_with_file_system(config, files.clone())) {
             Ok(inner) => Ok(Self { inner, files, dir }),
-            Err(error) => Err(storage(files.last_read().as_deref().unwrap_or(&dir), error)),
+            Err(error) => {
+                let scanned: Vec<_> = files.last_scanned().iter().map(|path| path.display().to_string()).collect();
+                if scanned.is_empty() {
+                    return Err(storage(&dir, error));
+                }
+                Err(Error::Storage(format!("{}: the log is damaged: {error}", scanned.join(" or "))))
+            }
         }
     }
 

@@ -80,7 +80,8 @@ pub struct Named<F> {
     last_read: LastRead,
 }
 
-type LastRead = Arc<Mutex<Option<Arc<Path>>>>;
+/// The latest file of each of the engine's two queues, the later last.
+type LastRead = Arc<Mutex<Vec<Arc<Path>>>>;
 
 pub struct NamedHandle<H> {
     inner: Arc<H>,
@@ -99,6 +100,11 @@ impl<F> Named<F> {
     }
 
     pub fn last_read(&self) -> Option<Arc<Path>> {
+        self.last_read.lock().last().cloned()
+    }
+
+    /// Where a scan stopped. The two queues are scanned at once, so it may be either's file.
+    pub fn last_scanned(&self) -> Vec<Arc<Path>> {
         self.last_read.lock().clone()
     }
 }
@@ -113,7 +119,12 @@ impl<F: FileSystem> FileSystem for Named<F> {
     }
 
     fn open<P: AsRef<Path>>(&self, path: P, permission: Permission) -> io::Result<Self::Handle> {
-        Ok(NamedHandle { inner: Arc::new(self.inner.open(&path, permission)?), path: path.as_ref().into() })
+        let file = self.inner.open(&path, permission)?;
+        if permission == Permission::ReadWrite {
+            // A process that was killed may have left writes unsynced. Once read back they count as durable.
+            file.sync()?;
+        }
+        Ok(NamedHandle { inner: Arc::new(file), path: path.as_ref().into() })
     }
 
     fn delete<P: AsRef<Path>>(&self, path: P) -> io::Result<()> {
@@ -150,7 +161,10 @@ impl<H: Handle> Handle for NamedHandle<H> {
 
 impl<R: Read> Read for NamedReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        *self.last_read.lock() = Some(self.path.clone());
+        let mut last_read = self.last_read.lock();
+        last_read.retain(|path| path.extension() != self.path.extension());
+        last_read.push(self.path.clone());
+        drop(last_read);
         self.inner.read(buffer)
     }
 }

@@ -26,27 +26,29 @@ use crate::raft::{BATCH_BYTES, Entry, LogId, Types, Vote, weight, wire};
 pub struct State {
     pub vote: Option<Vote>,
     pub purged: Option<LogId>,
+    /// Where the log last began from empty.
+    first: u64,
     pub last: Option<LogId>,
     pub committed: Option<LogId>,
 }
 
 impl State {
     pub fn indexes(&self) -> Range<u64> {
-        self.purged.next_index()..self.last.next_index()
+        self.purged.next_index().max(self.first)..self.last.next_index()
     }
 }
 
 impl From<pb::LogState> for State {
     fn from(state: pb::LogState) -> Self {
         let [purged, last, committed] = [state.purged, state.last, state.committed].map(|id| id.map(wire::get_id));
-        Self { vote: state.vote.map(wire::get_vote), purged, last, committed }
+        Self { vote: state.vote.map(wire::get_vote), first: state.first, purged, last, committed }
     }
 }
 
 impl From<State> for pb::LogState {
     fn from(state: State) -> Self {
         let [purged, last, committed] = [state.purged, state.last, state.committed].map(|id| id.map(wire::put_id));
-        Self { vote: state.vote.map(wire::put_vote), purged, last, committed }
+        Self { vote: state.vote.map(wire::put_vote), first: state.first, purged, last, committed }
     }
 }
 
@@ -165,6 +167,9 @@ impl GroupLog {
         let purge_before = (memory.state.purged != before.purged).then_some(kept.start);
         memory.cuts += u64::from(purge_before.is_some() || end < before.indexes().end);
         if let Some(last) = entries.last() {
+            if kept.is_empty() {
+                memory.state.first = end;
+            }
             memory.state.last = Some(last.log_id);
             shared.cached_bytes.fetch_add(entries.iter().map(weight).sum(), Ordering::Relaxed);
             memory.tail.extend(entries.iter().map(|entry| (number, entry.clone())));

@@ -101,7 +101,8 @@ impl Connection {
         calls.last_id += 1;
         let id = calls.last_id;
         frame.call = id;
-        match self.outbox.push(frame) {
+        let queued = if self.closed.is_cancelled() { Err("the connection is closed") } else { self.outbox.push(frame) };
+        match queued {
             Ok(()) => drop(calls.waiting.insert(id, sender)),
             Err(why) => drop(sender.send(Err(self.not_delivered(why)))),
         }

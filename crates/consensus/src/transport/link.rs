@@ -35,6 +35,14 @@ enum State {
     Down(CallError),
 }
 
+impl State {
+    fn hang_up(&self) {
+        if let Self::Up(connections) = self {
+            connections.iter().for_each(|connection| connection.closed.cancel());
+        }
+    }
+}
+
 impl Link {
     pub fn open(local: Arc<Local>, node: NodeId, address: &str, runtime: &tokio::runtime::Handle) -> Arc<Self> {
         let link = Arc::new(Self {
@@ -55,6 +63,7 @@ impl Link {
 
     pub fn close(&self) {
         self.closed.cancel();
+        self.state.borrow().hang_up();
     }
 
     pub fn is_up(&self) -> bool {
@@ -102,9 +111,7 @@ impl Link {
             return;
         }
         let silent = CallError::NotDelivered(format!("cannot reach {}: it does not answer", self.address));
-        if let State::Up(connections) = self.set_down(silent) {
-            connections.iter().for_each(|connection| connection.closed.cancel());
-        }
+        self.set_down(silent).hang_up();
     }
 
     fn set_down(&self, error: CallError) -> State {

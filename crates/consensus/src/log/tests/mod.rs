@@ -1,0 +1,109 @@
+//! The log store against a plain list, and on files that are damaged or fail.
+
+mod faults;
+mod suite;
+
+use std::path::Path;
+
+use bytes::Bytes;
+use openraft::storage::{IOFlushed, RaftLogStorage};
+use openraft::{EntryPayload, RaftLogReader};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
+use super::LogStore;
+use crate::GroupId;
+use crate::raft::{Entry, LeaderId, LogId, Payload};
+
+const LOG_BYTES: u64 = 64 << 10;
+
+fn entry(term: u64, index: u64, size: usize) -> Entry {
+    let payload = Payload(Bytes::from(vec![(term * 31 + index) as u8; size]));
+    Entry { log_id: LogId::new(LeaderId { term, node_id: 1 }, index), payload: EntryPayload::Normal(payload) }
+}
+
+fn open(dir: &Path, cache_bytes: usize) -> LogStore {
+    LogStore::open(dir, LOG_BYTES, cache_bytes).unwrap()
+}
+
+#[derive(Default)]
+struct Model {
+    purged: Option<LogId>,
+    entries: Vec<Entry>,
+    term: u64,
+}
+
+#[tokio::test]
+async fn the_log_equals_a_list_whatever_is_cached_rewritten_or_reopened() {
+    for seed in 0..6 {
+        let mut rng = StdRng::seed_from_u64(seed);
+        let dir = tempfile::tempdir().unwrap();
+        let cache_bytes = [0, 4 << 10, 1 << 20][seed as usize % 3];
+        let mut store = open(dir.path(), cache_bytes);
+        let mut models: [Model; 3] = Default::default();
+        for step in 0..200 {
+            let group = rng.random_range(0..models.len());
+            let (model, id) = (&mut models[group], GroupId(group as u64));
+            let mut log = store.get_or_create(id);
+            let next = model.entries.last().map(|entry| entry.log_id).or(model.purged).map_or(0, |id| id.index + 1);
+            let cut = rng.random_range(0..=model.entries.len());
+            let before_cut = model.entries[..cut].last().map(|entry| entry.log_id).or(model.purged);
+            match rng.random_range(0..40) {
+                0..24 => {
+                    let indexes = next..next + rng.random_range(1..5);
+                    let entries: Vec<_> = indexes.map(|at| entry(model.term, at, rng.random_range(0..2000))).collect();
+                    model.entries.extend(entries.clone());
+                    log.append(entries, IOFlushed::noop()).await.unwrap();
+                }
+                24..28 => {
+                    log.truncate_after(before_cut).await.unwrap();
+                    model.entries.truncate(cut);
+                    model.term += 1;
+                }
+                28..32 if cut > 0 => {
+                    log.purge(before_cut.unwrap()).await.unwrap();
+                    model.entries.drain(..cut);
+                    model.purged = before_cut;
+                }
+                32 => {
+                    model.purged = Some(entry(model.term, next + 3, 0).log_id);
+                    model.entries.clear();
+                    log.purge(model.purged.unwrap()).await.unwrap();
+                }
+                33 => {
+                    store.remove(id).await.unwrap();
+                    *model = Model::default();
+                }
+                34 => {
+                    store.close().await;
+                    store = open(dir.path(), cache_bytes);
+                }
+                35..38 => drop(store.reclaim().await.unwrap()),
+                _ => log.evict_through(rng.random_range(0..=next)),
+            }
+            let mut log = store.get_or_create(id);
+            assert!(log.try_get_log_entries(..).await.unwrap() == model.entries, "seed {seed}, step {step}");
+            assert_eq!(log.state().purged, model.purged, "seed {seed}, step {step}");
+        }
+        store.close().await;
+    }
+}
+
+#[tokio::test]
+async fn a_log_over_its_size_names_the_groups_that_pin_it_and_stays_bounded_if_they_purge() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = open(dir.path(), 0);
+    let mut log = store.get_or_create(GroupId(7));
+    for index in 0..10 * LOG_BYTES / 1000 {
+        let written = entry(1, index, 1000);
+        log.write(vec![written.clone()], |_| {}).await.unwrap();
+        let pinning = store.reclaim().await.unwrap();
+        if !pinning.is_empty() {
+            assert_eq!(pinning, [GroupId(7)]);
+            log.purge(written.log_id).await.unwrap();
+        }
+    }
+    let files = std::fs::read_dir(dir.path().join("log")).unwrap();
+    let bytes: u64 = files.map(|file| file.unwrap().metadata().unwrap().len()).sum();
+    assert!(bytes < 2 * LOG_BYTES, "{bytes} bytes are left");
+}

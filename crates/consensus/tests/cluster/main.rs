@@ -1,0 +1,6 @@
+//! Hosts on real sockets, each on a runtime of its own, so that one can be killed or frozen.
+
+mod calls;
+mod harness;
+mod leaders;
+mod replicas;
