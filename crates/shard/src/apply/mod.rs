@@ -1,0 +1,173 @@
+//! Applies log entries: the only code that changes what a shard holds.
+//!
+//! Invariant: what an entry does depends on the entries before it alone, never on how they were batched or on the
+//! layout of the sources. It reads no clock. A local failure is never an outcome: it halts the replica.
+
+pub mod requests;
+mod staging;
+mod write;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use lockstep_model::{Applied, Command, Error, Position, ShardWrite, Table};
+
+use self::requests::Requests;
+use self::staging::Staging;
+use crate::maintain::policy;
+use crate::source::merge::{self, History, Replacement};
+use crate::state::State;
+use crate::{Halt, Mark, ReadError, Resources, Source, SourceId, StorageError, StoredCodebook, View};
+
+/// Apply itself merges runs that come to no more than this, so that one-row writes never pile up.
+const INLINE_MERGE_BYTES: usize = 256 << 10;
+
+/// The changing side of a shard. Whoever holds it publishes a new [`View`] before letting go.
+pub struct Writer {
+    pub state: State,
+    pub sources: Vec<Arc<Source>>,
+    pub requests: Requests,
+    pub mark: Option<Mark>,
+    /// The runs that a background merge or a flush is reading.
+    pub claimed: Vec<SourceId>,
+    /// The size of the entries that a restart would replay.
+    pub replay_bytes: usize,
+    /// For scheduling background work only.
+    pub applied_at: Instant,
+    pub halted: Option<Halt>,
+    pub resources: Arc<Resources>,
+}
+
+impl Writer {
+    pub fn view(&self) -> Arc<View> {
+        Arc::new(View { state: self.state.clone(), sources: self.sources.clone(), resources: self.resources.clone() })
+    }
+
+    pub fn runs(&self) -> impl Iterator<Item = &Arc<Source>> {
+        self.sources.iter().filter(|source| source.is_run())
+    }
+
+    pub fn memtable_bytes(&self) -> usize {
+        self.runs().map(|run| run.bytes()).sum::<usize>() + self.requests.unflushed_bytes()
+    }
+
+    /// After an error the writer is half changed, and must halt.
+    pub fn apply(
+        &mut self,
+        entries: impl Iterator<Item = (u64, Option<Bytes>)>,
+    ) -> Result<Vec<Option<Applied>>, StorageError> {
+        let (mut outcomes, mut staging) = (Vec::with_capacity(entries.size_hint().0), None);
+        for (index, entry) in entries {
+            let position = Position(self.state.base + index);
+            if position <= self.state.position {
+                return Err(StorageError::Internal(Error::internal(format!("log entry {index} came twice"))));
+            }
+            self.state.position = position;
+            self.replay_bytes += entry.as_ref().map_or(0, Bytes::len);
+            outcomes.push(entry.map(|entry| self.apply_entry(&entry, &mut staging)).transpose()?);
+        }
+        self.seal(staging)?;
+        self.merge_small_runs()?;
+        Ok(outcomes)
+    }
+
+    /// Puts the outputs of a merge in the place of its inputs.
+    pub fn replace(&mut self, replacement: &mut Replacement<'_>) {
+        replacement.carry_hides(self.state.position);
+        let is_input = |source: &Arc<Source>| replacement.inputs.iter().any(|input| input.id() == source.id());
+        let place = self.sources.iter().position(is_input).unwrap_or(self.sources.len());
+        self.sources.retain(|source| !is_input(source));
+        self.sources.splice(place..place, replacement.outputs().cloned());
+    }
+
+    fn apply_entry(&mut self, entry: &Bytes, staging: &mut Option<Staging>) -> Result<Applied, StorageError> {
+        let (stamp, command) = Command::decode(entry).map_err(StorageError::Internal)?;
+        self.state.advance(stamp, matches!(command, Command::Tick));
+        let mut since = self.state.position;
+        match command {
+            Command::Drop => self.state.dropped = true,
+            _ if self.state.dropped => return Ok(Applied::Dropped),
+            Command::Write(write) => return self.write(&write, staging),
+            Command::SetSchema(table) => {
+                self.seal(staging.take())?;
+                self.set_schema(*table);
+            }
+            Command::Tick => {}
+            Command::PinSnapshot(id) => {
+                since = *Arc::make_mut(&mut self.state.retention.pins).entry(id).or_insert(since)
+            }
+            Command::ReleaseSnapshot(id) => {
+                Arc::make_mut(&mut self.state.retention.pins).remove(&id);
+                self.state.codebooks.expire(&self.state.retention);
+            }
+            Command::StageCodebook { index, epoch, codebook } => {
+                if self.state.table.as_ref().is_none_or(|table| table.index_by_id(index).is_none()) {
+                    return Ok(Applied::Refused(Error::not_found(format!("the shard has no index {index}"))));
+                }
+                self.state.codebooks.stage(StoredCodebook::new(index, epoch, &codebook));
+            }
+            Command::ActivateCodebook { index, epoch } => {
+                let Some(from) = self.state.codebooks.activate(index, epoch, since) else {
+                    return Ok(Applied::Refused(Error::not_found(format!("index {index} has no codebook {epoch}"))));
+                };
+                since = from;
+                self.state.note_change();
+            }
+        }
+        Ok(Applied::Done(since))
+    }
+
+    fn set_schema(&mut self, table: Table) {
+        if self.state.table.as_ref().is_none_or(|current| current.version < table.version) {
+            self.state.codebooks.retain_indexes(|index| table.index_by_id(index).is_some());
+            self.state.table = Some(Arc::new(table));
+        }
+    }
+
+    fn write(&mut self, write: &ShardWrite, staging: &mut Option<Staging>) -> Result<Applied, StorageError> {
+        if let Some(first) = self.requests.recall(write.id, write.digest, self.state.clock)? {
+            return Ok(first);
+        }
+        let table = match &self.state.table {
+            Some(table) if table.version == write.schema => table,
+            other => return Ok(Applied::OtherSchema(other.as_ref().map(|table| table.version).unwrap_or_default())),
+        };
+        let staging = staging.get_or_insert_with(|| Staging::new(table.clone()));
+        let before = staging.len();
+        let outcome = match write::apply(self, staging, write) {
+            Ok(written) => {
+                self.state.rows_written += written.rows;
+                Ok(written.results)
+            }
+            Err(ReadError::Refused(error)) => {
+                staging.roll_back(before);
+                Err(error)
+            }
+            Err(local) => return Err(local.into()),
+        };
+        self.state.note_change();
+        Ok(self.requests.remember(write.id, write.digest, &self.state, outcome))
+    }
+
+    fn seal(&mut self, staging: Option<Staging>) -> Result<(), StorageError> {
+        if let Some(staging) = staging {
+            let runs = staging.seal(self)?;
+            self.sources.extend(runs);
+        }
+        Ok(())
+    }
+
+    fn merge_small_runs(&mut self) -> Result<(), StorageError> {
+        loop {
+            let unclaimed = self.runs().filter(|run| !self.claimed.contains(&run.id()));
+            let Some(inputs) = policy::runs_to_merge(unclaimed, INLINE_MERGE_BYTES) else { return Ok(()) };
+            let mut replacement = Replacement::new(&inputs);
+            for selection in merge::select(&inputs, &self.state, History::Together)? {
+                let run = selection.to_run(self.resources.settings.block_rows)?;
+                replacement.push(selection, Arc::new(run));
+            }
+            self.replace(&mut replacement);
+        }
+    }
+}

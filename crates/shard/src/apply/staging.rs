@@ -1,0 +1,268 @@
+//! The rows and tombstones that a batch of entries has written so far.
+//!
+//! Invariant: nothing outside changes until the batch is sealed, so a request is undone by forgetting its records.
+//! A record only points at its cells; they are copied once, into the run.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use arrow_array::cast::AsArray;
+use arrow_array::types::{Int64Type, TimestampMicrosecondType};
+use arrow_array::{Array, ArrayRef, Int64Array};
+use bytes::Bytes;
+use foldhash::HashMap;
+use lockstep_filter::Filter;
+use lockstep_model::{Column, ColumnType, Corrupt, Position, Table};
+
+use super::Writer;
+use crate::source::Family;
+use crate::source::gather::{Cells, Gather, Origin};
+use crate::source::hides::Hide;
+use crate::source::keys::{HashedKey, Keys};
+use crate::{ReadError, Reader, Source, StorageError, View, query};
+
+pub struct Staging {
+    pub table: Arc<Table>,
+    /// Has all of the table's columns.
+    pub gather: Gather,
+    /// In the order of their ops.
+    records: Vec<Record>,
+    latest: HashMap<Bytes, usize>,
+    /// Runs that cover the records from the first on, so that `delete_where` can search them. Each is larger than
+    /// the next, which keeps a request of many such ops from being quadratic.
+    searchable: Vec<Searchable>,
+}
+
+struct Record {
+    key: Bytes,
+    version: Position,
+    sequence: Option<i64>,
+    /// `None` for a tombstone.
+    cells: Option<Cells>,
+    replaces: Option<Place>,
+}
+
+struct Searchable {
+    covers: std::ops::Range<usize>,
+    /// The record of each row of `run`.
+    records: Vec<usize>,
+    run: Option<Arc<Source>>,
+}
+
+#[derive(Clone, Copy)]
+enum Place {
+    Staged(usize),
+    /// `source` counts into the writer's sources, which stay as they are until the batch is sealed.
+    Stored {
+        source: usize,
+        row: u32,
+    },
+}
+
+/// What a key has now: a row, a tombstone or nothing.
+#[derive(Clone, Copy, Default)]
+pub struct Current {
+    /// [`Position::ABSENT`] without a row.
+    pub version: Position,
+    pub sequence: Option<i64>,
+    place: Option<Place>,
+}
+
+impl Current {
+    pub fn exists(&self) -> bool {
+        self.version != Position::ABSENT
+    }
+}
+
+impl Staging {
+    pub fn new(table: Arc<Table>) -> Self {
+        let gather = Gather::new(table.columns.clone());
+        Self { table, gather, records: Vec::new(), latest: HashMap::default(), searchable: Vec::new() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.records.len()
+    }
+
+    pub fn current(&self, writer: &Writer, key: &[u8]) -> Result<Current, Corrupt> {
+        if let Some(&number) = self.latest.get(key) {
+            let record = &self.records[number];
+            let version = if record.cells.is_some() { record.version } else { Position::ABSENT };
+            return Ok(Current { version, sequence: record.sequence, place: Some(Place::Staged(number)) });
+        }
+        let key = HashedKey::new(key);
+        for (number, source) in writer.sources.iter().enumerate().rev() {
+            let Some(row) = source.find(key, writer.state.position)? else { continue };
+            let version = if source.family == Family::Rows { source.version(row)? } else { Position::ABSENT };
+            let mut sequence = None;
+            if let Some(column) = self.table.sequence {
+                let (block, place) = source.locate(row);
+                sequence = source.stored_column(block, column)?.and_then(|array| sequence_at(array, place));
+            }
+            return Ok(Current { version, sequence, place: Some(Place::Stored { source: number, row }) });
+        }
+        Ok(Current::default())
+    }
+
+    /// The cells that a patch starts from: the row's, or NULLs and the tombstone's sequence.
+    pub fn cells(&mut self, writer: &Writer, current: &Current) -> Result<Cells, Corrupt> {
+        let cells = match current.place.filter(|_| current.exists()) {
+            Some(Place::Staged(number)) => self.records[number].cells.clone(),
+            Some(Place::Stored { source, row }) => {
+                Some(Cells::Whole(self.gather.stored(&writer.sources[source], row)?))
+            }
+            None => None,
+        };
+        Ok(cells.unwrap_or_else(|| {
+            let is_sequence = |column: &Column| Some(column.id) == self.table.sequence;
+            let array = |column| is_sequence(column).then(|| sequence_array(column, [current.sequence].into_iter()));
+            Cells::Whole(Origin { chunk: self.gather.add(self.table.columns.iter().map(array).collect()), row: 0 })
+        }))
+    }
+
+    /// Replaces `current` by a row, or without `cells` by a tombstone.
+    pub fn put(
+        &mut self,
+        key: Bytes,
+        current: Current,
+        version: Position,
+        sequence: Option<i64>,
+        cells: Option<Cells>,
+    ) {
+        self.latest.insert(key.clone(), self.records.len());
+        let sequence = sequence.or(current.sequence);
+        self.records.push(Record { key, version, sequence, cells, replaces: current.place });
+    }
+
+    /// Forgets all but the first `len` records.
+    pub fn roll_back(&mut self, len: usize) {
+        for record in self.records.drain(len..).rev() {
+            match record.replaces {
+                Some(Place::Staged(number)) => self.latest.insert(record.key, number),
+                _ => self.latest.remove(&record.key),
+            };
+        }
+        self.searchable.clear();
+    }
+
+    /// The keys whose current row, staged or stored, passes `filter`.
+    pub fn matching_keys(&mut self, writer: &Writer, filter: &Filter) -> Result<Vec<Bytes>, ReadError> {
+        self.extend_searchable(writer).map_err(|error| match error {
+            StorageError::Corrupt(corrupt) => ReadError::Corrupt(corrupt),
+            other => ReadError::Refused(other.into()),
+        })?;
+        let mut sources = writer.sources.clone();
+        sources.extend(self.searchable.iter().filter_map(|searchable| searchable.run.clone()));
+        let view = View { state: writer.state.clone(), sources, resources: writer.resources.clone() };
+        let reader = Reader::new(Arc::new(view), self.table.clone(), writer.state.position)?;
+
+        let mut keys = Vec::new();
+        for (part, matches) in reader.parts().iter().zip(query::matching_rows(&reader, filter)?) {
+            let is_part = |run: &Arc<Source>| run.id() == part.source().id();
+            let staged = self.searchable.iter().find(|searchable| searchable.run.as_ref().is_some_and(is_part));
+            for row in matches.rows() {
+                let key = part.source().key(row)?;
+                if self.latest.get(key) == staged.map(|staged| &staged.records[row as usize]) {
+                    keys.push(Bytes::copy_from_slice(key));
+                }
+            }
+        }
+        Ok(keys)
+    }
+
+    /// Hides what the records replace, and gives the runs that hold them.
+    pub fn seal(mut self, writer: &Writer) -> Result<Vec<Arc<Source>>, StorageError> {
+        let mut hidden_at = vec![None; self.records.len()];
+        for record in &self.records {
+            match record.replaces {
+                Some(Place::Staged(number)) => hidden_at[number] = Some(record.version),
+                Some(Place::Stored { source, row }) => {
+                    writer.sources[source].hides.extend([Hide { position: record.version, row }]);
+                }
+                None => {}
+            }
+        }
+        let mut runs = Vec::new();
+        for family in [Family::Rows, Family::Tombstones] {
+            let kept = self.records.iter().zip(&hidden_at).enumerate().filter(|(_, (record, hidden_at))| {
+                record.cells.is_some() == (family == Family::Rows)
+                    && hidden_at.is_none_or(|until| writer.state.retention.needs(record.version, until))
+            });
+            let mut records: Vec<_> = kept.map(|(number, _)| number).collect();
+            let Some(run) = self.run(writer, family, &mut records)? else { continue };
+            let hides = (0..).zip(records).filter_map(|(row, number)| Some(Hide { position: hidden_at[number]?, row }));
+            let mut hides: Vec<_> = hides.collect();
+            hides.sort_unstable();
+            run.hides.extend(hides);
+            runs.push(run);
+        }
+        Ok(runs)
+    }
+
+    fn extend_searchable(&mut self, writer: &Writer) -> Result<(), StorageError> {
+        let mut covers = self.searchable.last().map_or(0, |last| last.covers.end)..self.records.len();
+        if covers.is_empty() {
+            return Ok(());
+        }
+        while let Some(smaller) = self.searchable.pop_if(|last| last.covers.len() <= 2 * covers.len()) {
+            covers.start = smaller.covers.start;
+        }
+        let is_current_row = |number: &usize| {
+            let record = &self.records[*number];
+            record.cells.is_some() && self.latest.get(&record.key) == Some(number)
+        };
+        let mut records: Vec<_> = covers.clone().filter(is_current_row).collect();
+        let run = self.run(writer, Family::Rows, &mut records)?;
+        self.searchable.push(Searchable { covers, records, run });
+        Ok(())
+    }
+
+    /// Sorts these records of one family, and makes a run of them if there are any.
+    fn run(
+        &mut self,
+        writer: &Writer,
+        family: Family,
+        numbers: &mut [usize],
+    ) -> Result<Option<Arc<Source>>, StorageError> {
+        if numbers.is_empty() {
+            return Ok(None);
+        }
+        let records = &self.records;
+        numbers.sort_unstable_by_key(|&number| (&records[number].key[..], Reverse(records[number].version)));
+        let record = |row: usize| &records[numbers[row]];
+        let keys = Keys::encode(numbers.len(), |row| Ok((&record(row).key, record(row).version)))?;
+
+        let mut tombstones;
+        let gather = match family {
+            Family::Rows => &mut self.gather,
+            Family::Tombstones => {
+                let column = self.table.sequence_column();
+                let sequences = (0..numbers.len()).map(|row| record(row).sequence);
+                tombstones = Gather::new(column.into_iter().cloned().collect());
+                tombstones.add(column.map(|column| Some(sequence_array(column, sequences))).into_iter().collect());
+                &mut tombstones
+            }
+        };
+        let cells =
+            |row: usize| record(row).cells.clone().unwrap_or(Cells::Whole(Origin { chunk: 0, row: row as u32 }));
+        let run = gather.run(family, keys, writer.resources.settings.block_rows, |_, row| Ok(cells(row)))?;
+        Ok(Some(Arc::new(run)))
+    }
+}
+
+/// A cell of a sequence column.
+pub fn sequence_at(array: &ArrayRef, row: usize) -> Option<i64> {
+    let values = match array.as_primitive_opt::<Int64Type>() {
+        Some(numbers) => numbers.values(),
+        None => array.as_primitive_opt::<TimestampMicrosecondType>()?.values(),
+    };
+    array.is_valid(row).then(|| values[row])
+}
+
+fn sequence_array(column: &Column, sequences: impl Iterator<Item = Option<i64>>) -> ArrayRef {
+    let numbers: Int64Array = sequences.collect();
+    match column.ty {
+        ColumnType::Timestamp => Arc::new(numbers.reinterpret_cast::<TimestampMicrosecondType>().with_timezone("UTC")),
+        _ => Arc::new(numbers),
+    }
+}

@@ -1,0 +1,45 @@
+//! One replica of one shard: its rows, their history, and the reads that they answer. Synchronous, no network.
+//!
+//! Reads see one kind of thing, an immutable key-sorted *source*. Applying a batch of log entries makes a small
+//! source in memory, a *run*, and marks the rows that it replaces as hidden from its position on. One merge turns
+//! runs into larger runs, runs into a *generation* on disk (a flush), and generations into fewer (a compaction).
+//! A [`Reader`] masks each source down to the rows visible at one position, so no read ever merges versions.
+//!
+//! | module | its job |
+//! |---|---|
+//! | `shard` | the handle that a node holds |
+//! | `apply` | log entries to runs, hides and outcomes |
+//! | `state` | what is replicated beside the rows: schema, clock, horizon, snapshots, codebooks |
+//! | `source` | rows, keys, visibility and side indexes of one source, and the merge |
+//! | `view`, `reader` | the shard at one instant, and at one position |
+//! | `maintain` | when and how to flush, compact and build indexes |
+//! | `store` | files, checksums, the manifest and checkpoints |
+//! | [`query`], [`search`] | answers |
+
+mod apply;
+mod codebook;
+mod error;
+mod maintain;
+pub mod query;
+mod reader;
+mod resources;
+pub mod search;
+mod shard;
+mod source;
+mod state;
+mod store;
+#[cfg(test)]
+mod tests;
+mod view;
+
+pub use codebook::StoredCodebook;
+pub use error::{Halt, ReadError, StorageError};
+pub use reader::{Cancel, Reader};
+pub(crate) use reader::{Part, RowAddress};
+pub(crate) use resources::CacheKey;
+pub use resources::{Resources, Settings};
+pub use shard::{Mark, Shard, Stats};
+pub(crate) use source::side::{AnySideIndex, DROPPED, MergeInput, SideIndex, SideKey, SideKind};
+pub(crate) use source::{Source, SourceId};
+pub use store::checkpoint::{Checkpoint, CheckpointFile, Restore};
+pub use view::View;

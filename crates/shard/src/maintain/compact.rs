@@ -1,0 +1,56 @@
+//! Merges generations.
+//!
+//! Invariant: rows are judged as of the manifest, not of the live shard, because a restart goes back to the
+//! manifest and must find every row that was visible or readable there.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::policy;
+use crate::store::Durable;
+use crate::{Shard, Source, StorageError};
+
+impl Shard {
+    /// Flushes, then merges all generations into as few as their size limit allows. It leaves only the hidden rows
+    /// that a readable position needs, so apply a `Tick` first.
+    pub fn compact(&self) -> Result<(), StorageError> {
+        self.flush()?;
+        let _lane = self.compacting.lock();
+        for kind in policy::KINDS {
+            for inputs in policy::full_merges(&self.durable.load_full(), kind, self.resources.settings.generation_bytes)
+            {
+                self.merge_generations(&inputs)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Does one merge that is due, if there is one.
+    pub(super) fn compact_once(&self) -> Result<bool, StorageError> {
+        let durable = self.durable.load_full();
+        let due = policy::due_merges(&durable, self.resources.settings.generation_bytes).next();
+        let Some(inputs) = due.filter(|_| self.compacts_by_itself()) else { return Ok(false) };
+        drop(durable);
+        self.merge_generations(&inputs).map(|()| true)
+    }
+
+    fn merge_generations(&self, inputs: &[Arc<Source>]) -> Result<(), StorageError> {
+        self.proceed()?;
+        let (started, mut lease) = (Instant::now(), self.dir.lease());
+        let state = self.durable.load().state.clone();
+        let (mut replacement, outputs) = self.write_generations(&mut lease, inputs, &state)?;
+
+        let _committing = self.committing.lock();
+        let previous = self.durable.load_full();
+        // A flush may have moved the manifest on meanwhile.
+        replacement.carry_hides(previous.state.position);
+        let mut next = Durable::clone(&previous);
+        next.generations.retain(|generation| inputs.iter().all(|input| input.id() != generation.source.id()));
+        next.generations.extend(outputs);
+        next.save_hides(&mut lease, &previous)?;
+        self.commit(next)?;
+        self.swap_in(&mut [replacement], |_| {});
+        metrics::histogram!("lockstep_compaction_seconds").record(started.elapsed());
+        Ok(())
+    }
+}

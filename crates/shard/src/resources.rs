@@ -1,0 +1,117 @@
+//! What all the shards of a node share: one budget for memtables, one cache, one file system.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::SourceId;
+use crate::store::fs::{FileSystem, RealFiles};
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// For all memtables together. Flushes start at half of it, and back-pressure at all of it.
+    pub memtable_bytes: usize,
+    pub cache_bytes: u64,
+    /// One shard's memtable is flushed at this size.
+    pub flush_bytes: usize,
+    /// Compaction makes no generation larger than this, which bounds the memory that a merge needs.
+    pub generation_bytes: usize,
+    /// The most rows in a block, up to 4,096.
+    pub block_rows: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            memtable_bytes: 512 << 20,
+            cache_bytes: 128 << 20,
+            flush_bytes: 64 << 20,
+            generation_bytes: 1 << 30,
+            block_rows: 4096,
+        }
+    }
+}
+
+pub struct Resources {
+    pub(crate) settings: Settings,
+    pub(crate) cache: Cache,
+    pub(crate) files: Arc<dyn FileSystem>,
+    memtable_bytes: AtomicUsize,
+    /// The shards whose memtable is not empty.
+    memtables: AtomicUsize,
+}
+
+impl Resources {
+    pub fn new(settings: Settings) -> Arc<Self> {
+        Self::on(Arc::new(RealFiles), settings)
+    }
+
+    pub(crate) fn on(files: Arc<dyn FileSystem>, mut settings: Settings) -> Arc<Self> {
+        settings.block_rows = settings.block_rows.clamp(1, 4096);
+        let cache = Cache::new(settings.cache_bytes);
+        Arc::new(Self { settings, cache, files, memtable_bytes: AtomicUsize::new(0), memtables: AtomicUsize::new(0) })
+    }
+
+    pub fn memtable_bytes(&self) -> usize {
+        self.memtable_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Flushes are behind: hold back or refuse new writes. Apply itself never waits.
+    pub fn is_overloaded(&self) -> bool {
+        self.memtable_bytes() >= self.settings.memtable_bytes
+    }
+
+    /// Whether a memtable of this size should be flushed: it is full, or memory is short and it is among the larger.
+    pub(crate) fn wants_flush(&self, bytes: usize) -> bool {
+        let (total, memtables) = (self.memtable_bytes(), self.memtables.load(Ordering::Relaxed).max(1));
+        bytes >= self.settings.flush_bytes || total >= self.settings.memtable_bytes / 2 && bytes >= total / memtables
+    }
+
+    pub(crate) fn resize_memtable(&self, old: usize, new: usize) {
+        self.memtable_bytes.fetch_add(new.wrapping_sub(old), Ordering::Relaxed);
+        self.memtables.fetch_add(usize::from(new > 0).wrapping_sub(usize::from(old > 0)), Ordering::Relaxed);
+    }
+}
+
+/// Names something that was computed from one source.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct CacheKey {
+    pub source: SourceId,
+    /// What it is, such as `"mask"`. One kind always holds one type.
+    pub kind: &'static str,
+    pub detail: Vec<u8>,
+}
+
+/// Values of any type, weighed in bytes.
+pub struct Cache {
+    entries: moka::sync::Cache<CacheKey, (Arc<dyn Any + Send + Sync>, usize), foldhash::fast::RandomState>,
+    hits: metrics::Counter,
+    misses: metrics::Counter,
+}
+
+impl Cache {
+    /// What an entry costs beside its key's detail and its value.
+    const ENTRY_BYTES: usize = 256;
+
+    fn new(bytes: u64) -> Self {
+        let entries = moka::sync::Cache::builder()
+            .max_capacity(bytes)
+            .weigher(|key: &CacheKey, value: &(_, usize)| {
+                u32::try_from(Self::ENTRY_BYTES + key.detail.len() + value.1).unwrap_or(u32::MAX)
+            })
+            .build_with_hasher(foldhash::fast::RandomState::default());
+        let (hits, misses) =
+            (metrics::counter!("lockstep_cache_hits_total"), metrics::counter!("lockstep_cache_misses_total"));
+        Self { entries, hits, misses }
+    }
+
+    pub fn get<T: Send + Sync + 'static>(&self, key: &CacheKey) -> Option<Arc<T>> {
+        let found = self.entries.get(key).and_then(|(value, _)| value.downcast().ok());
+        if found.is_some() { &self.hits } else { &self.misses }.increment(1);
+        found
+    }
+
+    pub fn insert<T: Send + Sync + 'static>(&self, key: CacheKey, value: Arc<T>, bytes: usize) {
+        self.entries.insert(key, (value, bytes));
+    }
+}

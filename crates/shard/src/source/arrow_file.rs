@@ -1,0 +1,160 @@
+//! A generation's rows as an Arrow IPC file: one record batch for each block, `_version` as the last column.
+//!
+//! Arrow's own reader wants a whole batch. This one maps a single column of a single block, so a read checks and
+//! pages in only the bytes that it uses. Each array is validated once, at first use.
+
+use std::io::Write;
+use std::sync::{Arc, OnceLock};
+
+use arrow_array::{ArrayRef, Int64Array, RecordBatch, make_array, new_null_array};
+use arrow_buffer::Buffer;
+use arrow_data::ArrayData;
+use arrow_ipc::FieldNode;
+use arrow_ipc::reader::read_footer_length;
+use arrow_ipc::writer::FileWriter;
+use arrow_schema::{ArrowError, DataType, Field, Schema};
+use lockstep_model::{Blob, Column, Corrupt, VERSION_COLUMN};
+
+use super::gather::Chunk;
+
+/// The footer's length and the magic number.
+const TRAILER_BYTES: usize = 10;
+/// The continuation mark and the length, before a message.
+const MESSAGE_PREFIX_BYTES: usize = 8;
+
+pub struct ArrowWriter<W: Write>(FileWriter<W>);
+
+impl<W: Write> ArrowWriter<W> {
+    pub fn new(out: W, columns: &[Column], format: u32) -> Result<Self, ArrowError> {
+        let fields = columns.iter().map(Column::field).chain([Field::new(VERSION_COLUMN, DataType::Int64, false)]);
+        let mut writer = FileWriter::try_new(out, &Schema::new(fields.collect::<Vec<_>>()))?;
+        writer.write_metadata("lockstep:format", format.to_string());
+        Ok(Self(writer))
+    }
+
+    pub fn write(&mut self, block: Chunk, versions: Int64Array) -> Result<(), ArrowError> {
+        let (schema, rows) = (self.0.schema().clone(), versions.len());
+        let arrays = block.into_iter().zip(schema.fields());
+        let arrays = arrays.map(|(array, field)| array.unwrap_or_else(|| new_null_array(field.data_type(), rows)));
+        let arrays = arrays.chain([Arc::new(versions) as ArrayRef]).collect();
+        self.0.write(&RecordBatch::try_new(schema, arrays)?)
+    }
+
+    pub fn finish(mut self) -> Result<(), ArrowError> {
+        self.0.finish()
+    }
+}
+
+pub struct ArrowFile {
+    blob: Blob,
+    blocks: Vec<MappedBlock>,
+}
+
+struct MappedBlock {
+    message: Blob,
+    body: Blob,
+    arrays: Box<[OnceLock<ArrayRef>]>,
+}
+
+impl ArrowFile {
+    pub fn open(blob: Blob, blocks: usize, columns: usize) -> Result<Self, Corrupt> {
+        let malformed = || blob.corrupt("its Arrow footer is malformed");
+        let end = blob.len().checked_sub(TRAILER_BYTES).ok_or_else(malformed)?;
+        let length = read_footer_length(blob.read(end..blob.len())?.as_chunks().0[0]).map_err(|_| malformed())?;
+        let footer = blob.read(end.checked_sub(length).ok_or_else(malformed)?..end)?;
+        let listed = arrow_ipc::root_as_footer(footer).ok().and_then(|footer| footer.recordBatches());
+        let listed = listed.filter(|listed| listed.len() == blocks).ok_or_else(malformed)?;
+        let blocks = listed.iter().map(|block| {
+            let message = section(&blob, block.offset(), block.metaDataLength().into())?;
+            Ok(MappedBlock {
+                body: section(&blob, block.offset() + i64::from(block.metaDataLength()), block.bodyLength())?,
+                message: message.slice(MESSAGE_PREFIX_BYTES..message.len())?,
+                arrays: (0..columns).map(|_| OnceLock::new()).collect(),
+            })
+        });
+        Ok(Self { blocks: blocks.collect::<Result<_, Corrupt>>()?, blob })
+    }
+
+    pub fn blob(&self) -> &Blob {
+        &self.blob
+    }
+
+    /// Column number `place` of `columns`, in a block that has `rows` rows.
+    #[inline]
+    pub fn column(&self, block: usize, place: usize, columns: &[Column], rows: usize) -> Result<&ArrayRef, Corrupt> {
+        let block = &self.blocks[block];
+        if let Some(array) = block.arrays[place].get() {
+            return Ok(array);
+        }
+        let array = block.decode(&columns[..place], &columns[place], rows)?;
+        Ok(block.arrays[place].get_or_init(|| array))
+    }
+}
+
+impl MappedBlock {
+    #[cold]
+    fn decode(&self, before: &[Column], column: &Column, rows: usize) -> Result<ArrayRef, Corrupt> {
+        let message = arrow_ipc::root_as_message(self.message.read(0..self.message.len())?).ok();
+        let batch = message.and_then(|message| message.header_as_record_batch());
+        let lists = batch.and_then(|batch| batch.nodes().zip(batch.buffers()));
+        let (nodes, buffers) = lists.ok_or_else(|| self.body.corrupt("a block's Arrow metadata is malformed"))?;
+        let mut cursor = Cursor { body: &self.body, nodes: nodes.iter(), buffers: buffers.iter() };
+        before.iter().for_each(|column| cursor.skip(&column.ty.data_type()));
+        let data = cursor.array(&column.ty.data_type())?;
+        if data.len() != rows {
+            return Err(self.body.corrupt(format!("a block of {rows} rows has a column of {}", data.len())));
+        }
+        Ok(make_array(data))
+    }
+}
+
+/// Walks a batch's nodes and buffers, which list its arrays depth first.
+struct Cursor<'a, N, B> {
+    body: &'a Blob,
+    nodes: N,
+    buffers: B,
+}
+
+impl<'a, N: Iterator<Item = &'a FieldNode>, B: Iterator<Item = &'a arrow_ipc::Buffer>> Cursor<'a, N, B> {
+    fn skip(&mut self, ty: &DataType) {
+        let (buffers, child) = shape(ty);
+        self.nodes.next();
+        self.buffers.nth(buffers);
+        child.into_iter().for_each(|child| self.skip(child));
+    }
+
+    fn array(&mut self, ty: &DataType) -> Result<ArrayData, Corrupt> {
+        let (buffers, child) = shape(ty);
+        let node = self.nodes.next().ok_or_else(|| self.body.corrupt("a block lacks a column"))?;
+        let validity = self.next_buffer()?;
+        let share = |blob: Blob| blob.share(0..blob.len()).map(Buffer::from);
+        let validity = (node.null_count() > 0).then(|| share(validity)).transpose()?;
+        let buffers = (0..buffers).map(|_| share(self.next_buffer()?)).collect::<Result<_, _>>()?;
+        let children = child.into_iter().map(|child| self.array(child)).collect::<Result<_, _>>()?;
+        let rows = node.length() as usize;
+        if validity.as_ref().is_some_and(|validity| validity.len() < rows.div_ceil(8)) {
+            return Err(self.body.corrupt("a block's NULL bitmap is too short"));
+        }
+        let builder = ArrayData::builder(ty.clone()).len(rows).null_bit_buffer(validity).align_buffers(true);
+        builder.buffers(buffers).child_data(children).build().map_err(|error| self.body.corrupt(error.to_string()))
+    }
+
+    fn next_buffer(&mut self) -> Result<Blob, Corrupt> {
+        let buffer = self.buffers.next().ok_or_else(|| self.body.corrupt("a block lacks a buffer"))?;
+        section(self.body, buffer.offset(), buffer.length())
+    }
+}
+
+/// How many buffers an array of one of our types has beside its NULL bitmap, and its child's type.
+fn shape(ty: &DataType) -> (usize, Option<&DataType>) {
+    match ty {
+        DataType::Utf8 | DataType::Binary => (2, None),
+        DataType::List(item) => (1, Some(item.data_type())),
+        DataType::FixedSizeList(item, _) => (0, Some(item.data_type())),
+        _ => (1, None),
+    }
+}
+
+fn section(blob: &Blob, offset: i64, length: i64) -> Result<Blob, Corrupt> {
+    blob.slice(offset as usize..(offset as usize).saturating_add(length as usize))
+}

@@ -1,0 +1,170 @@
+//! Which rows of a source are hidden, and since when: the one part of a source that changes.
+//!
+//! Invariant: hides are only appended, in position order, and before the view of their position is published. So
+//! every view shares them, publishing copies nothing, and what they say of a published position never changes.
+
+use std::sync::Arc;
+
+use lockstep_model::{Position, RowMask};
+use parking_lot::{Mutex, RwLock};
+use roaring::RoaringBitmap;
+
+/// Up to this many later hides are searched for a row; beyond it, a mask is quicker.
+const SHORT_TAIL: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Hide {
+    /// The first position at which the row is not visible.
+    pub position: Position,
+    pub row: u32,
+}
+
+pub struct Hides {
+    rows: usize,
+    log: RwLock<Log>,
+    /// The furthest mask that was asked for, then the last earlier one.
+    masks: Mutex<[Option<CachedMask>; 2]>,
+}
+
+#[derive(Default)]
+struct Log {
+    /// Every hidden row.
+    bitmap: RoaringBitmap,
+    /// How many were hidden at every readable position when the source was opened, and so are not in `recent`.
+    settled: usize,
+    recent: Vec<Hide>,
+}
+
+#[derive(Clone)]
+struct CachedMask {
+    recent: usize,
+    mask: Arc<RowMask>,
+}
+
+/// The hides of a source, as of one position.
+pub struct Counts {
+    pub hidden: usize,
+    /// The part of `hidden` that has a recorded position.
+    pub recent: usize,
+    /// Those that come after the position.
+    pub later: usize,
+}
+
+impl Log {
+    fn recent_by(&self, position: Position) -> usize {
+        match self.recent.last() {
+            Some(last) if last.position > position => self.recent.partition_point(|hide| hide.position <= position),
+            _ => self.recent.len(),
+        }
+    }
+}
+
+impl Hides {
+    pub fn new(rows: usize) -> Self {
+        Self { rows, log: RwLock::default(), masks: Mutex::default() }
+    }
+
+    /// Hides rows at every position. Only for a source that nobody reads yet.
+    pub fn settle(&self, rows: &RoaringBitmap) {
+        let mut log = self.log.write();
+        log.bitmap |= rows;
+        log.settled = log.bitmap.len() as usize - log.recent.len();
+    }
+
+    /// `hides` are in position order, and none is before one that is already here.
+    pub fn extend(&self, hides: impl IntoIterator<Item = Hide>) {
+        let mut log = self.log.write();
+        for hide in hides {
+            debug_assert!(log.recent.last().is_none_or(|last| last.position <= hide.position));
+            if log.bitmap.insert(hide.row) {
+                log.recent.push(hide);
+            }
+        }
+    }
+
+    pub fn counts(&self, position: Position) -> Counts {
+        let log = self.log.read();
+        let recent = log.recent_by(position);
+        Counts { hidden: log.settled + recent, recent, later: log.recent.len() - recent }
+    }
+
+    pub fn is_hidden(&self, row: u32, position: Position) -> bool {
+        let log = self.log.read();
+        if !log.bitmap.contains(row) {
+            return false;
+        }
+        let recent = log.recent_by(position);
+        if log.recent.len() - recent <= SHORT_TAIL {
+            return log.recent[recent..].iter().all(|hide| hide.row != row);
+        }
+        drop(log);
+        !self.mask(recent).contains(row)
+    }
+
+    /// The hides after `early` and by `late`, in position order.
+    pub fn between(&self, early: Position, late: Position) -> Vec<Hide> {
+        let log = self.log.read();
+        log.recent.get(log.recent_by(early)..log.recent_by(late)).unwrap_or_default().to_vec()
+    }
+
+    /// The rows hidden by `position`.
+    pub fn bitmap(&self, position: Position) -> RoaringBitmap {
+        let log = self.log.read();
+        let mut bitmap = log.bitmap.clone();
+        for hide in &log.recent[log.recent_by(position)..] {
+            bitmap.remove(hide.row);
+        }
+        bitmap
+    }
+
+    /// The rows that are left after the first `recent` hides, whenever they were written.
+    pub fn mask(&self, recent: usize) -> Arc<RowMask> {
+        let mut masks = self.masks.lock();
+        let [furthest, earlier] = &mut *masks;
+        let log = self.log.read();
+        let furthest = furthest.get_or_insert_with(|| {
+            let mut mask = RowMask::all(self.rows);
+            log.bitmap.iter().for_each(|row| mask.remove(row));
+            CachedMask { recent: log.recent.len(), mask: Arc::new(mask) }
+        });
+        let cached = match earlier {
+            _ if recent >= furthest.recent => furthest,
+            Some(earlier) if earlier.recent.abs_diff(recent) < furthest.recent - recent => earlier,
+            _ => earlier.insert(furthest.clone()),
+        };
+        if cached.recent != recent {
+            let mask = Arc::make_mut(&mut cached.mask);
+            log.recent.get(cached.recent..recent).unwrap_or_default().iter().for_each(|hide| mask.remove(hide.row));
+            log.recent.get(recent..cached.recent).unwrap_or_default().iter().for_each(|hide| mask.insert(hide.row));
+            cached.recent = recent;
+        }
+        cached.mask.clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn masks_and_lookups_equal_a_list_of_positions() {
+        for seed in 0..8 {
+            let mut rng = StdRng::seed_from_u64(seed);
+            let (hides, mut hidden_at) = (Hides::new(700), vec![u64::MAX; 700]);
+            for now in 1..120 {
+                for row in (0..8).map(|_| rng.random_range(0..700)) {
+                    hidden_at[row] = hidden_at[row].min(now);
+                    hides.extend([Hide { position: Position(now), row: row as u32 }]);
+                }
+                let at = if rng.random() { now } else { rng.random_range(0..now) };
+                let obvious = RowMask::from_rows(700, (0..700).filter(|&row| hidden_at[row as usize] > at));
+                let counts = hides.counts(Position(at));
+                assert_eq!(*hides.mask(counts.recent), obvious, "seed {seed}");
+                assert_eq!(700 - counts.hidden, obvious.count(), "seed {seed}");
+                assert!((0..700).step_by(9).all(|row| hides.is_hidden(row, Position(at)) != obvious.contains(row)));
+            }
+        }
+    }
+}

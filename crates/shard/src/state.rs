@@ -1,0 +1,128 @@
+//! What a shard replicates beside its rows: schema, clock, history horizon, snapshots and codebooks.
+//!
+//! Invariant: it is a function of the log alone, so it is the same on every replica at each position. The set of
+//! readable past positions only shrinks. Cloning it is cheap, since every view holds a copy.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use lockstep_model::{Position, ShardTime, SnapshotId, Table, limits};
+use serde::{Deserialize, Serialize};
+
+use crate::codebook::Codebooks;
+
+/// Only a `Tick` expires a position sooner than this, so a read of several steps survives the writes beside it.
+const GRACE_MILLIS: u64 = 10_000;
+/// The timeline has about this many moments at most, and at most one for each second.
+const MOMENTS: u64 = 1024;
+pub const REQUEST_MEMORY_MILLIS: u64 = limits::REQUEST_MEMORY.as_millis() as u64;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct State {
+    /// A position less its log index.
+    pub base: u64,
+    pub position: Position,
+    pub clock: ShardTime,
+    pub table: Option<Arc<Table>>,
+    pub dropped: bool,
+    pub retention: Retention,
+    pub codebooks: Codebooks,
+    pub rows_written: u64,
+    /// The last entry that may have left something to expire.
+    last_change: Option<Moment>,
+    /// The moments after the horizon, oldest first, but for the latest, which changes with each entry.
+    timeline: Arc<VecDeque<Moment>>,
+    latest: Option<Moment>,
+}
+
+/// By `time`, every position before `position` had been followed by another.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Moment {
+    time: ShardTime,
+    position: Position,
+}
+
+/// Which positions can be read.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Retention {
+    pub horizon: Position,
+    pub pins: Arc<BTreeMap<SnapshotId, Position>>,
+}
+
+impl Retention {
+    pub fn is_readable(&self, position: Position) -> bool {
+        position >= self.horizon || self.pins.values().any(|&pin| pin == position)
+    }
+
+    /// Whether any position in `from..until` is readable.
+    pub fn needs(&self, from: Position, until: Position) -> bool {
+        from < until && (until > self.horizon || self.pins.values().any(|pin| (from..until).contains(pin)))
+    }
+
+    /// The oldest readable position, not counting pins before `from`.
+    pub fn oldest_from(&self, from: Position) -> Position {
+        self.pins.values().copied().filter(|&pin| pin >= from).fold(self.horizon, Position::min)
+    }
+
+    pub fn oldest(&self) -> Position {
+        self.oldest_from(Position(0))
+    }
+}
+
+impl State {
+    /// Moves the clock and the horizon for the entry at `self.position`.
+    pub fn advance(&mut self, stamp: ShardTime, is_tick: bool) {
+        self.clock = self.clock.max(stamp);
+        let history = self.history_millis();
+        let granule = (history / MOMENTS).max(1000);
+        let now = Moment { time: self.clock, position: self.position };
+        if let Some(earlier) = self.latest.replace(now)
+            && earlier.time.0 / granule != now.time.0 / granule
+        {
+            Arc::make_mut(&mut self.timeline).push_back(earlier);
+        }
+
+        let keep = if is_tick { history } else { history.max(GRACE_MILLIS) };
+        let is_due = |moment: &Moment| moment.time.0.saturating_add(keep) <= now.time.0;
+        let horizon = self.retention.horizon;
+        while let Some(&moment) = self.timeline.front().filter(|moment| is_due(moment)) {
+            self.retention.horizon = moment.position;
+            Arc::make_mut(&mut self.timeline).pop_front();
+        }
+        if let Some(moment) = self.latest.take_if(|moment| is_due(moment)) {
+            self.retention.horizon = moment.position;
+        }
+        if self.retention.horizon != horizon {
+            self.codebooks.expire(&self.retention);
+        }
+    }
+
+    /// Notes that the current entry leaves history or a remembered request behind.
+    pub fn note_change(&mut self) {
+        self.last_change = Some(Moment { time: self.clock, position: self.position });
+    }
+
+    pub fn wants_tick(&self, now: ShardTime) -> bool {
+        let Some(change) = self.last_change.filter(|_| !self.dropped) else { return false };
+        let forgotten_after = change.time.0.saturating_add(REQUEST_MEMORY_MILLIS);
+        let frees_requests = (self.clock.0..now.0).contains(&forgotten_after);
+        let covering = self.timeline.get(self.timeline.partition_point(|moment| moment.position < change.position));
+        let keep = self.history_millis().max(GRACE_MILLIS);
+        let frees_history = self.retention.horizon < change.position
+            && covering.or(self.latest.as_ref()).is_some_and(|moment| moment.time.0.saturating_add(keep) <= now.0);
+        frees_requests || frees_history
+    }
+
+    /// Starts a new log whose entry `index` is `gap` positions past the old ones, none of which stays readable.
+    pub fn rebase(&mut self, gap: u64, index: u64) {
+        self.base = self.position.0 + gap;
+        self.position = Position(self.base + index);
+        self.retention = Retention { horizon: self.position, pins: Arc::default() };
+        (self.last_change, self.timeline, self.latest) = (None, Arc::default(), None);
+        self.codebooks.expire(&self.retention);
+    }
+
+    fn history_millis(&self) -> u64 {
+        self.table.as_ref().map_or(0, |table| table.history_seconds.saturating_mul(1000))
+    }
+}

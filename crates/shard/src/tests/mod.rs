@@ -1,0 +1,6 @@
+//! Tests of the shard as a whole.
+
+mod files;
+mod fixture;
+
+pub use fixture::Fixture;
