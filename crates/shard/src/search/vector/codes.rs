@@ -1,0 +1,83 @@
+//! The side index that holds a source's vector codes under one codebook.
+
+use std::sync::Arc;
+
+use lockstep_model::{Blob, ColumnId, Corrupt, IndexId, RowMask};
+use lockstep_vector::{Codebook, Codes, Encoder};
+
+use super::thinning::OpenCodes;
+use super::{VectorIndex, visit_vectors};
+use crate::source::Family;
+use crate::{AnySideIndex, DROPPED, MergeInput, ReadError, SideIndex, SideKey, SideKind, Source, StoredCodebook, View};
+
+pub(super) struct CodesIndex {
+    stored: Arc<StoredCodebook>,
+    column: ColumnId,
+    dimensions: usize,
+}
+
+/// Codes for each active codebook, and for each staged one, so that they are ready when it is switched on.
+pub(crate) fn side_indexes(view: &View) -> Vec<Box<dyn AnySideIndex>> {
+    let Some(table) = view.table() else { return Vec::new() };
+    let mut wanted = Vec::<Box<dyn AnySideIndex>>::new();
+    for id in table.indexes.iter().map(|index| index.id) {
+        for stored in [view.active_codebook(id), view.staged_codebook(id)].into_iter().flatten() {
+            if let Ok(index) = VectorIndex::of(table, id) {
+                wanted.push(Box::new(CodesIndex::new(stored, &index)));
+            }
+        }
+    }
+    wanted
+}
+
+/// Whether every generation has its codes for this epoch. Runs are small enough to encode on demand.
+pub fn is_encoded(view: &View, index: IndexId, epoch: u64) -> bool {
+    let mut generations = view.sources.iter().filter(|source| source.family == Family::Rows && !source.is_run());
+    generations.all(|source| source.sides.has(side_key(index, epoch)))
+}
+
+fn side_key(index: IndexId, epoch: u64) -> SideKey {
+    SideKey { kind: SideKind::Codes, index, variant: epoch }
+}
+
+impl CodesIndex {
+    pub fn new(stored: &Arc<StoredCodebook>, index: &VectorIndex) -> Self {
+        Self { stored: stored.clone(), column: index.column, dimensions: index.dimensions }
+    }
+
+    pub fn codebook(&self) -> Result<&Codebook, Corrupt> {
+        let reason = match self.stored.parsed(|bytes| Codebook::from_bytes(bytes)) {
+            Some(Ok(codebook)) if codebook.dimensions() == self.dimensions => return Ok(codebook),
+            Some(Err(error)) => error.to_string(),
+            _ => "it does not fit its column".to_owned(),
+        };
+        Err(Corrupt { file: format!("codebook {} of index {}", self.stored.epoch, self.stored.index), reason })
+    }
+}
+
+impl SideIndex for CodesIndex {
+    type Open = OpenCodes;
+
+    fn key(&self) -> SideKey {
+        side_key(self.stored.index, self.stored.epoch)
+    }
+
+    fn build(&self, source: &Source) -> Result<Vec<u8>, ReadError> {
+        let (mut encoder, every_row) = (Encoder::new(self.codebook()?), RowMask::all(source.rows()));
+        for block in 0..source.blocks() {
+            visit_vectors(source, self.column, block, &every_row, |row, vector| encoder.push(row, vector))?;
+        }
+        Ok(encoder.finish())
+    }
+
+    fn merge(&self, inputs: &[MergeInput<'_, OpenCodes>], _output: &Source) -> Result<Vec<u8>, ReadError> {
+        let codes: Vec<&Codes> = inputs.iter().map(|input| &input.index.all).collect();
+        let new_row =
+            |input: usize, row: u32| inputs[input].mapping.get(row as usize).copied().filter(|&row| row != DROPPED);
+        Ok(Codes::merge(self.codebook()?, &codes, &new_row)?)
+    }
+
+    fn open(&self, blob: Blob) -> Result<OpenCodes, Corrupt> {
+        Codes::open(self.codebook()?, blob).map(OpenCodes::new)
+    }
+}

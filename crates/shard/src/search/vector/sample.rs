@@ -1,0 +1,59 @@
+//! Counts and samples a shard's visible vectors, for the training of codebooks.
+
+use std::ops::Range;
+
+use lockstep_model::{IndexId, RowMask};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{VectorIndex, visit_vectors};
+use crate::{ReadError, Reader};
+
+/// The number of visible rows that have a vector, or `most` if that is less.
+pub fn count_vectors(reader: &Reader, index: IndexId, most: u64) -> Result<u64, ReadError> {
+    let column = VectorIndex::of(reader.table(), index)?.column;
+    let mut count = 0;
+    for part in reader.parts() {
+        for block in 0..part.source().blocks() {
+            if count >= most {
+                return Ok(most);
+            }
+            visit_vectors(part.source(), column, block, part.mask(), |_, _| count += 1)?;
+        }
+    }
+    Ok(count.min(most))
+}
+
+/// Concatenates the visible vectors whose keys fall in `share`, a part of the interval from 0 to 1 over
+/// which keys are spread evenly. So disjoint shares give disjoint uniform samples, on any replica.
+pub fn sample_vectors(
+    reader: &Reader,
+    index: IndexId,
+    share: Range<f64>,
+    max_bytes: usize,
+) -> Result<Vec<f32>, ReadError> {
+    let column = VectorIndex::of(reader.table(), index)?.column;
+    let mut sample = Vec::new();
+    for part in reader.parts() {
+        let source = part.source();
+        let mut chosen = RowMask::none(source.rows());
+        for block in 0..source.blocks() {
+            reader.check_cancelled()?;
+            for row in part.mask().rows_in(source.block_rows(block)) {
+                if share.contains(&spread(source.key(row)?)) {
+                    chosen.insert(row);
+                }
+            }
+            visit_vectors(source, column, block, &chosen, |_, vector| {
+                if size_of_val(&sample[..]) + size_of_val(vector) <= max_bytes {
+                    sample.extend_from_slice(vector);
+                }
+            })?;
+        }
+    }
+    Ok(sample)
+}
+
+/// Takes the hash's low half, since its high bits may have chosen the shard.
+fn spread(key: &[u8]) -> f64 {
+    f64::from(xxh3_64(key) as u32) / (f64::from(u32::MAX) + 1.0)
+}

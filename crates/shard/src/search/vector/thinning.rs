@@ -1,0 +1,75 @@
+//! Keeps hidden rows out of the scan, through a cached copy of a source's codes without them.
+//!
+//! Invariant: a copy is used only at positions where every visible row is in it. Rows are still
+//! masked, so it changes the cost of a search and nothing else.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use lockstep_model::{Blob, Position};
+use lockstep_vector::Codes;
+
+use super::codes::CodesIndex;
+use crate::source::aligned;
+use crate::{CacheKey, Part, ReadError, Reader, SideIndex};
+
+/// A copy is worth making once it saves one row in this many.
+const WORTHWHILE_SAVING: usize = 16;
+const FEWEST_SAVED_ROWS: usize = 256;
+const SEARCHES_BEFORE_FIRST_COPY: u64 = 32;
+
+/// A source's codes, as they stay open.
+pub(super) struct OpenCodes {
+    pub all: Codes,
+    /// The searches that would have gained from a fresh copy.
+    slowed_searches: AtomicU64,
+}
+
+/// Codes that hold every visible row, and how many rows they were made from.
+#[derive(Clone)]
+pub(super) struct Scannable {
+    pub codes: Codes,
+    pub rows: usize,
+    /// The position from which no other row is visible.
+    since: Position,
+}
+
+impl OpenCodes {
+    pub fn new(all: Codes) -> Self {
+        Self { all, slowed_searches: AtomicU64::new(0) }
+    }
+
+    /// Each copy waits twice as long as the last, so neither steady writes nor evictions make copying a burden.
+    fn is_copy_due(&self) -> bool {
+        let slowed = self.slowed_searches.fetch_add(1, Ordering::Relaxed) + 1;
+        slowed >= SEARCHES_BEFORE_FIRST_COPY && slowed.is_power_of_two()
+    }
+}
+
+/// The smallest codes at hand that serve `part`.
+pub(super) fn scannable(reader: &Reader, part: &Part, index: &CodesIndex) -> Result<Scannable, ReadError> {
+    let (source, position) = (part.source(), reader.position());
+    let open = source.side(index)?;
+    let all = Scannable { codes: open.all.clone(), rows: source.rows(), since: Position::ABSENT };
+    let is_wasteful = |rows: usize| rows - part.visible() >= (rows / WORTHWHILE_SAVING).max(FEWEST_SAVED_ROWS);
+    if !is_wasteful(all.rows) {
+        return Ok(all);
+    }
+    let detail = [u64::from(index.key().index.0), index.key().variant].map(u64::to_le_bytes).concat();
+    let key = CacheKey { source: source.id(), kind: "thinned codes", detail };
+    let best = match reader.cache().get::<Scannable>(&key) {
+        Some(copy) if copy.since <= position => Scannable::clone(&copy),
+        Some(_) => return Ok(all),
+        None => all,
+    };
+    let rows_may_appear = *source.keys.versions().end() > position;
+    if !is_wasteful(best.rows) || rows_may_appear || !open.is_copy_due() {
+        return Ok(best);
+    }
+    let visible = part.mask();
+    let bytes = Codes::merge(index.codebook()?, &[&best.codes], &|_, row| visible.contains(row).then_some(row))?;
+    let codes = Codes::open(index.codebook()?, Blob::in_memory(aligned(&bytes)))?;
+    let copy = Scannable { codes, rows: part.visible(), since: position };
+    reader.cache().insert(key, Arc::new(copy.clone()), bytes.len());
+    Ok(copy)
+}
