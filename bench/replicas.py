@@ -67,7 +67,7 @@ def differences(
 
 
 def bits(page: lockstep.Page) -> tuple[tuple[int, str], ...]:
-    return tuple((row["id"], float.hex(row.get("_score", row.get("_distance")))) for row in page)
+    return tuple((row["id"], row["_score" if "_score" in row else "_distance"].hex()) for row in page)
 
 
 def by_text(table: lockstep.Table, words: str, replica: str | None) -> lockstep.Page:

@@ -3,7 +3,6 @@
 //! Invariant: a step is answered only under the schema version that it was planned for.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -69,7 +68,8 @@ impl Opened {
             return Ok(held);
         }
         let replica = node.replica(moment.table, moment.shard);
-        let replica = replica.ok_or_else(|| Failure::unavailable("its replica is not running"))?;
+        let outage = || node.outage(moment.table, moment.shard).unwrap_or_else(|| "its replica is not running".into());
+        let replica = replica.ok_or_else(|| Failure::unavailable(outage()))?;
         let caught_up = timeout(moment.patience, catch_up(node, &replica, moment)).await;
         let view = caught_up
             .map_err(|_| Failure::unavailable("its replica has no leader with a majority, or is behind"))??;
@@ -156,10 +156,10 @@ fn failure(replica: &Replica, error: ReadError) -> Failure {
 
 /// Stops a search whose caller has gone.
 #[derive(Default)]
-struct CancelOnDrop(Arc<AtomicBool>);
+struct CancelOnDrop(lockstep_shard::Cancel);
 
 impl Drop for CancelOnDrop {
     fn drop(&mut self) {
-        self.0.store(true, Ordering::Relaxed);
+        self.0.cancel();
     }
 }
