@@ -1,0 +1,8 @@
+//! The cluster's membership: how a node gets in, where replicas go, and how the whole is doing.
+
+pub(crate) mod admission;
+pub(crate) mod health;
+pub(crate) mod plan;
+mod status;
+pub(crate) mod steward;
+pub(crate) mod voters;

@@ -1,0 +1,61 @@
+//! Describes a table: its definition from the catalog, and its state from every replica that answers.
+
+use lockstep_model::{Index, IndexKind, IndexStatus, ReplicaLayout, Result, TableDescription};
+
+use crate::catalog::{Placement, TableRecord};
+use crate::{Node, coordinator, training};
+
+impl Node {
+    pub async fn describe_table(&self, name: &str) -> Result<TableDescription> {
+        let record = self.current_record(name).await?;
+        let table = &record.table;
+        // Asked before the replicas are, so that work which ends in between is seen by one or the other.
+        let mut due = Vec::new();
+        for index in &table.indexes {
+            due.push(self.is_due(&record, index).await);
+        }
+        let holders: Vec<_> = record.shards.iter().flat_map(Placement::holders).collect();
+        let survey = self.survey(holders.into_iter(), Some(table.id)).await;
+
+        let catalog = self.catalog();
+        let (mut rows, mut layout) = (0, Vec::new());
+        let mut built = catalog.live_table(table.id).is_some_and(|now| now.table.version == table.version);
+        for (shard, placement) in record.placements() {
+            let replicas = survey.shard(table.id, shard, placement);
+            rows += replicas.furthest().map_or(0, |report| report.stats.rows);
+            for &node in placement.nodes.iter().filter(|node| catalog.members.contains_key(node)) {
+                let mut entry = ReplicaLayout { shard, node: catalog.node_name(node).to_owned(), ..Default::default() };
+                if let Some(report) = replicas.of(node) {
+                    built &= report.schema == table.version && report.stats.pending_index_builds == 0;
+                    entry = ReplicaLayout {
+                        leader: replicas.leader() == Some(node),
+                        reachable: true,
+                        generations: report.stats.generations,
+                        hidden_rows: report.stats.hidden_rows,
+                        rows: report.stats.rows,
+                        bytes: report.stats.bytes,
+                        lag: replicas.lag(report),
+                        ..entry
+                    };
+                }
+                layout.push(entry);
+            }
+        }
+        layout.sort_by(|a, b| (a.shard, &a.node).cmp(&(b.shard, &b.node)));
+        let status = |(index, due): (&Index, bool)| {
+            let codebook = if let IndexKind::Vector { codebook, .. } = &index.kind { codebook.clone() } else { None };
+            IndexStatus { ready: built && !due, codebook }
+        };
+        let indexes = table.indexes.iter().zip(due).map(status).collect();
+        Ok(TableDescription { name: table.name.clone(), definition: table.spec(), indexes, rows, layout })
+    }
+
+    /// Whether the index is about to be given a codebook or a type.
+    async fn is_due(&self, record: &TableRecord, index: &Index) -> bool {
+        match index.kind {
+            IndexKind::Text { .. } => false,
+            IndexKind::Vector { .. } => training::is_due(self, record, index).await,
+            IndexKind::Value { .. } => coordinator::inference_due(self, record, index).await,
+        }
+    }
+}
