@@ -14,15 +14,20 @@ pub(super) fn check(cells: &StringArray) -> Result<ArrayRef, Fault> {
     let is_null = |text: &str| text.trim_ascii() == "null";
     for (row, text) in cells.iter().enumerate() {
         let Some(text) = text else { continue };
-        let mut parser = serde_json::Deserializer::from_str(text);
-        parser.disable_recursion_limit();
-        let parsed = Walk { levels_left: JSON_DEPTH }.deserialize(&mut parser).and_then(|()| parser.end());
-        parsed.map_err(|error| Fault::in_row(row, format!("not usable JSON: {error}")))?;
+        check_json(text).map_err(|why| Fault::in_row(row, why))?;
     }
     if cells.iter().flatten().any(is_null) {
         return Ok(Arc::new(cells.iter().map(|text| text.filter(|text| !is_null(text))).collect::<StringArray>()));
     }
     Ok(Arc::new(cells.clone()))
+}
+
+/// Says why `text` cannot be a `json` cell, if it cannot.
+pub fn check_json(text: &str) -> Result<(), String> {
+    let mut parser = serde_json::Deserializer::from_str(text);
+    parser.disable_recursion_limit();
+    let parsed = Walk { levels_left: JSON_DEPTH }.deserialize(&mut parser).and_then(|()| parser.end());
+    parsed.map_err(|error| format!("not usable JSON: {error}"))
 }
 
 /// Visits every value. Skipping them instead would let through `1e999` and lone surrogates.

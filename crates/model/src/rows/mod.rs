@@ -13,6 +13,7 @@ use arrow_array::{Array, ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow_schema::Schema;
 
 pub use cells::{cell_bytes, check_vector, hash_cell};
+pub use json::check_json;
 
 use crate::{Column, Error, Result, Table, limits, quoted};
 
