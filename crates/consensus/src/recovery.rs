@@ -1,21 +1,16 @@
-//! The way back from the loss of a majority, on a stopped node's log.
+//! Reads a stopped node's log, for the way back from the loss of a majority.
 //!
-//! Invariant: it only appends, in a term of its own, so no position that the node has served changes meaning.
+//! The owner replays what is left into its machines, and founds new groups on them with
+//! [`Mark::seeded`](crate::Mark::seeded). Invariant: no entry and no vote is changed here.
 
 use std::io;
 use std::path::Path;
 
-use bytes::Bytes;
-use lockstep_model::NodeId;
-use openraft::{EntryPayload, LogIdOptionExt};
+use openraft::LogIdOptionExt;
 
 use crate::error::storage;
 use crate::log::{GroupLog, LogStore};
-use crate::raft::{self, Entry, LogId, Payload, Vote};
-use crate::{Error, GroupId};
-
-/// Far enough that the lost nodes, should they return, have never reached the new term.
-const TERM_LEAP: u64 = 1 << 20;
+use crate::{Entry, Error, GroupId, raft};
 
 /// What a stopped node's log holds for one group.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,20 +50,14 @@ impl OfflineLog {
         Ok(LogSummary { term: state.vote.map_or(0, |vote| vote.leader_id.term), purged, committed, last_index })
     }
 
-    /// Makes `node` the only voter, so that at its next start it commits all of its log. `payload`, if any,
-    /// becomes an entry after all the others. Gives the log as it is afterwards.
-    pub fn force_alone(&self, group: GroupId, node: NodeId, payload: Option<Bytes>) -> Result<LogSummary, Error> {
-        let log = self.log(group)?;
-        let vote = Vote::new_committed(self.summary(group)?.term + TERM_LEAP, node.0);
-        let alone = EntryPayload::Membership(raft::membership_of(&[node]));
-        let payloads = std::iter::once(alone).chain(payload.map(|bytes| EntryPayload::Normal(Payload(bytes))));
-        let entries: Vec<Entry> = (log.state().last.next_index()..)
-            .zip(payloads)
-            .map(|(index, payload)| Entry { log_id: LogId::new(vote.leader_id, index), payload })
-            .collect();
-        let committed = entries.last().map(|entry| entry.log_id);
-        wait(log.write(entries, |state| (state.vote, state.committed) = (Some(vote), committed)))??;
-        self.summary(group)
+    /// The next entries after an index, committed or not: about `max_bytes` of them, and none only at the end.
+    pub fn entries(&self, group: GroupId, after: u64, max_bytes: usize) -> Result<Vec<Entry>, Error> {
+        let (log, purged) = (self.log(group)?, self.summary(group)?.purged);
+        if after < purged {
+            return Err(Error::Storage(format!("the log of group {group} starts after entry {purged}, not {after}")));
+        }
+        let entries = wait(log.read_batch(after.saturating_add(1)..u64::MAX, max_bytes))??;
+        Ok(entries.into_iter().map(raft::for_machine).collect())
     }
 }
 

@@ -129,7 +129,7 @@ async fn open_log(
 /// A checkpoint from a peer may be of a later term than this log and its vote, or hold another entry at its
 /// index. The checkpoint is committed, so in that case nothing that the log holds from there on can be.
 async fn continue_from(log: &GroupLog, id: GroupId, durable: LogId) -> Result<(), Error> {
-    let held = log.read_batch(durable.index..durable.index + 1).await?.first().map(|entry| entry.log_id);
+    let held = log.read_batch(durable.index..durable.index + 1, 0).await?.first().map(|entry| entry.log_id);
     if held == Some(durable) {
         return Ok(());
     }

@@ -193,7 +193,7 @@ impl GroupLog {
     }
 
     /// Reads a batch from the start of the range. It is empty only if the log does not hold that entry.
-    pub async fn read_batch(&self, range: Range<u64>) -> io::Result<Vec<Entry>> {
+    pub async fn read_batch(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Entry>> {
         loop {
             let (on_disk, cuts) = {
                 let memory = self.0.memory.lock();
@@ -206,7 +206,7 @@ impl GroupLog {
                     let wanted = memory.tail.iter().skip((range.start - tail_start) as usize).map(|(_, entry)| entry);
                     let mut bytes = 0;
                     let fits = |entry: &&Entry| {
-                        let had_room = bytes < BATCH_BYTES;
+                        let had_room = bytes <= max_bytes;
                         bytes += weight(entry);
                         had_room && entry.log_id.index < range.end
                     };
@@ -214,7 +214,7 @@ impl GroupLog {
                 }
                 (range.start..range.end.min(tail_start), memory.cuts)
             };
-            let entries = self.0.shared.disk.read(self.0.id, on_disk, BATCH_BYTES).await;
+            let entries = self.0.shared.disk.read(self.0.id, on_disk, max_bytes).await;
             if self.0.memory.lock().cuts == cuts {
                 return entries;
             }
@@ -235,7 +235,7 @@ impl GroupLog {
         };
         let start = start.max(self.state().indexes().start);
         let batches = stream::try_unfold((self.clone(), start), move |(log, start)| async move {
-            let batch = log.read_batch(start..end).await?;
+            let batch = log.read_batch(start..end, BATCH_BYTES).await?;
             let next = batch.last().map(|entry| entry.log_id.index + 1);
             io::Result::Ok(next.map(|next| (stream::iter(batch).map(Ok), (log, next))))
         });
@@ -259,7 +259,7 @@ impl RaftLogReader<Types> for GroupLog {
     }
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
-        self.read_batch(start..end).await
+        self.read_batch(start..end, BATCH_BYTES).await
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {

@@ -113,17 +113,12 @@ impl RaftStateMachine<Types> for Applier {
         while let Some((entry, proposer)) = entries.try_next().await? {
             batch.bytes += super::weight(&entry);
             self.state.last_log_id = Some(entry.log_id);
-            let payload = match entry.payload {
-                EntryPayload::Blank => None,
-                EntryPayload::Normal(payload) => Some(payload.0),
-                EntryPayload::Membership(membership) => {
-                    self.state.last_membership = StoredMembership::new(Some(entry.log_id), membership);
-                    None
-                }
-            };
+            if let EntryPayload::Membership(membership) = &entry.payload {
+                self.state.last_membership = StoredMembership::new(Some(entry.log_id), membership.clone());
+            }
             // Entry 0 is the founding membership. Machines count from 1, so that 0 can mean "nothing".
             if entry.log_id.index > 0 {
-                batch.entries.push(Entry { index: entry.log_id.index, payload });
+                batch.entries.push(super::for_machine(entry));
                 batch.proposers.push(proposer);
             }
             if batch.bytes >= BATCH_BYTES || batch.entries.len() as u64 >= BATCH_ENTRIES {

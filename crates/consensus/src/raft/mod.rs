@@ -126,3 +126,11 @@ pub fn weight(entry: &Entry) -> usize {
     };
     size_of::<Entry>() + payload
 }
+
+pub fn for_machine(entry: Entry) -> crate::Entry {
+    let payload = match entry.payload {
+        EntryPayload::Normal(payload) => Some(payload.0),
+        EntryPayload::Blank | EntryPayload::Membership(_) => None,
+    };
+    crate::Entry { index: entry.log_id.index, payload }
+}

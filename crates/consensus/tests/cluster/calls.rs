@@ -124,5 +124,6 @@ async fn a_newcomer_is_heard_but_another_cluster_or_node_is_not() {
     stranger.set_cluster(ClusterId(7));
     assert!(matches!(stranger.call_address(&address, describe).await, Err(CallError::Refused(_))));
     assert_eq!(echo.calls.load(SeqCst), 2);
+    assert_eq!(cluster.host(1).call_address(&address, call(ECHO, "me")).await.unwrap(), "me");
     stranger.shutdown().await;
 }

@@ -1,6 +1,7 @@
 //! Hosts on real sockets, each on a runtime of its own, so that one can be killed or frozen.
 
 mod calls;
+mod chaos;
 mod harness;
 mod leaders;
 mod replicas;

@@ -185,25 +185,23 @@ async fn data_without_its_log_is_refused() {
 }
 
 #[tokio::test]
-async fn a_survivor_that_is_forced_alone_keeps_its_log_and_takes_writes() {
-    let mut cluster = Cluster::of_three(|_| {}).await;
-    cluster.write(&ALL, items(5)).await;
+async fn a_survivors_log_gives_what_its_machine_had_not_flushed() {
+    let cluster = Cluster::of_three(no_slack).await;
+    cluster.write(&ALL, items(2)).await;
+    flush_and_purge(&cluster, 1).await;
+    cluster.write(&ALL, (2..5).map(item)).await;
     cluster.read(1).await;
-    cluster.kill(0).await;
-    cluster.kill(2).await;
     cluster.host(1).shutdown().await;
-    cluster.kill(1).await;
 
     let log = OfflineLog::open(&cluster.dir(1)).unwrap();
     assert_eq!(log.groups(), [GROUP]);
-    let before = log.summary(GROUP).unwrap();
-    assert!(before.committed > 5 && before.last_index >= before.committed, "{before:?}");
-    let after = log.force_alone(GROUP, id(1), Some(item(5))).unwrap();
-    assert_eq!(after.last_index, before.last_index + 2);
-    drop(log);
-
-    cluster.boot(1).await;
-    cluster.write(&[1], [item(6)]).await;
-    assert_eq!(cluster.read(1).await, items(7));
-    assert_eq!(cluster.group(1).status().voters, [id(1)]);
+    let summary = log.summary(GROUP).unwrap();
+    assert!(summary.committed >= summary.purged + 3 && summary.last_index >= summary.committed, "{summary:?}");
+    assert!(matches!(log.entries(GROUP, 0, 1), Err(Error::Storage(_))));
+    let (mut after, mut replayed) = (summary.purged, items(2));
+    while let [entry] = &log.entries(GROUP, after, 1).unwrap()[..] {
+        after = entry.index;
+        replayed.extend(entry.payload.clone());
+    }
+    assert_eq!((after, replayed), (summary.last_index, items(5)));
 }
