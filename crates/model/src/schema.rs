@@ -97,6 +97,8 @@ pub struct CodebookInfo {
     pub cells: u32,
     /// The vectors in the table when it was trained.
     pub trained_rows: u64,
+    /// The rows that had ever been written to the table by then.
+    pub rows_written: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -1,6 +1,15 @@
 //! Tests of the shard as a whole.
 
+mod crash;
+mod damage;
 mod files;
 mod fixture;
+mod history;
+mod layout;
+mod leaks;
+mod model;
+mod random;
+mod reads;
+mod writes;
 
 pub use fixture::Fixture;

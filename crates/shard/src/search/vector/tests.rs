@@ -34,7 +34,7 @@ impl Case {
 
     fn upsert(&mut self, rows: Rows) {
         let values = |(&id, vector): (&i64, &Option<Vec<f32>>)| {
-            vec![Value::Int(id), vector.clone().map_or(Value::Null, Value::Vector)]
+            vec![Value::Int(id), vector.as_deref().map_or(Value::Null, list)]
         };
         self.fixture.upsert(&rows.iter().map(values).collect::<Vec<_>>());
         self.rows.extend(rows);
@@ -65,6 +65,10 @@ impl Case {
         self.fixture.apply(&Command::StageCodebook { index: INDEX, epoch, codebook: codebook.to_vec().into() });
         self.fixture.apply(&Command::ActivateCodebook { index: INDEX, epoch });
     }
+}
+
+fn list(vector: &[f32]) -> Value {
+    Value::List(vector.iter().map(|&value| Value::Float(value.into())).collect())
 }
 
 /// On a coarse grid, so that many distances tie.

@@ -1,0 +1,45 @@
+//! Snippets for the rows of a page. They come from the stored text, so they need no index.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use lockstep_model::{Corrupt, Error, Highlight, Table};
+use lockstep_text::Highlighter;
+
+use super::Postings;
+use crate::query::HighlightSpec;
+use crate::{Reader, RowAddress};
+
+pub(crate) struct Highlights<'a> {
+    fields: Vec<(String, Postings<'a>, Highlighter)>,
+}
+
+impl<'a> Highlights<'a> {
+    pub fn new(table: &'a Table, spec: &HighlightSpec) -> Result<Self, Error> {
+        let field = |&id| {
+            let postings = table.index_by_id(id).and_then(Postings::of);
+            let postings = postings.ok_or_else(|| Error::invalid_argument("a highlighted column has no text index"))?;
+            let highlighter = Highlighter::new(&spec.text.query, spec.text.prefix, postings.analyzer)?;
+            Ok((table.target_name(&postings.index.target), postings, highlighter))
+        };
+        Ok(Self { fields: spec.indexes.iter().map(field).collect::<Result<_, Error>>()? })
+    }
+
+    /// A snippet for each column in which the row has text. A list gives its first element with the most matches.
+    pub fn of_row(&self, reader: &Reader, address: RowAddress) -> Result<BTreeMap<String, Highlight>, Corrupt> {
+        let source = reader.source(address);
+        let (block, cell) = source.locate(address.row);
+        let (mut highlights, mut texts) = (BTreeMap::new(), Vec::new());
+        for (name, postings, highlighter) in &self.fields {
+            if let Some(cells) = source.stored_column(block, postings.index.target.column)? {
+                postings.texts(cells.as_ref(), cell, &mut texts);
+            }
+            let snippets = texts.drain(..).map(|text| highlighter.snippet(&text));
+            if let Some(best) = snippets.min_by_key(|snippet| Reverse(snippet.matches.len())) {
+                let matches = best.matches.iter().map(|span| (span.start as u32, span.end as u32)).collect();
+                highlights.insert(name.clone(), Highlight { text: best.text, matches });
+            }
+        }
+        Ok(highlights)
+    }
+}

@@ -1,0 +1,150 @@
+//! Full-text search over all the sources of a shard.
+//!
+//! Invariant: statistics count exactly the rows visible at the reader's position, and ties go by key, so no
+//! flush or compaction moves a score or a rank.
+
+mod highlight;
+mod index;
+mod statistics;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use lockstep_model::{Error, Index, IndexKind, Key, Operator, RowMask, Table, TextQuery, quoted};
+use lockstep_text::{After, Field, Hit, Query, Scorer, Searcher, Syntax, TextIndex, TopK};
+
+pub(crate) use self::highlight::Highlights;
+use self::index::Postings;
+pub(crate) use self::index::side_indexes;
+pub use self::statistics::TextStats;
+use crate::{ReadError, Reader, RowAddress};
+
+/// Refuses what every shard would refuse: a column with no text index, a stray weight, too many terms.
+pub fn check(table: &Table, text: &TextQuery) -> Result<(), Error> {
+    resolve(table, text).map(drop)
+}
+
+/// The searched indexes in the table's order, which is the order that their scores are added in, and the query.
+fn resolve<'a>(table: &'a Table, text: &TextQuery) -> Result<(Vec<Postings<'a>>, Query), Error> {
+    let is_text = |index: &&Index| matches!(index.kind, IndexKind::Text { .. });
+    let index_named = |name: &String| {
+        let target = table.target(name)?;
+        let index = table.indexes.iter().filter(is_text).find(|index| index.target == target);
+        index
+            .map(|index| index.id)
+            .ok_or_else(|| Error::invalid_argument(format!("{} has no text index", quoted(name))))
+    };
+    let listed = text.columns.iter().map(index_named).collect::<Result<Vec<_>, _>>()?;
+    let searched = table.indexes.iter().filter(|index| listed.is_empty() || listed.contains(&index.id));
+    let searched: Vec<_> = searched.filter_map(Postings::of).collect();
+    if searched.is_empty() {
+        return Err(Error::invalid_argument(format!("table {} has no text index", quoted(&table.name))));
+    }
+
+    let mut fields: Vec<_> =
+        searched.iter().map(|postings| Field { analyzer: postings.analyzer, weight: 1.0 }).collect();
+    for (name, &weight) in &text.weights {
+        let id = index_named(name)?;
+        let Some(field) = searched.iter().position(|postings| postings.index.id == id) else {
+            return Err(Error::invalid_argument(format!("text.weights: {} is not among text.columns", quoted(name))));
+        };
+        fields[field].weight = weight;
+    }
+    let syntax = Syntax { require_all: text.operator == Operator::And, prefix: text.prefix };
+    Ok((searched, Query::parse(&text.query, syntax, &fields)?))
+}
+
+/// A text query on one reader. A mask given to it must hold only visible rows.
+pub(crate) struct TextSearch<'a> {
+    reader: &'a Reader,
+    fields: Vec<Postings<'a>>,
+    query: Query,
+    /// By part, then by field.
+    indexes: Vec<Arc<TextIndex>>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Ranked {
+    /// By descending score, then by key.
+    pub hits: Vec<(RowAddress, f32)>,
+    /// The rows that were scored in part or in full.
+    pub rows_read: u64,
+}
+
+impl<'a> TextSearch<'a> {
+    /// Builds any index that a source still lacks.
+    pub fn new(reader: &'a Reader, text: &TextQuery) -> Result<Self, ReadError> {
+        let (fields, query) = resolve(reader.table(), text)?;
+        let mut indexes = Vec::with_capacity(reader.parts().len() * fields.len());
+        for part in reader.parts() {
+            for postings in &fields {
+                reader.check_cancelled()?;
+                indexes.push(part.source().side(postings)?);
+            }
+        }
+        Ok(Self { reader, fields, query, indexes })
+    }
+
+    pub fn index_names(&self) -> impl Iterator<Item = &str> {
+        self.fields.iter().map(|postings| postings.index.name.as_str())
+    }
+
+    /// The rows of `allowed`, a mask of one part, that match.
+    pub fn matches(&self, part: usize, allowed: &RowMask) -> Result<RowMask, ReadError> {
+        Ok(self.searcher(part, allowed)?.matches()?)
+    }
+
+    /// The same rows in ascending order, each with its score.
+    pub fn scores(&self, stats: &TextStats, part: usize, allowed: &RowMask) -> Result<Vec<Hit>, ReadError> {
+        Ok(self.searcher(part, allowed)?.score_all(&self.scorer(stats)?)?)
+    }
+
+    /// The best `k` rows that rank after `after`. `allowed` has a mask for each part.
+    pub fn top_k(
+        &self,
+        stats: &TextStats,
+        allowed: &[&RowMask],
+        k: usize,
+        after: Option<(f64, &Key)>,
+    ) -> Result<Ranked, ReadError> {
+        let (scorer, parts) = (self.scorer(stats)?, self.reader.parts());
+        // The largest source sets the highest floor for the others.
+        let mut order: Vec<_> = (0..parts.len()).collect();
+        order.sort_unstable_by_key(|&part| std::cmp::Reverse(parts[part].visible()));
+
+        let (mut best, mut rows_read) = (Vec::<(f32, &[u8], RowAddress)>::new(), 0);
+        for part in order {
+            let source = parts[part].source();
+            let after = match after {
+                Some((score, Key(last))) => {
+                    Some(After { score: score as f32, next_row: source.partition_point(|key| key <= &last[..])? })
+                }
+                None => None,
+            };
+            let floor = best.last().filter(|_| best.len() == k).map_or(0.0, |&(score, ..)| score);
+            let (hits, examined) = self.searcher(part, allowed[part])?.top_k(&scorer, TopK { k, floor, after })?;
+            rows_read += examined;
+            for Hit { row, score } in hits {
+                best.push((score, source.key(row)?, RowAddress { part: part as u32, row }));
+            }
+            best.sort_by(|a, b| b.0.total_cmp(&a.0).then_with(|| a.1.cmp(b.1)));
+            best.truncate(k);
+        }
+        Ok(Ranked { hits: best.into_iter().map(|(score, _, address)| (address, score)).collect(), rows_read })
+    }
+
+    fn indexes_of(&self, part: usize) -> &[Arc<TextIndex>] {
+        &self.indexes[part * self.fields.len()..][..self.fields.len()]
+    }
+
+    fn searcher<'b>(&'b self, part: usize, allowed: &'b RowMask) -> Result<Searcher<'b>, ReadError> {
+        self.reader.check_cancelled()?;
+        let indexes: Vec<_> = self.indexes_of(part).iter().map(Arc::as_ref).collect();
+        Ok(Searcher::new(&self.query, &indexes, allowed)?)
+    }
+
+    fn scorer(&self, stats: &TextStats) -> Result<Scorer<'_>, Error> {
+        stats.scorer(&self.query).ok_or_else(|| Error::unavailable("the nodes disagree on the terms of the text query"))
+    }
+}

@@ -1,0 +1,186 @@
+//! Holds a shard's text search, in any layout and at any position, equal to one over the visible rows alone.
+
+use std::collections::BTreeMap;
+
+use lockstep_model::{Analyzer, Code, ColumnType, IndexKindSpec, IndexSpec, TableChange, TableSpec, Value};
+use rand::prelude::*;
+
+use super::*;
+use crate::query::HighlightSpec;
+use crate::tests::fixture::Fixture;
+
+type Rows = BTreeMap<i64, Vec<Value>>;
+
+fn text_index(column: &str, path: Option<&str>, analyzer: Analyzer) -> IndexSpec {
+    let kind = IndexKindSpec::Text { analyzer: Some(analyzer) };
+    IndexSpec { name: column.into(), column: column.into(), path: path.map(String::from), kind }
+}
+
+fn spec() -> TableSpec {
+    use ColumnType::{Int64, Json, String, StringList};
+    let indexes = vec![
+        text_index("body", None, Analyzer::Standard),
+        text_index("meta", Some("a.title"), Analyzer::English),
+        text_index("tags", None, Analyzer::Keyword),
+    ];
+    TableSpec { indexes, ..Fixture::spec(&[("id", Int64), ("body", String), ("meta", Json), ("tags", StringList)]) }
+}
+
+fn words(rng: &mut StdRng, most: usize) -> Vec<String> {
+    (0..rng.random_range(1..=most)).map(|_| format!("w{}", 30f64.powf(rng.random()) as u32)).collect()
+}
+
+fn random_row(rng: &mut StdRng, id: i64) -> Vec<Value> {
+    let meta = format!(r#"{{"a": {{"title": "{}"}}}}"#, words(rng, 3).join(" the "));
+    let cells = [Value::String(words(rng, 5).join(" ")), Value::Json(meta), Value::List(words(rng, 2))];
+    [Value::Int(id)]
+        .into_iter()
+        .chain(cells.map(|cell| if rng.random_bool(0.1) { Value::Null } else { cell }))
+        .collect()
+}
+
+fn random_query(rng: &mut StdRng) -> TextQuery {
+    let query = words(rng, 3).join(" ");
+    TextQuery {
+        query: if rng.random_bool(0.2) { format!("\"{query}\"") } else { query },
+        columns: if rng.random() { vec!["body".into()] } else { Vec::new() },
+        operator: if rng.random_bool(0.2) { Operator::And } else { Operator::Or },
+        weights: [("body".into(), *[1.0, 2.5].choose(rng).unwrap())].into(),
+        prefix: rng.random_bool(0.3),
+    }
+}
+
+fn holding(rows: &Rows) -> Reader {
+    let mut fresh = Fixture::new(&spec(), 4096);
+    fresh.upsert(&rows.values().cloned().collect::<Vec<_>>());
+    fresh.reader()
+}
+
+fn keyed(reader: &Reader, address: RowAddress, score: f32) -> (Key, f32) {
+    (Key(reader.key(address).unwrap().to_vec()), score)
+}
+
+/// Scores every row, then sorts.
+fn ranking(reader: &Reader, query: &TextQuery) -> Vec<(Key, f32)> {
+    let search = TextSearch::new(reader, query).unwrap();
+    let (stats, mut ranking) = (search.stats().unwrap(), Vec::new());
+    for (number, part) in reader.parts().iter().enumerate() {
+        let hits = search.scores(&stats, number, part.mask()).unwrap();
+        assert!(search.matches(number, part.mask()).unwrap().rows().eq(hits.iter().map(|hit| hit.row)));
+        ranking
+            .extend(hits.iter().map(|hit| keyed(reader, RowAddress { part: number as u32, row: hit.row }, hit.score)));
+    }
+    ranking.sort_by(|a, b| b.1.total_cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
+    ranking
+}
+
+fn first_pages(reader: &Reader, query: &TextQuery, pages: usize, k: usize) -> Vec<(Key, f32)> {
+    let search = TextSearch::new(reader, query).unwrap();
+    let masks: Vec<&RowMask> = reader.parts().iter().map(|part| &**part.mask()).collect();
+    let (stats, mut hits) = (search.stats().unwrap(), Vec::<(Key, f32)>::new());
+    for _ in 0..pages {
+        let page = search.top_k(&stats, &masks, k, hits.last().map(|(key, score)| (f64::from(*score), key))).unwrap();
+        hits.extend(page.hits.into_iter().map(|(address, score)| keyed(reader, address, score)));
+    }
+    hits
+}
+
+fn stats(reader: &Reader, query: &TextQuery) -> TextStats {
+    TextSearch::new(reader, query).unwrap().stats().unwrap()
+}
+
+#[test]
+fn hidden_rows_never_count_in_any_layout_or_at_any_position() {
+    for seed in 0..6 {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        // The same few queries throughout, so that cached counts are moved forwards and backwards.
+        let queries: Vec<_> = (0..4).map(|_| random_query(rng)).collect();
+        let (mut fixture, mut rows, mut history) = (Fixture::new(&spec(), 32), Rows::new(), Vec::new());
+        for step in 0..20 {
+            let count = if step == 0 { 300 } else { *[1, 3, 8, 60].choose(rng).unwrap() };
+            let ids: Vec<i64> = (0..count).map(|_| rng.random_range(0..250)).collect();
+            if step > 0 && rng.random_bool(0.3) {
+                fixture.delete(&ids.iter().map(|&id| vec![Value::Int(id)]).collect::<Vec<_>>());
+                rows.retain(|id, _| !ids.contains(id));
+            } else {
+                let written: Vec<_> = ids.iter().map(|&id| random_row(rng, id)).collect();
+                fixture.upsert(&written);
+                rows.extend(ids.into_iter().zip(written));
+            }
+            history.push((fixture.reader().position(), holding(&rows)));
+            match rng.random_range(0..10) {
+                0 | 1 => fixture.flush(),
+                2 => fixture.compact(),
+                3 | 4 => fixture.maintain(),
+                _ => {}
+            }
+            for (position, fresh) in [history.choose(rng).unwrap(), history.last().unwrap()] {
+                let reader = fixture.shard.view().at(*position).unwrap();
+                for query in &queries {
+                    let (case, expected) = (format!("seed {seed}, step {step}: {query:?}"), ranking(fresh, query));
+                    assert_eq!(stats(&reader, query), stats(fresh, query), "{case}");
+                    assert_eq!(ranking(&reader, query), expected, "{case}");
+                    assert_eq!(first_pages(&reader, query, 3, 5), expected[..expected.len().min(15)], "{case}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn the_statistics_of_shards_add_up_to_those_of_the_table() {
+    let rng = &mut StdRng::seed_from_u64(0);
+    let rows: Rows = (0..90).map(|id| (id, random_row(rng, id))).collect();
+    let (even, odd): (Rows, Rows) = rows.clone().into_iter().partition(|(id, _)| id % 2 == 0);
+    let (whole, shards) = (holding(&rows), [holding(&even), Fixture::new(&spec(), 32).reader(), holding(&odd)]);
+    for query in (0..20).map(|_| random_query(rng)) {
+        let mut sum = TextStats::default();
+        shards.iter().for_each(|shard| sum.add(&stats(shard, &query)));
+        assert_eq!(sum, stats(&whole, &query), "{query:?}");
+    }
+}
+
+#[test]
+fn json_paths_and_lists_are_searched_and_highlighted() {
+    let mut fixture = Fixture::new(&TableSpec { indexes: Vec::new(), ..spec() }, 32);
+    let row = |id, meta: &str, tags: &[&str]| {
+        let tags = Value::List(tags.iter().map(|&tag| tag.into()).collect());
+        vec![Value::Int(id), Value::Null, Value::Json(meta.into()), tags]
+    };
+    fixture.upsert(&[
+        row(1, r#"{"a": {"title": "Les caf\u00e9s"}}"#, &[]),
+        row(2, r#"{"a": {"title": ["tea", 7, "a cafe"]}}"#, &["bar", "cafe"]),
+        row(3, r#"{"a": {"title": {"cafe": "cafe"}, "other": "cafe"}}"#, &["Cafe", "cafe bar"]),
+    ]);
+    fixture.flush();
+    spec().indexes.into_iter().for_each(|index| fixture.alter(&TableChange::AddIndex(index)));
+
+    let (reader, text) = (fixture.reader(), TextQuery { query: "cafe".into(), ..TextQuery::default() });
+    let spec =
+        HighlightSpec { text: text.clone(), indexes: fixture.table.indexes.iter().map(|index| index.id).collect() };
+    let highlights = Highlights::new(&fixture.table, &spec).unwrap();
+    let mut shown = Vec::new();
+    for (key, _) in ranking(&reader, &text) {
+        let row = highlights.of_row(&reader, reader.find(&key.0).unwrap().unwrap()).unwrap();
+        shown.extend(row.iter().map(|(name, snippet)| format!("{name}: {} {:?}", snippet.text, snippet.matches)));
+    }
+    assert_eq!(shown, ["meta.a.title: a cafe [(2, 6)]", "tags: cafe [(0, 4)]", "meta.a.title: Les cafés [(4, 9)]"]);
+}
+
+#[test]
+fn a_column_or_weight_without_a_searched_index_is_refused() {
+    let table = Fixture::new(&spec(), 32).table;
+    for (columns, weighted, cause) in [
+        ("id", "body", "\"id\" has no text index"),
+        ("bdy", "body", "did you mean \"body\""),
+        ("body", "tags", "\"tags\" is not among text.columns"),
+    ] {
+        let text = TextQuery {
+            columns: vec![columns.into()],
+            weights: [(weighted.into(), 2.0)].into(),
+            ..TextQuery::default()
+        };
+        let error = check(&table, &text).unwrap_err();
+        assert!(error.code == Code::InvalidArgument && error.message.contains(cause), "{error}");
+    }
+}
