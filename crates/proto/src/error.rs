@@ -30,6 +30,11 @@ pub fn to_status(error: Error) -> Status {
     status
 }
 
+/// Whether [`to_status`] made this status, and not a transport or a proxy.
+pub fn is_own_status(status: &Status) -> bool {
+    status.metadata().contains_key(CODE_KEY)
+}
+
 /// The inverse of [`to_status`]. A status that Lockstep did not make, such as that of a broken connection,
 /// gets the nearest code and no outcome.
 pub fn from_status(status: &Status) -> Error {

@@ -5,7 +5,10 @@ mod convert;
 mod error;
 pub mod json;
 
-pub use error::{from_status, to_status};
+pub use error::{from_status, is_own_status, to_status};
+
+/// The limit on what a request holds beside its rows or keys. Those fields take many times their size once decoded.
+pub const FIELD_BYTES: usize = 8 << 20;
 
 /// The public API.
 pub mod v1 {

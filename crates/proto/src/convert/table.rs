@@ -10,7 +10,7 @@ use crate::v1::{self, alter_table_request::Change, index::Kind};
 
 enum_pair!(Analyzer, Standard, English, Keyword, KeywordLowercase);
 enum_pair!(Metric, L2, Cosine, Dot);
-struct_pair!(CodebookInfo, Codebook, epoch, cells, trained_rows);
+struct_pair!(CodebookInfo, Codebook, epoch, cells, trained_rows, rows_written);
 struct_pair!(TableSummary, TableSummary, name, aliases);
 
 impl From<ColumnSpec> for v1::Column {

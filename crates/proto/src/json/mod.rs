@@ -12,7 +12,8 @@ mod status;
 mod table;
 mod write;
 
-pub use parse::{List, Object, Param, parse};
+use parse::{List, Object, Small};
+pub use parse::{Param, parse};
 pub use read::*;
 pub use reader::RowReader;
 pub use row::{Cell, JsonValue, Row, Rows};

@@ -8,6 +8,9 @@ use lockstep_model::{Error, Result, Value, limits};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::value::RawValue;
+
+use crate::FIELD_BYTES;
 
 const MESSAGE_BYTES: usize = 600;
 
@@ -29,7 +32,7 @@ pub fn parse<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T> {
 }
 
 /// serde quotes an offending string in full. The cause is at the start of a message, and the place at its end.
-pub(super) fn shortened(message: String) -> String {
+fn shortened(message: String) -> String {
     if message.len() <= MESSAGE_BYTES {
         return message;
     }
@@ -40,7 +43,7 @@ pub(super) fn shortened(message: String) -> String {
 
 /// A struct that must be spelled as an object. serde alone also takes an array of its fields.
 #[derive(Debug)]
-pub struct Object<T>(pub T);
+pub(super) struct Object<T>(pub T);
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -64,7 +67,7 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {
 
 /// An array of ops or keys, which stops growing once it is known to be too long.
 #[derive(Debug)]
-pub struct List<T>(Vec<T>);
+pub(super) struct List<T>(Vec<T>);
 
 impl<T> List<T> {
     pub(super) fn items(&self, what: &str) -> Result<&[T]> {
@@ -103,6 +106,27 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
     }
 }
 
+/// A field beside the rows or keys of a large request, refused past [`FIELD_BYTES`] before it is decoded.
+#[derive(Debug, Default)]
+pub(super) struct Small<T>(pub T);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Small<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = <&RawValue>::deserialize(deserializer)?.get();
+        if text.len() > FIELD_BYTES {
+            return Err(de::Error::custom(format_args!("this field is over {} MiB", FIELD_BYTES >> 20)));
+        }
+        serde_json::from_str(text).map(Small).map_err(|error| de::Error::custom(cause(&error)))
+    }
+}
+
+/// The message of an error in a fragment, whose line and column would be mistaken for the whole input's.
+pub(super) fn cause(error: &serde_json::Error) -> String {
+    let mut message = error.to_string();
+    message.truncate(message.rfind(" at line ").unwrap_or(message.len()));
+    shortened(message)
+}
+
 macro_rules! schema_of {
     ($wrapper:ty, $inner:ty) => {
         impl<T: JsonSchema> JsonSchema for $wrapper {
@@ -122,6 +146,7 @@ macro_rules! schema_of {
 }
 
 schema_of!(Object<T>, T);
+schema_of!(Small<T>, T);
 schema_of!(List<T>, Vec<T>);
 
 /// A value bound to a filter's `$name`: a scalar, or an array of scalars.

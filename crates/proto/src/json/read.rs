@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::write::{RawRow, bound};
-use super::{JsonValue, List, Object, Param, Row, RowReader, Rows};
+use super::{JsonValue, List, Object, Param, Row, RowReader, Rows, Small};
 
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -52,7 +52,8 @@ read_request!(GetRequest<'a> {
     #[serde(borrow)]
     keys: List<RawRow<'a>>,
     /// Default: every column.
-    select: Option<Vec<String>>,
+    #[serde(default)]
+    select: Small<Option<Vec<String>>>,
 });
 
 read_request!(ContainsRequest<'a> {
@@ -79,7 +80,7 @@ fn key_batch(keys: &List<RawRow>, table: &Table) -> Result<RecordBatch> {
 impl GetRequest<'_> {
     pub fn to_model(&self, table: &Table) -> Result<model::GetRequest> {
         let keys = key_batch(&self.keys, table)?;
-        Ok(model::GetRequest { keys, select: self.select.clone(), options: self.options() })
+        Ok(model::GetRequest { keys, select: self.select.0.clone(), options: self.options() })
     }
 }
 
@@ -273,7 +274,13 @@ impl<'a> GetReply<'a> {
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct ContainsReply {
     /// One for each key.
-    pub contains: Vec<bool>,
+    contains: Vec<bool>,
+}
+
+impl From<Vec<bool>> for ContainsReply {
+    fn from(contains: Vec<bool>) -> Self {
+        Self { contains }
+    }
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -12,7 +12,7 @@ use lockstep_model::{Column, Error, Result, limits, nearest_hint, quoted};
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, Visitor};
 
 use super::cells::Cells;
-use super::parse::shortened;
+use super::parse::cause;
 
 /// Applies to the text of the rows, and separately to their cells of fixed width, NULLs included.
 const BATCH_BYTES: usize = 2 * limits::REQUEST_BYTES;
@@ -123,12 +123,7 @@ impl<'a> RowReader<'a> {
     }
 
     fn explain(&mut self, error: &serde_json::Error) -> Error {
-        let fault = self.fault.take().unwrap_or_else(|| {
-            // A line and column within one row would be mistaken for a place in the whole input.
-            let message = error.to_string();
-            let cause = message.rsplit_once(" at line ").map_or(message.as_str(), |(cause, _)| cause);
-            Error::invalid_argument(shortened(cause.to_owned()))
-        });
+        let fault = self.fault.take().unwrap_or_else(|| Error::invalid_argument(cause(error)));
         match self.current.take() {
             Some(index) => fault.at(format_args!("column {}", quoted(&self.slots[index].column.name))),
             None => fault,

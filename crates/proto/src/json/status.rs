@@ -9,12 +9,6 @@ use serde::{Deserialize, Serialize};
 #[serde(deny_unknown_fields)]
 pub struct Empty {}
 
-impl From<()> for Empty {
-    fn from((): ()) -> Self {
-        Self {}
-    }
-}
-
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NodeChoice {

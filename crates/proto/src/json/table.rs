@@ -222,7 +222,7 @@ struct ReplicaLayout {
 }
 
 fn describe_index((index, status): (IndexSpec, model::IndexStatus)) -> IndexDescription {
-    let codebook = |model::CodebookInfo { epoch, cells, trained_rows }| Codebook { epoch, cells, trained_rows };
+    let codebook = |model::CodebookInfo { epoch, cells, trained_rows, .. }| Codebook { epoch, cells, trained_rows };
     let details = match index.kind {
         IndexKindSpec::Text { analyzer } => IndexDetails::Text { analyzer: analyzer.map(model::Analyzer::name) },
         IndexKindSpec::Vector { metric } => {

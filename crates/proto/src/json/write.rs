@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::{List, Object, Param, RowReader};
+use super::{List, Object, Param, RowReader, Small};
 
 /// A row or a key, not yet parsed.
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -35,7 +35,7 @@ pub struct WriteRequest<'a> {
     #[serde(borrow)]
     ops: List<Object<Op<'a>>>,
     #[serde(default)]
-    params: BTreeMap<String, Param>,
+    params: Small<BTreeMap<String, Param>>,
     /// If one op is not applied, abort the others. The ops must then fall in one shard.
     #[serde(default)]
     all_or_nothing: bool,
@@ -60,7 +60,7 @@ struct Op<'a> {
     create: Option<bool>,
     /// For a `delete_where` on a table with a sequence column. Newer rows are spared.
     #[schemars(with = "Option<Sequence>")]
-    sequence: Option<Param>,
+    sequence: Option<Small<Param>>,
 }
 
 struct Sequence;
@@ -79,7 +79,7 @@ impl WriteRequest<'_> {
             request_id: self.request_id.clone(),
             ops,
             rows: rows.finish()?,
-            params: bound(self.params.clone()),
+            params: bound(self.params.0.clone()),
             all_or_nothing: self.all_or_nothing,
         })
     }
@@ -111,8 +111,8 @@ impl Op<'_> {
     }
 }
 
-fn delete_where(table: &Table, filter: &str, sequence: Option<&Param>) -> Result<model::Op> {
-    let number = |Param(value): &Param| match (table.sequence_column().map(|column| column.ty), value) {
+fn delete_where(table: &Table, filter: &str, sequence: Option<&Small<Param>>) -> Result<model::Op> {
+    let number = |Small(Param(value)): &Small<Param>| match (table.sequence_column().map(|column| column.ty), value) {
         (Some(ColumnType::Int64), Value::Int(number)) => Ok(*number),
         (Some(ColumnType::Timestamp), Value::String(text)) => timestamp::parse(text),
         (Some(ty), _) => Err(Error::invalid_argument(format!("expected {ty}, got {}", value.kind_name()))),
@@ -129,10 +129,10 @@ pub struct DeleteRequest {
     /// A SQL boolean expression.
     filter: String,
     #[serde(default)]
-    params: BTreeMap<String, Param>,
+    params: Small<BTreeMap<String, Param>>,
     /// For a table with a sequence column. Newer rows are spared.
     #[schemars(with = "Option<Sequence>")]
-    sequence: Option<Param>,
+    sequence: Option<Small<Param>>,
     request_id: Option<String>,
     #[serde(default)]
     all_or_nothing: bool,
@@ -144,7 +144,7 @@ impl DeleteRequest {
             request_id: self.request_id.clone(),
             ops: vec![delete_where(table, &self.filter, self.sequence.as_ref())?],
             rows: model::ipc::no_rows(),
-            params: bound(self.params.clone()),
+            params: bound(self.params.0.clone()),
             all_or_nothing: self.all_or_nothing,
         })
     }

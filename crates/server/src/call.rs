@@ -1,0 +1,222 @@
+//! One request's way to the node, shared by both protocols.
+//!
+//! Invariant: a token that is limited to some tables reaches no other, and learns no other's name, whether by
+//! an alias, a listing or a backup. Its role was checked before the request's body was read.
+
+use std::borrow::Cow;
+use std::sync::OnceLock;
+
+use lockstep_model::{
+    AggregateReply, AggregateRequest, BackupInfo, ClusterStatus, Code, ContainsRequest, Error, GetReply, GetRequest,
+    QueryReply, QueryRequest, Result, ScanRequest, SnapshotInfo, Table, TableChange, TableDescription, TableSpec,
+    TableSummary, VerifyReport, WriteReply, WriteRequest, quoted,
+};
+use lockstep_node::{Node, Scan};
+
+use crate::tokens::Grant;
+
+/// Parsing or encoding this much takes about a millisecond.
+const HEAVY_BYTES: usize = 128 << 10;
+const NOTE_BYTES: usize = 256;
+
+/// Runs work on `bytes` of data. If that is much, this thread's other tasks first move to another thread.
+pub fn compute<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    if bytes > HEAVY_BYTES { tokio::task::block_in_place(work) } else { work() }
+}
+
+pub struct Call {
+    node: Node,
+    grant: Grant,
+    pub notes: Notes,
+}
+
+/// What the slow-query log says about a request. Bound parameters, search words and rows are never part of it.
+#[derive(Default)]
+pub struct Notes {
+    pub table: OnceLock<String>,
+    pub search: OnceLock<&'static str>,
+    pub filter: OnceLock<String>,
+}
+
+fn note(slot: &OnceLock<String>, text: Option<&str>) {
+    if let Some(text) = text {
+        slot.get_or_init(|| text[..text.floor_char_boundary(NOTE_BYTES)].to_owned());
+    }
+}
+
+fn denied(name: &str) -> Error {
+    Error::permission_denied(format!("the token is not for {}", quoted(name)))
+}
+
+impl Call {
+    pub fn new(node: Node, grant: Grant) -> Self {
+        Self { node, grant, notes: Notes::default() }
+    }
+
+    /// Takes out of an error the hint at a similar name, which could be that of a table outside the grant.
+    pub fn redact(&self, mut error: Error) -> Error {
+        if self.grant.is_limited()
+            && error.code == Code::NotFound
+            && let Some(hint) = error.message.find("; did you mean")
+        {
+            error.message.truncate(hint);
+        }
+        error
+    }
+
+    /// The name to give the node. For a limited token it is the table's own, so that an alias that moves after
+    /// the check cannot redirect the request.
+    async fn table<'a>(&self, name: &'a str) -> Result<Cow<'a, str>> {
+        note(&self.notes.table, Some(name));
+        if !self.grant.is_limited() {
+            return Ok(name.into());
+        }
+        let table = self.node.resolve_name(name).await?;
+        if self.grant.covers(&table) { Ok(table.into()) } else { Err(denied(name)) }
+    }
+
+    /// Checks a name that is about to be made, moved or removed: the name itself, and what it stands for now.
+    async fn own_name(&self, name: &str) -> Result<()> {
+        if self.grant.covers(name) { self.table(name).await.map(drop) } else { Err(denied(name)) }
+    }
+
+    async fn own_backup(&self, id: &str) -> Result<()> {
+        if self.grant.is_limited() && !self.list_backups().await?.iter().any(|backup| backup.backup == id) {
+            return Err(Error::permission_denied(format!("the token's tables have no backup {}", quoted(id))));
+        }
+        Ok(())
+    }
+
+    pub async fn write(
+        &self,
+        table: &str,
+        build: impl Fn(&Table) -> Result<WriteRequest> + Send + Sync,
+    ) -> Result<WriteReply> {
+        self.node.write(&self.table(table).await?, build).await
+    }
+
+    pub async fn get(
+        &self,
+        table: &str,
+        build: impl Fn(&Table) -> Result<GetRequest> + Send + Sync,
+    ) -> Result<GetReply> {
+        self.node.get(&self.table(table).await?, build).await
+    }
+
+    pub async fn contains(
+        &self,
+        table: &str,
+        build: impl Fn(&Table) -> Result<ContainsRequest> + Send + Sync,
+    ) -> Result<Vec<bool>> {
+        self.node.contains(&self.table(table).await?, build).await
+    }
+
+    pub async fn query(&self, table: &str, request: QueryRequest) -> Result<QueryReply> {
+        note(&self.notes.filter, request.filter.as_deref());
+        self.notes.search.get_or_init(|| match (&request.text, &request.vector) {
+            (None, None) => "scan",
+            (Some(_), None) => "text",
+            (None, Some(_)) => "vector",
+            (Some(_), Some(_)) => "hybrid",
+        });
+        self.node.query(&self.table(table).await?, request).await
+    }
+
+    pub async fn aggregate(&self, table: &str, request: AggregateRequest) -> Result<AggregateReply> {
+        note(&self.notes.filter, request.filter.as_deref());
+        self.node.aggregate(&self.table(table).await?, request).await
+    }
+
+    pub async fn scan(&self, table: &str, request: ScanRequest) -> Result<Scan> {
+        note(&self.notes.filter, request.filter.as_deref());
+        self.node.scan(&self.table(table).await?, request).await
+    }
+
+    pub async fn create_table(&self, name: &str, spec: TableSpec) -> Result<()> {
+        self.own_name(name).await?;
+        self.node.create_table(name, spec).await
+    }
+
+    pub async fn describe_table(&self, table: &str) -> Result<TableDescription> {
+        self.node.describe_table(&self.table(table).await?).await
+    }
+
+    pub async fn list_tables(&self) -> Result<Vec<TableSummary>> {
+        let mut tables = self.node.list_tables().await?;
+        tables.retain(|table| self.grant.covers(&table.name));
+        Ok(tables)
+    }
+
+    pub async fn alter_table(&self, table: &str, change: TableChange) -> Result<()> {
+        self.node.alter_table(&self.table(table).await?, change).await
+    }
+
+    pub async fn drop_table(&self, name: &str) -> Result<()> {
+        self.own_name(name).await?;
+        self.node.drop_table(name).await
+    }
+
+    pub async fn set_alias(&self, alias: &str, table: &str) -> Result<()> {
+        self.own_name(alias).await?;
+        self.node.set_alias(alias, &self.table(table).await?).await
+    }
+
+    pub async fn drop_alias(&self, alias: &str) -> Result<()> {
+        self.own_name(alias).await?;
+        self.node.drop_alias(alias).await
+    }
+
+    pub async fn flush(&self, table: &str, node: Option<&str>) -> Result<()> {
+        self.node.flush(&self.table(table).await?, node).await
+    }
+
+    pub async fn compact(&self, table: &str, node: Option<&str>) -> Result<()> {
+        self.node.compact(&self.table(table).await?, node).await
+    }
+
+    pub async fn verify(&self, table: &str) -> Result<VerifyReport> {
+        self.node.verify(&self.table(table).await?).await
+    }
+
+    pub async fn create_snapshot(&self, table: &str, name: &str) -> Result<SnapshotInfo> {
+        self.node.create_snapshot(&self.table(table).await?, name).await
+    }
+
+    pub async fn list_snapshots(&self, table: &str) -> Result<Vec<SnapshotInfo>> {
+        self.node.list_snapshots(&self.table(table).await?).await
+    }
+
+    pub async fn drop_snapshot(&self, table: &str, name: &str) -> Result<()> {
+        self.node.drop_snapshot(&self.table(table).await?, name).await
+    }
+
+    pub async fn describe_cluster(&self) -> Result<ClusterStatus> {
+        self.node.cluster_status().await
+    }
+
+    pub async fn remove_node(&self, name: &str) -> Result<()> {
+        self.grant.require_unlimited()?;
+        self.node.remove_node(name).await
+    }
+
+    pub async fn create_backup(&self, table: &str) -> Result<BackupInfo> {
+        self.node.create_backup(&self.table(table).await?).await
+    }
+
+    pub async fn list_backups(&self) -> Result<Vec<BackupInfo>> {
+        let mut backups = self.node.list_backups().await?;
+        backups.retain(|backup| self.grant.covers(&backup.table));
+        Ok(backups)
+    }
+
+    pub async fn delete_backup(&self, id: &str) -> Result<()> {
+        self.own_backup(id).await?;
+        self.node.delete_backup(id).await
+    }
+
+    pub async fn restore_backup(&self, id: &str, table: &str) -> Result<()> {
+        self.own_name(table).await?;
+        self.own_backup(id).await?;
+        self.node.restore_backup(id, table).await
+    }
+}

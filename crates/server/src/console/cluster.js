@@ -1,0 +1,56 @@
+// The cluster's page: its nodes, and which of them holds and leads each shard.
+
+import { request, tablePath } from "./api.js";
+import { count, counted, element, grid, muted, section, show, verdict } from "./dom.js";
+
+// Describing a table asks all of its replicas, so the map stops at this many.
+const MAPPED_TABLES = 50;
+
+export const tableLink = (name, attributes = {}) => element("a", { href: `#/tables/${name}`, ...attributes }, name);
+
+export function clusterPage(view) {
+  return async (tableList) => {
+    const described = tableList.slice(0, MAPPED_TABLES).map(({ name }) => request(tablePath(name)).catch(() => ({ name })));
+    const [cluster, ...tables] = await Promise.all([request("/v1/cluster"), ...described]);
+    const up = cluster.nodes.filter((node) => node.state !== "down").length;
+    show(
+      view,
+      element("h1", {}, "Cluster"),
+      element("p", { class: "muted" }, `${up} of ${counted(cluster.nodes.length, "node")} up · ${counted(cluster.moves, "replica move")} in progress`),
+      section("Nodes", nodes(cluster.nodes)),
+      section("Shards", tables.length ? map(cluster.nodes, tables) : muted("No tables yet. Try: lockstep load TABLE FILE")),
+      tableList.length > MAPPED_TABLES && muted(`The first ${MAPPED_TABLES} of ${tableList.length} tables are shown.`),
+    );
+  };
+}
+
+function nodes(all) {
+  return grid("Nodes", [
+    ["Node", (node) => node.name],
+    ["State", (node) => verdict(node.state === "up", node.state)],
+    ["Peer address", (node) => node.peer_address],
+    ["Zone", (node) => node.zone],
+    ["Version", (node) => node.version],
+    ["Safe to stop", (node) => (node.safe_to_stop ? "yes" : "no")],
+    ["Replicas", (node) => count(node.replicas), true],
+    ["Leaders", (node) => count(node.leaders), true],
+    ["Lag", (node) => count(node.lag), true],
+  ], all);
+}
+
+function map(all, tables) {
+  const held = (node) => (table) =>
+    table.layout
+      ? element("div", { class: "shards" }, table.layout.filter((replica) => replica.node === node.name).map(chip))
+      : muted("unavailable");
+  return [
+    grid("Shards", [["Table", (table) => tableLink(table.name)], ...all.map((node) => [node.name, held(node)])], tables),
+    element("p", { class: "muted" }, "A filled shard is led there. −n is how many log entries a replica is behind."),
+  ];
+}
+
+function chip({ shard, leader, reachable, lag }) {
+  const role = !reachable ? "unreachable" : leader ? "leader" : "follower";
+  const label = `shard ${shard}, ${role}${lag ? `, ${lag} entries behind` : ""}`;
+  return element("span", { class: `shard ${role}`, role: "img", title: label, "aria-label": label }, `${shard}${lag ? ` −${lag}` : ""}`);
+}

@@ -1,0 +1,187 @@
+//! Bounds the requests in flight, in number and in bytes. Nothing queues: what does not fit is `overloaded`.
+//!
+//! Invariant: bytes count as they arrive, and a request takes its place only once it is whole, so a slow
+//! sender holds no more than it has sent. A request that is alone always fits.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use hyper::body::{Body as HttpBody, Frame, SizeHint};
+use lockstep_model::{Error, Result};
+use tonic::Status;
+use tonic::body::Body;
+
+/// Requests up to this size may use the last eighth of the bytes, so that bulk loads do not starve them.
+const SMALL_BYTES: usize = 64 << 10;
+/// Unsent replies keep small requests out only past this multiple of the limit, so that one slow reader cannot.
+const REPLY_ALLOWANCE: usize = 4;
+
+pub struct Admission {
+    max_requests: usize,
+    max_bytes: usize,
+    requests: AtomicUsize,
+    request_bytes: AtomicUsize,
+    /// Replies exist before their size is known, so they are never refused. They keep new requests out.
+    reply_bytes: AtomicUsize,
+}
+
+impl Admission {
+    pub fn new(max_requests: u32, max_bytes: u64) -> Arc<Self> {
+        Arc::new(Self {
+            max_requests: max_requests as usize,
+            max_bytes: usize::try_from(max_bytes).unwrap_or(usize::MAX),
+            requests: AtomicUsize::new(0),
+            request_bytes: AtomicUsize::new(0),
+            reply_bytes: AtomicUsize::new(0),
+        })
+    }
+
+    pub fn ticket(self: &Arc<Self>) -> Ticket {
+        Ticket { admission: self.clone(), bytes: 0, placed: false }
+    }
+
+    pub fn report(&self) {
+        metrics::gauge!("lockstep_inflight_requests").set(self.requests.load(Relaxed) as f64);
+        let bytes = self.request_bytes.load(Relaxed) + self.reply_bytes.load(Relaxed);
+        metrics::gauge!("lockstep_inflight_bytes").set(bytes as f64);
+    }
+}
+
+/// One request's share, given back on drop.
+pub struct Ticket {
+    admission: Arc<Admission>,
+    bytes: usize,
+    placed: bool,
+}
+
+impl Ticket {
+    pub fn add_bytes(&mut self, bytes: usize) -> Result<()> {
+        let Admission { max_bytes, request_bytes, reply_bytes, .. } = &*self.admission;
+        let own = self.bytes + bytes;
+        let room = if own > SMALL_BYTES { max_bytes - max_bytes / 8 } else { *max_bytes };
+        let replies = reply_bytes.load(Relaxed);
+        let replies = if own > SMALL_BYTES || replies / REPLY_ALLOWANCE > *max_bytes { replies } else { 0 };
+        let fits =
+            |held: usize| (held + replies == self.bytes || held + replies + bytes <= room).then_some(held + bytes);
+        if request_bytes.try_update(Relaxed, Relaxed, fits).is_err() {
+            // At once, so that of several requests that grow together, some finish.
+            self.release_bytes();
+            return Err(Error::overloaded("the node holds too many bytes of requests and replies; retry later"));
+        }
+        self.bytes = own;
+        Ok(())
+    }
+
+    pub fn take_place(&mut self) -> Result<()> {
+        let Admission { max_requests, requests, .. } = &*self.admission;
+        self.placed =
+            requests.try_update(Relaxed, Relaxed, |count| (count < *max_requests).then_some(count + 1)).is_ok();
+        if !self.placed {
+            return Err(Error::overloaded(format!("the node is serving {max_requests} requests already; retry later")));
+        }
+        Ok(())
+    }
+
+    /// Keeps the place until the reply ends, and counts the reply's bytes until they are written.
+    pub fn hold_until_sent(mut self, body: Body) -> Body {
+        self.release_bytes();
+        Body::new(Reply { body, ticket: self })
+    }
+
+    fn release_bytes(&mut self) {
+        self.admission.request_bytes.fetch_sub(std::mem::take(&mut self.bytes), Relaxed);
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.release_bytes();
+        self.admission.requests.fetch_sub(self.placed.into(), Relaxed);
+    }
+}
+
+struct Reply {
+    body: Body,
+    ticket: Ticket,
+}
+
+impl HttpBody for Reply {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let polled = Pin::new(&mut self.body).poll_frame(context);
+        polled.map_ok(|frame| frame.map_data(|data| Unsent::count(data, &self.ticket.admission)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+/// Part of a reply, which the connection drops once it is written.
+struct Unsent(Bytes, Arc<Admission>);
+
+impl Unsent {
+    fn count(data: Bytes, admission: &Arc<Admission>) -> Bytes {
+        if data.len() <= SMALL_BYTES {
+            return data;
+        }
+        admission.reply_bytes.fetch_add(data.len(), Relaxed);
+        Bytes::from_owner(Self(data, admission.clone()))
+    }
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Unsent {
+    fn drop(&mut self) {
+        self.1.reply_bytes.fetch_sub(self.0.len(), Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn large_requests_leave_room_for_small_ones_and_give_back_what_they_took() {
+        let admission = Admission::new(2, 8 << 20);
+        let [mut first, mut second, mut third] = [(); 3].map(|()| admission.ticket());
+        first.add_bytes(7 * MIB).unwrap();
+        assert!(second.add_bytes(SMALL_BYTES + 1).is_err());
+        second.add_bytes(SMALL_BYTES).unwrap();
+        assert!(first.take_place().is_ok() && second.take_place().is_ok() && third.take_place().is_err());
+        drop((first, second));
+        third.add_bytes(64 * MIB).expect("a request that is alone fits");
+        third.take_place().unwrap();
+        drop(third);
+        assert_eq!((admission.requests.load(Relaxed), admission.request_bytes.load(Relaxed)), (0, 0));
+    }
+
+    #[test]
+    fn unsent_replies_keep_out_large_requests_first_and_then_all() {
+        let admission = Admission::new(8, 1 << 20);
+        let fits = |bytes| admission.ticket().add_bytes(bytes).is_ok();
+        let first = Unsent::count(vec![0; 2 * MIB].into(), &admission);
+        assert!(fits(100) && !fits(MIB / 2));
+        let second = Unsent::count(vec![0; 3 * MIB].into(), &admission);
+        assert!(!fits(100));
+        drop((first, second));
+        assert!(fits(MIB / 2));
+    }
+}

@@ -1,0 +1,22 @@
+//! Lockstep's front ends: gRPC and HTTP/JSON on one port.
+//!
+//! A request goes one way, whatever its protocol. `listener` accepts its connection. `gate` finds its
+//! `operation`, checks who sent it, reads its body within bounds, and measures it. `grpc` or `http` decodes it
+//! and hands it to `call`, which applies the token's table limits and asks the node.
+
+mod call;
+mod console;
+mod gate;
+mod grpc;
+mod http;
+mod listener;
+mod operation;
+mod options;
+mod process;
+mod telemetry;
+mod tls;
+mod tokens;
+
+pub use lockstep_node::{Recovery, RecoveryPlan, ShardLoss, ShardRecovery, recover};
+pub use options::ServeOptions;
+pub use process::serve;
