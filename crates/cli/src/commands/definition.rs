@@ -1,0 +1,109 @@
+//! Table definitions as they are typed in flags, and as they are printed.
+
+use std::mem::discriminant;
+
+use anyhow::Result;
+use lockstep_model::{ColumnSpec, ColumnType, IndexKindSpec, IndexSpec, TableSpec, limits};
+use lockstep_proto::json;
+use serde::Serialize;
+
+use crate::output::{Format, Grid, Output, print};
+
+/// `name=type` or `name:type`, where a vector is `vector(384)`.
+pub fn parse_column(text: &str) -> Result<ColumnSpec, String> {
+    let (name, ty) = text.rsplit_once(['=', ':']).ok_or("expected NAME=TYPE, such as price=float64")?;
+    let (ty, dimensions) = match ty.strip_suffix(')').and_then(|ty| ty.split_once('(')) {
+        Some((ty, dimensions)) => (ty, Some(dimensions.parse().map_err(|_| "expected a number, as in vector(384)")?)),
+        None if ty == "vector" => return Err("a vector needs its length, as in vector(384)".into()),
+        None => (ty, None),
+    };
+    Ok(ColumnSpec { name: name.to_owned(), ty: ColumnType::from_name(ty, dimensions).map_err(|error| error.message)? })
+}
+
+/// Whether `index` is of this kind and on this target, whatever its setting.
+pub fn is_alike(index: &IndexSpec, column: &str, path: Option<&str>, kind: IndexKindSpec) -> bool {
+    index.column == column && index.path.as_deref() == path && discriminant(&index.kind) == discriminant(&kind)
+}
+
+/// The target's name, made legal for an index and distinct from those `taken`.
+pub fn default_index_name(column: &str, path: Option<&str>, taken: &[&IndexSpec]) -> String {
+    let target = path.map_or(column.to_owned(), |path| format!("{column}_{path}"));
+    let legal = target.chars().map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' });
+    let base: String = legal.take(limits::NAME_BYTES - 4).collect();
+    let mut names =
+        (1..=taken.len() + 1).map(|number| if number == 1 { base.clone() } else { format!("{base}_{number}") });
+    names.find(|name| taken.iter().all(|index| index.name != *name)).unwrap_or_default()
+}
+
+/// In JSON, this is a body for `PUT /v1/tables/{table}` and for `lockstep table create --file`.
+pub fn print_definition(spec: &TableSpec, output: Output) -> Result<()> {
+    if output.format != Format::Table {
+        return output.object(&Definition::of(spec));
+    }
+    let mut grid = Grid::default();
+    for column in &spec.columns {
+        let place = spec.key.iter().position(|key| *key == column.name);
+        let key = place.map(|place| if spec.key.len() > 1 { format!("key {}", place + 1) } else { "key".into() });
+        let sequence = (spec.sequence.as_ref() == Some(&column.name)).then(|| "sequence".to_owned());
+        let indexes = spec.indexes.iter().filter(|index| index.column == column.name).map(|index| {
+            format!(
+                "{} index{}",
+                Index::of(index).kind,
+                index.path.as_ref().map_or(String::new(), |path| format!(" on {path}"))
+            )
+        });
+        grid.add_row();
+        grid.set_text("column", &column.name);
+        grid.set_text("type", &column.ty.to_string());
+        grid.set_text("role", &key.into_iter().chain(sequence).chain(indexes).collect::<Vec<_>>().join(", "));
+    }
+    print(&grid.render())
+}
+
+#[derive(Serialize)]
+struct Definition<'a> {
+    columns: Vec<json::Column>,
+    key: &'a [String],
+    shard_by: &'a Option<Vec<String>>,
+    sequence: &'a Option<String>,
+    shards: Option<u32>,
+    replicas: Option<u32>,
+    indexes: Vec<Index<'a>>,
+}
+
+#[derive(Default, Serialize)]
+struct Index<'a> {
+    name: &'a str,
+    kind: &'static str,
+    column: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    path: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    analyzer: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    metric: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    value_type: Option<&'static str>,
+}
+
+impl<'a> Definition<'a> {
+    fn of(spec: &'a TableSpec) -> Self {
+        let TableSpec { key, shard_by, sequence, shards, replicas, .. } = spec;
+        let columns = spec.columns.iter().cloned().map(Into::into).collect();
+        let indexes = spec.indexes.iter().map(Index::of).collect();
+        Self { columns, key, shard_by, sequence, shards: *shards, replicas: *replicas, indexes }
+    }
+}
+
+impl<'a> Index<'a> {
+    fn of(spec: &'a IndexSpec) -> Self {
+        let index = Self { name: &spec.name, column: &spec.column, path: spec.path.as_deref(), ..Self::default() };
+        match spec.kind {
+            IndexKindSpec::Text { analyzer } => Self { kind: "text", analyzer: analyzer.map(|it| it.name()), ..index },
+            IndexKindSpec::Vector { metric } => Self { kind: "vector", metric: metric.map(|it| it.name()), ..index },
+            IndexKindSpec::Value { value_type } => {
+                Self { kind: "value", value_type: value_type.map(|it| it.name()), ..index }
+            }
+        }
+    }
+}

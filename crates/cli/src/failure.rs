@@ -1,0 +1,44 @@
+//! How a command fails: the cause, then what to do next.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use lockstep_model::{Code, Error, Outcome};
+
+use crate::output::printable;
+
+pub fn report(error: &anyhow::Error) -> ExitCode {
+    // The reader of a pipe has had enough, as `head` does.
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    let mut stderr = io::stderr().lock();
+    _ = writeln!(stderr, "error: {}", printable(&format!("{error:#}")));
+    for advice in error.downcast_ref::<Error>().into_iter().flat_map(advice).flatten() {
+        _ = writeln!(stderr, "hint: {advice}");
+    }
+    ExitCode::FAILURE
+}
+
+fn advice(error: &Error) -> [Option<&'static str>; 2] {
+    let next_step = match error.code {
+        Code::Unavailable if error.message.starts_with("cannot connect") => {
+            Some("start a node with `lockstep serve`, or name one with --url or LOCKSTEP_URL")
+        }
+        Code::Unavailable if error.message.starts_with("no answer") => {
+            Some("check that --url names a node's --listen address, with https:// if it has TLS")
+        }
+        Code::Unavailable => {
+            Some("`lockstep cluster status` shows which nodes are down; a shard needs most of its replicas")
+        }
+        Code::Unauthenticated => Some("give a token with LOCKSTEP_TOKEN or --token"),
+        Code::PermissionDenied => Some("use a token with a wider role, or one that covers this table"),
+        Code::NotFound if error.message.contains("unknown table") => Some("`lockstep table list` shows the tables"),
+        Code::SnapshotExpired => Some("run it again; for longer reads, use `lockstep snapshot create` and --snapshot"),
+        Code::Overloaded => Some("try again with fewer clients at once"),
+        Code::DiskFull => Some("free disk space on the nodes, or delete rows and run `lockstep compact`"),
+        _ => None,
+    };
+    let doubt = "the write that failed may still have been applied, in whole or in part";
+    [(error.outcome == Some(Outcome::Unknown)).then_some(doubt), next_step]
+}

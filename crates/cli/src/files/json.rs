@@ -1,0 +1,219 @@
+//! Reads JSON objects: one a line, in an array, or printed over several lines one after another.
+//! Values stay as their text, so no number is rounded on the way.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::io::{self, BufRead, Cursor, Read};
+
+use anyhow::Result;
+use serde::Deserialize;
+use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::lines::{Lines, RECORD_BYTES, is_code_fence, text_of};
+use super::{Cell, Event, Field, Origin, Sink};
+
+pub fn quote(text: &str) -> String {
+    serde_json::Value::from(text).to_string()
+}
+
+/// The content of a JSON string; `None` for any other JSON, and for half a surrogate pair.
+pub fn unquote(json: &str) -> Option<Cow<'_, str>> {
+    let inner = json.strip_prefix('"')?.strip_suffix('"')?;
+    if inner.contains('\\') { serde_json::from_str(json).ok().map(Cow::Owned) } else { Some(inner.into()) }
+}
+
+pub fn is_valid(text: &str) -> bool {
+    serde_json::from_str::<&RawValue>(text).is_ok()
+}
+
+/// An object's fields, in their order.
+pub fn fields(json: &str) -> Result<Vec<Field<'_>>, serde_json::Error> {
+    #[derive(Deserialize)]
+    struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
+    struct Fields;
+
+    impl<'a> Visitor<'a> for Fields {
+        type Value = Vec<Field<'a>>;
+
+        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+            f.write_str("an object")
+        }
+
+        fn visit_map<M: MapAccess<'a>>(self, mut map: M) -> Result<Self::Value, M::Error> {
+            let mut fields = Vec::new();
+            while let Some((Name(name), value)) = map.next_entry::<_, &RawValue>()? {
+                fields.push((name, Cell::of_json(value.get())));
+            }
+            Ok(fields)
+        }
+    }
+
+    let mut parser = serde_json::Deserializer::from_str(json);
+    let fields = parser.deserialize_map(Fields)?;
+    parser.end().map(|()| fields)
+}
+
+pub(super) fn read(text: impl Read, sink: Sink) -> Result<()> {
+    let mut lines = Lines::new(text);
+    let mut head = Vec::new();
+    // An array may be one line of any length, so it is recognised before a line is read.
+    while !lines.reader.fill_buf()?.trim_ascii_start().starts_with(b"[") && lines.append_to(&mut head)? {
+        if !is_filler(&head) {
+            break;
+        }
+        head.clear();
+    }
+    let before = lines.count - u64::from(!head.is_empty());
+    let mut by_line = !head.is_empty();
+    if by_line && serde_json::from_slice::<IgnoredAny>(without_comma(&head)).is_err() {
+        // A first line that is not a whole value is broken, or starts an indented one.
+        let second = head.len();
+        lines.append_to(&mut head)?;
+        by_line = head.get(second).is_none_or(|&byte| byte == b'{');
+    }
+    let mut lines = Lines::new(Cursor::new(head).chain(lines.reader));
+    lines.count = before;
+    if by_line { read_lines(lines, sink) } else { read_values(lines, sink) }
+}
+
+fn is_filler(line: &[u8]) -> bool {
+    line.trim_ascii().is_empty() || line.trim_ascii_start().starts_with(b"//") || is_code_fence(line)
+}
+
+fn without_comma(line: &[u8]) -> &[u8] {
+    let line = line.trim_ascii_end();
+    line.strip_suffix(b",").unwrap_or(line)
+}
+
+fn read_lines(mut lines: Lines<impl Read>, sink: Sink) -> Result<()> {
+    let mut line = Vec::new();
+    while lines.append_to(&mut line)? {
+        if !is_filler(&line) {
+            emit(lines.count, without_comma(&line), sink)?;
+        }
+        if lines.is_drained() {
+            sink(Event::Waiting)?;
+        }
+        line.clear();
+    }
+    Ok(())
+}
+
+fn emit(line: u64, record: &[u8], sink: Sink) -> Result<()> {
+    let origin = Origin { line, text: Some(record) };
+    match text_of(record).map(|text| text.trim_start_matches('\u{feff}')) {
+        // Kafka's tombstone, which follows each delete in a change stream.
+        Ok("null") => Ok(()),
+        Ok(text) => match fields(text) {
+            Ok(fields) => sink(Event::Record(origin, &fields)),
+            Err(error) => {
+                let message = error.to_string();
+                let cause = message.rsplit_once(" at line ").map_or(message.as_str(), |(cause, _)| cause);
+                let origin = Origin { line: line + (error.line() as u64).saturating_sub(1), ..origin };
+                sink(Event::Broken(origin, format!("not a JSON object: {cause}, at column {}", error.column())))
+            }
+        },
+        Err(why) => sink(Event::Broken(origin, why)),
+    }
+}
+
+/// Cuts the text into top-level values, and those of a top-level array, by counting brackets.
+fn read_values(mut lines: Lines<impl Read>, sink: Sink) -> Result<()> {
+    let (mut value, mut in_array) = (Vec::new(), false);
+    while let Some(&byte) = lines.reader.fill_buf()?.first() {
+        match (byte, in_array) {
+            (b'[', false) | (b']', true) => in_array = !in_array,
+            (b'\n', _) => lines.count += 1,
+            (b' ' | b'\t' | b'\r' | b',', _) => {}
+            _ => {
+                let line = lines.count + 1;
+                value.clear();
+                take_value(&mut lines.reader, &mut value)?;
+                lines.count += memchr::memchr_iter(b'\n', &value).count() as u64;
+                if !is_filler(&value) {
+                    emit(line, &value, sink)?;
+                }
+                continue;
+            }
+        }
+        lines.reader.consume(1);
+    }
+    if in_array {
+        let why = "the file ends inside its array; it may have been cut short";
+        sink(Event::Broken(Origin { line: lines.count + 1, text: Some(b"") }, why.into()))?;
+    }
+    Ok(())
+}
+
+/// Takes at least one byte.
+fn take_value(reader: &mut impl BufRead, value: &mut Vec<u8>) -> io::Result<()> {
+    let (mut depth, mut in_string, mut escaped, mut started) = (0_usize, false, false, false);
+    loop {
+        let buffer = reader.fill_buf()?;
+        let mut end = None;
+        for (at, &byte) in buffer.iter().enumerate() {
+            match byte {
+                _ if escaped => escaped = false,
+                b'\\' if in_string => escaped = true,
+                b'"' => in_string = !in_string,
+                // A string cannot span lines, so a missing quote spoils one line, not the rest of the file.
+                b'\n' if in_string => in_string = false,
+                _ if in_string => {}
+                b'{' | b'[' => depth += 1,
+                b'}' | b']' if depth == 1 => end = Some(at + 1),
+                b',' | b']' | b'\n' if depth == 0 && started => end = Some(at),
+                b'}' | b']' => depth = depth.saturating_sub(1),
+                _ => {}
+            }
+            started = true;
+            if end.is_some() {
+                break;
+            }
+        }
+        let taken = end.unwrap_or(buffer.len());
+        value.extend_from_slice(&buffer[..taken.min(RECORD_BYTES - value.len())]);
+        reader.consume(taken);
+        if end.is_some() || taken == 0 {
+            return Ok(());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::events;
+
+    fn read(text: &str) -> Vec<String> {
+        events("file", text, &Default::default()).unwrap()
+    }
+
+    #[test]
+    fn each_layout_gives_the_same_records() {
+        let (a, b) = (r#"{"id": 9007199254740993, "s": "}\"]"}"#, r#"{"id": 2, "s": null}"#);
+        let indented = a.replace(", ", ",\n  ");
+        let layouts = [
+            (format!("{a}\n{b}"), 1, 2),
+            (format!("\r\n{a},\r\n  \r\nnull\r\n{b}\r\n"), 2, 5),
+            (format!("[{a}, {b}]"), 1, 1),
+            (format!("// rows\n[\n{indented},\n{b},\n]\n"), 3, 5),
+            (format!("{indented}\n{b}\n"), 1, 3),
+        ];
+        for (text, first, second) in layouts {
+            let expected = [format!(r#"{first}: id=9007199254740993 s="}}\"]""#), format!("{second}: id=2 s=null")];
+            assert_eq!(read(&text), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_broken_line_spoils_no_other() {
+        let read = read("{\"id\": \n{\"id\": 2}\n[3]\n{\"id\": 4}\n");
+        assert!(read[0].starts_with("1! not a JSON object") && read[2].starts_with("3! not a JSON object"));
+        assert_eq!([&read[1], &read[3]], ["2: id=2", "4: id=4"]);
+    }
+
+    #[test]
+    fn an_array_that_was_cut_short_is_reported() {
+        assert!(read("[{\"id\": 1},\n")[1].starts_with("2! the file ends inside its array"));
+    }
+}

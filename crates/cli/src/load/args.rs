@@ -1,0 +1,102 @@
+//! The flags of `lockstep load`.
+
+use std::path::PathBuf;
+
+use lockstep_model::{Analyzer, ColumnSpec, Metric};
+
+use super::change::Marker;
+use crate::commands::definition::parse_column;
+use crate::commands::parse_pair;
+use crate::files::ReadOptions;
+use crate::spelling::{DateOrder, DecimalMark, Style};
+
+#[derive(Debug, Default, clap::Parser)]
+#[command(after_help = "\
+Examples:
+  lockstep load products products.csv --key sku --text title,description
+  lockstep load passages part-*.parquet --key doc,chunk --vector embedding
+  lockstep load products changes.jsonl --sequence updated_at --delete-when op=delete
+  kcat -C -t shop.products | lockstep load products - --debezium --sequence lsn")]
+pub struct LoadArgs {
+    pub table: String,
+    /// CSV, TSV, JSON, JSON Lines, Parquet or Arrow; plain, gzip or zstd. "-" is standard input
+    #[arg(value_name = "FILE", default_value = "-")]
+    pub files: Vec<PathBuf>,
+    /// Print the table and check every row, but change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Copy broken records to FILE and go on
+    #[arg(long, value_name = "FILE")]
+    pub rejects: Option<PathBuf>,
+    /// Fields to leave out
+    #[arg(long, value_name = "COL,COL", value_delimiter = ',')]
+    pub ignore: Vec<String>,
+    /// Load a field into a column of another name
+    #[arg(long, value_name = "OLD=NEW", value_parser = parse_pair::<String>)]
+    pub rename: Vec<(String, String)>,
+    /// The decimal mark, where 1,234 or 1.234 leaves it open
+    #[arg(long, value_name = "MARK")]
+    pub decimal: Option<DecimalMark>,
+    /// The order of day and month, where 01/02/2024 leaves it open
+    #[arg(long, value_name = "ORDER")]
+    pub dates: Option<DateOrder>,
+
+    /// The columns that identify a row [default: id]
+    #[arg(long, value_name = "COL,COL", value_delimiter = ',', help_heading = "The table")]
+    pub key: Vec<String>,
+    /// Columns or JSON paths to index for text search
+    #[arg(long, value_name = "COL,COL", value_delimiter = ',', help_heading = "The table")]
+    pub text: Vec<String>,
+    /// Lists of numbers to store and index as vectors
+    #[arg(long, value_name = "COL", value_delimiter = ',', help_heading = "The table")]
+    pub vector: Vec<String>,
+    /// A column's type, in place of the inferred one, as in zip=string or emb=vector(384)
+    #[arg(long = "type", value_name = "COL=TYPE", value_parser = parse_column, help_heading = "The table")]
+    pub types: Vec<ColumnSpec>,
+    /// For --text: standard, english, keyword or keyword_lowercase [default: standard]
+    #[arg(long, help_heading = "The table")]
+    pub analyzer: Option<Analyzer>,
+    /// For --vector: cosine, l2 or dot [default: cosine]
+    #[arg(long, help_heading = "The table")]
+    pub metric: Option<Metric>,
+    /// A new table's number of shards
+    #[arg(long, value_name = "N", help_heading = "The table")]
+    pub shards: Option<u32>,
+    /// A new table's number of replicas
+    #[arg(long, value_name = "N", help_heading = "The table")]
+    pub replicas: Option<u32>,
+    /// The leading key columns that alone pick a new table's shard
+    #[arg(long, value_name = "COL,COL", value_delimiter = ',', help_heading = "The table")]
+    pub shard_by: Vec<String>,
+
+    /// The integer or timestamp that orders the changes to a key, so that they may arrive in any order
+    #[arg(long, value_name = "COL", help_heading = "Change streams")]
+    pub sequence: Option<String>,
+    /// Set only the columns that a record has, and keep the row's others
+    #[arg(long, help_heading = "Change streams")]
+    pub patch: bool,
+    /// Delete the key of a record that has this value, or in which a bare COL is true
+    #[arg(long, value_name = "COL[=VALUE]", value_parser = Marker::parse, help_heading = "Change streams")]
+    pub delete_when: Vec<Marker>,
+    /// Read Debezium's JSON envelopes. --sequence may then name a field of "source", or binlog
+    #[arg(long, help_heading = "Change streams")]
+    pub debezium: bool,
+
+    #[command(flatten)]
+    pub read: ReadOptions,
+}
+
+impl LoadArgs {
+    pub fn style(&self) -> Style {
+        Style { decimal: self.decimal, dates: self.dates }
+    }
+
+    /// The sequence column's name.
+    pub fn sequence(&self) -> Option<&str> {
+        self.sequence.as_deref().map(|name| name.strip_prefix("source.").filter(|_| self.debezium).unwrap_or(name))
+    }
+
+    pub fn is_change_stream(&self) -> bool {
+        self.debezium || self.patch || !self.delete_when.is_empty() || self.sequence.is_some()
+    }
+}

@@ -1,0 +1,135 @@
+//! Gives a cell its column's type, or says why it cannot have it.
+
+use std::borrow::Cow;
+
+use base64::prelude::*;
+use lockstep_model::rows::check_json;
+use lockstep_model::{ColumnType, quoted, timestamp};
+
+use crate::files::{Cell, json};
+use crate::spelling::{self, Style};
+
+/// A value of a column's type. `Int` serves timestamps too, and `Text` JSON.
+#[derive(Debug, PartialEq)]
+pub enum Datum<'a> {
+    Null,
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    Text(Cow<'a, str>),
+    Binary(Cow<'a, [u8]>),
+    Strings(Vec<String>),
+    Vector(Vec<f32>),
+}
+
+impl Datum<'_> {
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Null => 0,
+            Self::Bool(_) => 1,
+            Self::Int(_) | Self::Float(_) => 8,
+            Self::Text(text) => text.len(),
+            Self::Binary(bytes) => bytes.len(),
+            Self::Strings(list) => list.iter().map(|text| text.len() + 4).sum(),
+            Self::Vector(vector) => 4 * vector.len(),
+        }
+    }
+}
+
+pub fn convert<'a>(cell: &'a Cell, ty: ColumnType, style: Style) -> Result<Datum<'a>, String> {
+    use ColumnType as T;
+    // Only people write numbers in local styles.
+    let numbers = match cell {
+        Cell::Json(json) if !json.starts_with('"') => Style { decimal: Some(spelling::DecimalMark::Point), ..style },
+        _ => style,
+    };
+    let datum = match (cell, ty) {
+        (Cell::Null, _) => Some(Datum::Null),
+        (Cell::Text(text), _) if ty != T::String && spelling::is_missing(text.trim()) => Some(Datum::Null),
+        (Cell::Int(number), T::Int64) | (Cell::Timestamp(number), T::Timestamp) => {
+            (ty == T::Int64 || timestamp::RANGE.contains(number)).then_some(Datum::Int(*number))
+        }
+        (Cell::Float(number), _) if !number.is_finite() => return Err(format!("{number} is not a finite number")),
+        (Cell::Float(number), T::Float64) => Some(Datum::Float(*number)),
+        (Cell::Binary(bytes), T::Binary) => Some(Datum::Binary(Cow::Borrowed(bytes))),
+        (Cell::Binary(bytes), T::String) => str::from_utf8(bytes).ok().map(|text| Datum::Text(text.into())),
+        (Cell::Json(text), T::String) if text.starts_with('"') => {
+            Some(Datum::Text(json::unquote(text).ok_or("the string holds half of a surrogate pair")?))
+        }
+        (_, T::String) => Some(Datum::Text(cell.to_text())),
+        (_, T::Bool) => spelling::any_bool(cell.to_text().trim()).map(Datum::Bool),
+        (_, T::Int64) => numbers.number(cell.to_text().trim())?.and_then(|number| number.whole()).map(Datum::Int),
+        (_, T::Float64) => numbers.number(cell.to_text().trim())?.and_then(|number| number.float()).map(Datum::Float),
+        (_, T::Timestamp) => style.date(cell.to_text().trim())?.map(Datum::Int),
+        (_, T::Binary) => BASE64_STANDARD.decode(&*cell.to_text()).ok().map(|bytes| Datum::Binary(bytes.into())),
+        (_, T::StringList) => serde_json::from_str(&cell.to_text()).ok().map(Datum::Strings),
+        (Cell::Text(text), T::Json) if json::is_valid(text) => Some(document(text.trim().into())?),
+        (_, T::Json) => Some(document(cell.to_json())?),
+        (_, T::Vector { dimensions }) => match vector(cell) {
+            Some(vector) if vector.len() != dimensions as usize => {
+                return Err(format!("expected a vector of {dimensions} numbers, found {}", vector.len()));
+            }
+            vector => vector.map(Datum::Vector),
+        },
+    };
+    datum.ok_or_else(|| {
+        let spelled = match ty {
+            T::Binary => " in base64",
+            T::StringList => r#" such as ["a", "b"]"#,
+            T::Timestamp => " such as 2024-05-31T12:00:00Z",
+            _ => "",
+        };
+        format!("expected {ty}{spelled}, found {}", quoted(&cell.to_text()))
+    })
+}
+
+/// Numbers in a list, or in text as JSON, pgvector and NumPy print them. All must be finite as f32.
+pub fn vector(cell: &Cell) -> Option<Vec<f32>> {
+    let vector = match cell {
+        Cell::Floats(numbers) => numbers.iter().map(|&number| number as f32).collect(),
+        _ => {
+            let text = cell.to_text();
+            let list = text.trim().trim_start_matches(['[', '{', '(']).trim_end_matches([']', '}', ')']).trim();
+            let parse = |number: &str| number.trim().parse().ok();
+            let parsed: Option<Vec<f32>> = if list.contains(',') {
+                list.split(',').map(parse).collect()
+            } else {
+                list.split_whitespace().map(parse).collect()
+            };
+            parsed?
+        }
+    };
+    Some(vector).filter(|vector: &Vec<f32>| !vector.is_empty() && vector.iter().all(|number| number.is_finite()))
+}
+
+fn document(json: Cow<'_, str>) -> Result<Datum<'_>, String> {
+    check_json(&json).map(|()| Datum::Text(json))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cell_takes_its_columns_type_only_without_loss() {
+        let (text, json) = (|text: &'static str| Cell::Text(text.into()), Cell::of_json);
+        let cases = [
+            (text("n/a"), ColumnType::Int64, Some(Datum::Null)),
+            (text("n/a"), ColumnType::String, Some(Datum::Text("n/a".into()))),
+            (json("1.234"), ColumnType::Float64, Some(Datum::Float(1.234))),
+            (json("\"42\""), ColumnType::Int64, Some(Datum::Int(42))),
+            (json("2.5"), ColumnType::Int64, None),
+            (json("1e999"), ColumnType::Float64, None),
+            (json("1700000000"), ColumnType::Timestamp, None),
+            (json("[\"a\", null]"), ColumnType::StringList, None),
+            (json("\"\\ud800\""), ColumnType::String, None),
+            (text("plain"), ColumnType::Json, Some(Datum::Text("\"plain\"".into()))),
+            (text("[ 1.  -2.5]"), ColumnType::Vector { dimensions: 2 }, Some(Datum::Vector(vec![1.0, -2.5]))),
+            (json("[1, 1e39]"), ColumnType::Vector { dimensions: 2 }, None),
+            (json("[1]"), ColumnType::Vector { dimensions: 2 }, None),
+        ];
+        for (cell, ty, expected) in cases {
+            assert_eq!(convert(&cell, ty, Style::default()).ok(), expected, "{cell:?} as {ty}");
+        }
+    }
+}
