@@ -1,0 +1,73 @@
+//! tantivy on disk with its defaults, given its best case: one commit for all the rows, and no query parser.
+
+use anyhow::{Context, Result};
+use tantivy::collector::TopDocs;
+use tantivy::columnar::Column;
+use tantivy::query::BooleanQuery;
+use tantivy::schema::{FAST, Field, INDEXED, STORED, Schema, TEXT};
+use tantivy::{Index, IndexWriter, Searcher, Term, doc};
+use tempfile::TempDir;
+
+use crate::{Answer, Engine, K};
+
+const WRITER_BYTES: usize = 256 << 20;
+
+pub struct Tantivy {
+    id: Field,
+    body: Field,
+    writer: IndexWriter,
+    searcher: Searcher,
+    /// By segment.
+    ids: Vec<Column<u64>>,
+    _directory: TempDir,
+}
+
+impl Tantivy {
+    pub fn open() -> Result<Self> {
+        let (mut schema, directory) = (Schema::builder(), TempDir::new()?);
+        let (id, body) = (schema.add_u64_field("id", INDEXED | FAST), schema.add_text_field("body", TEXT | STORED));
+        let index = Index::create_in_dir(&directory, schema.build())?;
+        let (writer, searcher) = (index.writer(WRITER_BYTES)?, index.reader()?.searcher());
+        Ok(Self { id, body, writer, searcher, ids: Vec::new(), _directory: directory })
+    }
+
+    fn reload(&mut self) -> Result<()> {
+        self.searcher = self.writer.index().reader()?.searcher();
+        let ids = self.searcher.segment_readers().iter().map(|segment| segment.fast_fields().u64("id"));
+        self.ids = ids.collect::<Result<_, _>>()?;
+        Ok(())
+    }
+}
+
+impl Engine for Tantivy {
+    fn upsert(&mut self, rows: &[(usize, &str)]) -> Result<()> {
+        for &(id, text) in rows {
+            if !self.ids.is_empty() {
+                self.writer.delete_term(Term::from_field_u64(self.id, id as u64));
+            }
+            self.writer.add_document(doc!(self.id => id as u64, self.body => text))?;
+        }
+        self.writer.commit()?;
+        self.reload()
+    }
+
+    fn compact(&mut self) -> Result<()> {
+        let segments = self.writer.index().searchable_segment_ids()?;
+        if segments.len() > 1 {
+            self.writer.merge(&segments).wait()?;
+        }
+        self.reload()
+    }
+
+    /// A union of term queries, which tantivy runs by block-max WAND.
+    fn search(&self, query: &str) -> Result<Answer> {
+        let terms = query.split(' ').map(|word| Term::from_field_text(self.body, word)).collect();
+        let top = TopDocs::with_limit(K).order_by_score();
+        let hits = self.searcher.search(&BooleanQuery::new_multiterms_query(terms), &top)?;
+        let answers = hits.into_iter().map(|(score, address)| {
+            let id = self.ids[address.segment_ord as usize].first(address.doc_id).context("a document has no id")?;
+            Ok((id as usize, score.into()))
+        });
+        answers.collect()
+    }
+}

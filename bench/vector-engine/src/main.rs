@@ -1,0 +1,72 @@
+//! Runs one shard as a node would, without Raft or a network. Each line of input is a JSON request,
+//! and is answered by one line of output.
+
+mod engine;
+
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use self::engine::{Effort, Engine};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// `vectors` names a file of little-endian floats.
+#[derive(Deserialize)]
+#[serde(tag = "op", rename_all = "snake_case")]
+enum Request {
+    Open { directory: PathBuf, metric: String, dimensions: u32, auto_compact: bool },
+    Upsert { keys: Vec<i64>, vectors: PathBuf, batch: usize },
+    Index,
+    Flush,
+    Compact,
+    Search { vectors: PathBuf, k: usize, effort: f64, overfetch: f64, exact: bool },
+}
+
+fn main() -> Result<()> {
+    let mut requests = serde_json::Deserializer::from_reader(std::io::stdin().lock()).into_iter();
+    let Request::Open { directory, metric, dimensions, auto_compact } = requests.next().context("no request")?? else {
+        bail!("the first request must be \"open\"");
+    };
+    let mut engine = Engine::open(&directory, metric.parse()?, dimensions, auto_compact)?;
+    println!("{}", json!({ "instruction_set": lockstep_vector::instruction_set() }));
+    for request in requests {
+        println!("{}", serve(&mut engine, request?)?);
+    }
+    engine.close()
+}
+
+fn serve(engine: &mut Engine, request: Request) -> Result<Value> {
+    match request {
+        Request::Open { .. } => bail!("the shard is open already"),
+        Request::Upsert { keys, vectors, batch } => {
+            let vectors = read_floats(&vectors)?;
+            for (keys, vectors) in keys.chunks(batch).zip(vectors.chunks(batch * engine.dimensions)) {
+                engine.upsert(keys, vectors)?;
+            }
+        }
+        Request::Index => engine.index()?,
+        Request::Flush => engine.shard.flush()?,
+        Request::Compact => engine.compact()?,
+        Request::Search { vectors, k, effort, overfetch, exact } => {
+            let (queries, effort) = (read_floats(&vectors)?, Effort { effort, overfetch, exact });
+            let started = Instant::now();
+            let answers = queries.chunks(engine.dimensions).map(|query| engine.search(query, k, effort));
+            let answers = answers.collect::<Result<Vec<_>>>()?;
+            let seconds = started.elapsed().as_secs_f64();
+            let ids = |hits: &Vec<_>| hits.iter().map(|hit| engine.id_of(hit)).collect::<Vec<i64>>();
+            return Ok(json!({ "seconds": seconds, "keys": answers.iter().map(ids).collect::<Vec<_>>() }));
+        }
+    }
+    let stats = engine.shard.stats();
+    Ok(json!({ "rows": stats.rows, "hidden_rows": stats.hidden_rows, "generations": stats.generations }))
+}
+
+fn read_floats(path: &Path) -> Result<Vec<f32>> {
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
+}
