@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ IMAGES = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-m
 WORDNET = Path("/usr/share/wordnet")  # Debian's wordnet-base
 MODEL = "Xenova/all-MiniLM-L6-v2"
 QUERIES = 1000
+GLOSSES = 40_000
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ def _images() -> Vectors:
 def _glosses() -> Vectors:
     parts = ("noun", "verb", "adj", "adv")
     lines = (line for part in parts for line in (WORDNET / f"data.{part}").read_text().splitlines())
-    glosses = {line.partition(" | ")[2].strip() for line in lines if " | " in line}
+    everything = sorted({line.partition(" | ")[2].strip() for line in lines if " | " in line})
+    glosses = random.Random(0).sample(everything, GLOSSES + QUERIES)
     # Texts of like length share a batch, so that little time goes to padding.
     vectors = _embed(sorted(glosses, key=lambda gloss: (len(gloss), gloss)))
     return vectors[np.random.default_rng(0).permutation(len(vectors))]
