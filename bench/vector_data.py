@@ -1,8 +1,11 @@
 """The vector data sets of the benchmarks, prepared once and cached as raw little-endian f32 rows."""
 
 import gzip
+import importlib.util
 import os
 import random
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +30,13 @@ class DataSet:
     rows: Vectors
     queries: Vectors
     """Drawn like the rows, and not among them."""
+
+
+def install(*modules: str) -> None:
+    """Installs bench/requirements.txt into this interpreter's environment, if one of these modules is missing."""
+    if not all(map(importlib.util.find_spec, modules)):
+        subprocess.run([sys.executable, "-m", "pip", "install", "-r", Path(__file__).with_name("requirements.txt")], check=True)
+        importlib.invalidate_caches()
 
 
 def load(name: str) -> DataSet:
@@ -61,9 +71,10 @@ def _glosses() -> Vectors:
 
 def _embed(texts: list[str]) -> Vectors:
     """Mean-pooled and normalised, as the model's card prescribes."""
+    install("onnxruntime", "huggingface_hub", "tokenizers")
     import onnxruntime
     from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer  # 0.22: its 1.0 has another API
+    from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokenizer.enable_padding()

@@ -1,225 +1,117 @@
-"""Compares Lockstep's shard engine with vector libraries, in-process, and prints the figures as JSON.
+"""Compares Lockstep's shard engine with vector libraries, in-process.
 
-    pip install faiss-cpu hnswlib lancedb qdrant-edge-py onnxruntime huggingface_hub 'tokenizers<1'
-    python bench/vector_engine.py [--data images glosses] [--parts exact recall churn hidden growth]
-
-Every system is tuned to its fastest setting that reaches the recall. Then they take turns, and each
-reports its median round. Only ratios from one run mean anything.
+recall   a fresh index at recall 0.95 and 0.99 against hnswlib and faiss, and the time to load and index
+churn    30% of the rows overwritten, against Qdrant Edge and LanceDB
+hidden   27% of the stored rows hidden, against the same shard compacted
 """
 
-import argparse
-import bisect
-import json
-import statistics
-import sys
 import tempfile
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import report
 import vector_data
-from vector_data import DataSet, Vectors
-from vector_systems import (
-    FaissFastScan,
-    FaissFlat,
-    Hnswlib,
-    K,
-    Keys,
-    LanceDb,
-    Lockstep,
-    QdrantEdge,
-    Setting,
-    Store,
-    System,
-    build_engine,
-)
+from vector_data import DataSet
+from vector_race import Comparison, Entrant, Judge, Result, Setting, Store, race, seconds_of, show, shuffled, tuned
+from vector_systems import FaissFastScan, Hnswlib, LanceDb, Lockstep, QdrantEdge, build_engine
 
-Report = dict[str, Any]
-
-DEFAULTS = Setting(breadth=100, depth=1)
-EXACT = Setting(breadth=0, depth=1)
+DEFAULTS = Setting(breadth=100)
 SLOW_QUERIES = 200
-"""How many of the queries are put to systems that answer a few dozen a second."""
-
-
-class Judge:
-    """Scores answers against brute force in double precision. A row that ties for last place counts as found."""
-
-    def __init__(self, rows: Vectors, queries: Vectors) -> None:
-        # The cosine data has unit length, so L2 ranks it the same.
-        self.rows, self.queries = rows, queries
-        wide = rows.astype(np.float64)
-        squares = np.einsum("ij,ij->i", wide, wide)
-        batches = np.array_split(queries, max(1, len(queries) // 100))
-        nearest = np.concatenate([np.argpartition(squares - 2 * batch @ wide.T, K)[:, :K] for batch in batches])
-        self.last = self.distances(nearest).max(axis=1, keepdims=True)
-
-    def distances(self, keys: Keys) -> Any:
-        return np.linalg.norm(self.rows[keys].astype(np.float64) - self.queries[:, None], axis=2)
-
-    def recall(self, keys: Keys) -> float:
-        keys = np.sort(keys)
-        is_new = np.diff(keys, prepend=-1) > 0
-        return float(np.mean(is_new & (self.distances(keys) <= self.last * (1 + 1e-6))))
-
-
-@dataclass(frozen=True)
-class Entrant:
-    system: System
-    setting: Setting
-    judge: Judge
-
-
-def tuned(system: System, judge: Judge, recall: float) -> Entrant:
-    """The system at its fastest setting that reaches `recall`."""
-
-    def narrowest(depth: float) -> Setting | None:
-        def reaches(breadth: int) -> bool:
-            return judge.recall(system.search(judge.queries, Setting(breadth, depth)).keys) >= recall
-
-        at = bisect.bisect_left(system.breadths, True, key=reaches)
-        return Setting(system.breadths[at], depth) if at < len(system.breadths) else None
-
-    settings = [setting for depth in system.depths if (setting := narrowest(depth))]
-    if not settings:
-        raise RuntimeError(f"{system.name} does not reach recall {recall}")
-    fastest = min(settings, key=lambda setting: min(system.search(judge.queries, setting).seconds for _ in range(3)))
-    return Entrant(system, fastest, judge)
+"""How many of the queries are put to systems that may answer a few dozen a second."""
+CHURNED_SECONDS = 2
 
 
 class Bench:
-    def __init__(self, data: DataSet, engine: Path, rounds: int, cleanup: ExitStack) -> None:
-        self.data, self.engine, self.rounds, self.cleanup = data, engine, rounds, cleanup
+    def __init__(self, data: DataSet, engine: Path, cleanup: ExitStack) -> None:
+        self.data, self.engine, self.cleanup = data, engine, cleanup
         self.dimensions = data.rows.shape[1]
 
     def directory(self) -> Path:
         return Path(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="lockstep-bench-")))
 
-    def lockstep(self, name: str = "lockstep", auto_compact: bool = True) -> Lockstep:
+    def lockstep(self, auto_compact: bool = True) -> Lockstep:
         system = Lockstep(self.engine, self.directory(), self.data.metric, self.dimensions, auto_compact)
-        system.name = name
         self.cleanup.callback(system.close)
         return system
 
-    def build(self, systems: Sequence[System], rows: Vectors) -> Report:
-        """The seconds that each takes from the first row until all are indexed."""
-        seconds = {}
-        for system in systems:
-            start = time.perf_counter()
-            system.build(rows)
-            seconds[system.name] = round(time.perf_counter() - start, 2)
-        return seconds
-
-    def race(self, entrants: Sequence[Entrant]) -> Report:
-        """Each entrant's figures, with how many times as fast the first one is."""
-        rounds = [[each.system.search(each.judge.queries, each.setting) for each in entrants] for _ in range(self.rounds)]
-        turns = list(zip(*rounds, strict=True))
-        rates = [len(answers[0].keys) / statistics.median(turn.seconds for turn in answers) for answers in turns]
-        return {
-            entrant.system.name: {
-                "queries_per_second": round(rate),
-                "first_is_faster_by": round(rates[0] / rate, 2),
-                "recall": round(entrant.judge.recall(answers[-1].keys), 4),
-                "short_answers": int((answers[-1].keys < 0).any(axis=1).sum()),
-                **asdict(entrant.setting),
-            }
-            for entrant, answers, rate in zip(entrants, turns, rates, strict=True)
-        }
-
-    def shuffled(self, share: float) -> tuple[Keys, Vectors]:
-        """Some keys in random order, and all rows after each of those keys has taken the next one's vector."""
-        keys = np.random.default_rng(0).permutation(len(self.data.rows))[: int(len(self.data.rows) * share)]
-        rows = self.data.rows.copy()
-        rows[keys] = rows[np.roll(keys, 1)]
-        return keys, rows
-
-    def exact(self) -> Report:
-        """Brute force, against faiss."""
-        systems = [self.lockstep(), FaissFlat(self.dimensions)]
-        self.build(systems, self.data.rows)
-        judge = Judge(self.data.rows, self.data.queries[:SLOW_QUERIES])
-        report = self.race([Entrant(system, EXACT, judge) for system in systems])
-        require(report["lockstep"]["recall"] == 1, "exact search missed a neighbour")
-        return report
-
-    def recall(self) -> Report:
-        """A fresh index at equal recall, against hnswlib and faiss."""
+    def recall(self) -> Iterator[Comparison]:
+        name, rows = self.data.name, self.data.rows
         systems = [self.lockstep(), Hnswlib(self.data.metric, self.dimensions), FaissFastScan(self.dimensions)]
-        report: Report = {"seconds_until_indexed": self.build(systems, self.data.rows)}
-        judge = Judge(self.data.rows, self.data.queries)
-        report["defaults"] = self.race([Entrant(systems[0], DEFAULTS, judge)])
-        require(report["defaults"]["lockstep"]["recall"] >= 0.95, "the default effort missed recall 0.95")
+        ours, hnswlib, _ = (seconds_of(system.build, rows) for system in systems)
+        yield Comparison(f"{name}, loaded until indexed", f"{ours:.2f} s", "hnswlib", f"{hnswlib:.2f} s", hnswlib / ours, 3)
+        judge = Judge(rows, self.data.queries)
+        [default] = race([Entrant(systems[0], DEFAULTS, judge)])
+        report.progress(f"at the default effort: {default}")
+        report.require(default.recall >= 0.95, "the default effort missed recall 0.95")
         for recall in (0.95, 0.99):
-            report[str(recall)] = self.race([tuned(system, judge, recall) for system in systems])
-        return report
+            entrants = [tuned(system, judge, recall) for system in systems]
+            report.progress(", ".join(f"{entrant.system.name} at {entrant.setting}" for entrant in entrants))
+            first, *peers = race(entrants)
+            for system, result, target in zip(systems[1:], peers, (1.5, None), strict=True):
+                yield Comparison.of_searches(f"{name}, recall {recall}", first, system.name, result, target)
 
-    def churn(self) -> Report:
-        """Tuned to recall 0.95, and measured again as soon as 30% of the rows are overwritten."""
-        metric, queries = self.data.metric, self.data.queries[:SLOW_QUERIES]
-        peers = [QdrantEdge(self.directory(), metric, self.dimensions), LanceDb(self.directory(), metric)]
-        stores: list[Store] = [self.lockstep(), *peers]
-        self.build(stores, self.data.rows)
+    def churn(self) -> Iterator[Comparison]:
+        name, metric, queries = self.data.name, self.data.metric, self.data.queries[:SLOW_QUERIES]
+        stores: list[Store] = [self.lockstep(), QdrantEdge(self.directory(), metric, self.dimensions), LanceDb(self.directory(), metric)]
+        for store in stores:
+            report.progress(f"{store.name} was built in {seconds_of(store.build, self.data.rows):.1f} s")
         judge = Judge(self.data.rows, queries)
         entrants = [tuned(store, judge, 0.95) for store in stores]
-        fresh = self.race(entrants)
-        keys, rows = self.shuffled(0.3)
-        judge = Judge(rows, queries)
-        # Lockstep is written last and asked first, so its background work gets no head start.
-        for store in reversed(stores):
+        fresh = race(entrants, rounds=3)
+        keys, rows = shuffled(self.data.rows, 0.3)
+        judge, churned = Judge(rows, queries), []
+        for store, entrant in zip(stores, entrants, strict=True):
             store.overwrite(keys, rows[keys])
-        return {"fresh": fresh, "churned": self.race([Entrant(each.system, each.setting, judge) for each in entrants])}
+            churned.append(from_now(Entrant(store, entrant.setting, judge)))
+        for state, (first, *peers), target in [("fresh", fresh, None), ("churned", churned, 5)]:
+            for store, result in zip(stores[1:], peers, strict=True):
+                yield Comparison.of_searches(f"{name}, {state}", first, store.name, result, target)
 
-    def hidden(self) -> Report:
-        """Two shards with the same history, of which one is compacted and the other has 27% of its rows hidden."""
-        shards = [self.lockstep(name, auto_compact=False) for name in ("compacted", "hidden")]
-        self.build(shards, self.data.rows)
-        keys, rows = self.shuffled(0.27 / (1 - 0.27))
-        for shard in shards:
+    def hidden(self) -> Iterator[Comparison]:
+        shards = [self.lockstep(auto_compact=False) for _ in range(2)]
+        keys, rows = shuffled(self.data.rows, 0.27 / (1 - 0.27))
+        for shard, last_step, share in zip(shards, ("flush", "compact"), (0.27, 0), strict=True):
+            shard.build(self.data.rows)
             shard.overwrite(keys, rows[keys])
-        layouts = {shard.name: shard.call(op) for shard, op in zip(shards, ("compact", "flush"), strict=True)}
+            layout = shard.call(last_step)
+            report.require(round(layout["hidden_rows"] / (layout["hidden_rows"] + layout["rows"]), 2) == share, f"the layout is {layout}")
         judge = Judge(rows, self.data.queries)
-        for setting in (DEFAULTS, Setting(breadth=5, depth=1)):
+        for setting in (DEFAULTS, Setting(breadth=5)):
             first, second = (shard.search(judge.queries, setting).keys for shard in shards)
-            require(np.array_equal(first, second), "compaction changed an answer")
-        return {"layouts": layouts, **self.race([Entrant(shard, DEFAULTS, judge) for shard in shards])}
-
-    def growth(self) -> Report:
-        """A tenth of the rows against all of them, at the default effort."""
-        sizes = {"a tenth": self.data.rows[::10], "all": self.data.rows}
-        shards = {self.lockstep(name): rows for name, rows in sizes.items()}
-        seconds = {shard.name: self.build([shard], rows)[shard.name] for shard, rows in shards.items()}
-        entrants = [Entrant(shard, DEFAULTS, Judge(rows, self.data.queries)) for shard, rows in shards.items()]
-        return {"seconds_until_indexed": seconds, **self.race(entrants)}
+            report.require(np.array_equal(first, second), "compaction changed an answer")
+        hidden, compacted = race([Entrant(shard, DEFAULTS, judge) for shard in shards], rounds=21)
+        yield Comparison.of_searches(f"{self.data.name}, 27% hidden", hidden, "compacted", compacted, 1 / 1.15)
 
 
-PARTS = {part.__name__: part for part in (Bench.exact, Bench.recall, Bench.churn, Bench.hidden, Bench.growth)}
+def from_now(entrant: Entrant) -> Result:
+    """The mean rate over the next seconds, so that whatever the first queries must catch up on is counted."""
+    rounds = [entrant.run()]
+    while (seconds := sum(answers.seconds for answers in rounds)) < CHURNED_SECONDS:
+        rounds.append(entrant.run())
+    report.progress(f"{entrant.system.name} took {rounds[0].seconds:.3f} s for its first round")
+    return Result.of(rounds[0], seconds / len(rounds), entrant.judge)
 
 
-def require(condition: bool, failure: str) -> None:
-    if not condition:
-        raise SystemExit(f"wrong answer: {failure}")
+PARTS: dict[str, Callable[[Bench], Iterator[Comparison]]] = {"recall": Bench.recall, "churn": Bench.churn, "hidden": Bench.hidden}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = report.parser(__doc__)
     parser.add_argument("--data", nargs="+", choices=vector_data.SOURCES, default=list(vector_data.SOURCES))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--engine", type=Path, help="a build of bench/vector-engine; by default cargo makes one")
     arguments = parser.parse_args()
+    vector_data.install("faiss", "hnswlib", "lancedb", "qdrant_edge")
     engine = arguments.engine or build_engine()
-    report: Report = {}
-    for data in map(vector_data.load, arguments.data):
-        report[data.name] = {"rows": len(data.rows), "dimensions": data.rows.shape[1], "metric": data.metric}
-        for part in arguments.parts:
-            print(f"{data.name}: {part}", file=sys.stderr)
+    for part in arguments.parts:
+        comparisons: list[Comparison] = []
+        for data in map(vector_data.load, arguments.data):
+            report.progress(f"{part}: {data.name}")
             with ExitStack() as cleanup:
-                report[data.name][part] = PARTS[part](Bench(data, engine, arguments.rounds, cleanup))
-    print(json.dumps(report, indent=2))
+                comparisons += PARTS[part](Bench(data, engine, cleanup))
+        show(f"vector-{part}", comparisons, arguments.publish)
 
 
 if __name__ == "__main__":

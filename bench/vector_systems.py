@@ -1,81 +1,28 @@
-"""Lockstep's shard engine and the libraries that it is compared with, behind one interface.
-
-Each searches on one thread. Each has a `breadth` that trades speed for recall, and some have a
-second setting, the `depth` of their re-rank.
-"""
+"""Lockstep's shard engine and the libraries that it is compared with. Each searches on one thread."""
 
 import json
 import subprocess
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from nodes import ROOT
 from vector_data import Vectors
-
-Keys = NDArray[np.int64]
-
-K = 10
-WRITE_BATCH = 1000
-ENGINE = Path(__file__).parent / "vector-engine"
-
-
-@dataclass(frozen=True)
-class Setting:
-    breadth: int
-    depth: float
-
-
-@dataclass(frozen=True)
-class Answers:
-    keys: Keys
-    """A row for each query, padded with -1 if the answer was short."""
-    seconds: float
-
-
-class System(ABC):
-    name: str
-    breadths = range(K, 1000)
-    depths: tuple[float, ...] = (1,)
-
-    @abstractmethod
-    def build(self, rows: Vectors) -> None:
-        """Loads the rows under the keys 0, 1, …, and returns once they are indexed."""
-
-    @abstractmethod
-    def search(self, queries: Vectors, setting: Setting) -> Answers: ...
-
-
-class Store(System):
-    """A system whose rows can be replaced."""
-
-    @abstractmethod
-    def overwrite(self, keys: Keys, rows: Vectors) -> None: ...
-
-
-def one_at_a_time(queries: Any, search: Callable[[Any], Any]) -> Answers:
-    start = time.perf_counter()
-    found = [search(query) for query in queries]
-    seconds = time.perf_counter() - start
-    return Answers(np.array([[*keys, *[-1] * (K - len(keys))] for keys in found]), seconds)
+from vector_race import WRITE_BATCH, Answers, K, Keys, Setting, Store, System, one_at_a_time
 
 
 def build_engine() -> Path:
-    command = ["cargo", "build", "--release", "--message-format=json-render-diagnostics"]
-    messages = subprocess.run(command, cwd=ENGINE, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return next(Path(path) for line in messages.splitlines() if (path := json.loads(line).get("executable")))
+    subprocess.run(["cargo", "build", "--release", "--package", "lockstep-bench-vector-engine"], cwd=ROOT, check=True)
+    return ROOT / "target/release/lockstep-bench-vector-engine"
 
 
 class Lockstep(Store):
-    """One shard in a child process, which times its own calls. `breadth` is `effort` in hundredths, or 0 for exact."""
+    """One shard in a child process, which times its own calls. `breadth` is `effort` in hundredths."""
 
-    name = "lockstep"
-    breadths = range(5, 1000)
-    depths = (0.7, 1, 1.4)
+    name = "Lockstep"
+    breadths = range(5, 400)
+    depths = (0.7, 1, 1.4, 2)
 
     def __init__(self, engine: Path, directory: Path, metric: str, dimensions: int, auto_compact: bool = True) -> None:
         self.directory = directory
@@ -105,9 +52,8 @@ class Lockstep(Store):
         self.call("upsert", keys=keys.tolist(), vectors=self.hand_over(rows), batch=WRITE_BATCH)
 
     def search(self, queries: Vectors, setting: Setting) -> Answers:
-        effort, exact = setting.breadth / 100 or 1, setting.breadth == 0
-        reply = self.call("search", vectors=self.hand_over(queries), k=K, effort=effort, overfetch=setting.depth, exact=exact)
-        return Answers(np.array(reply["keys"]), reply["seconds"])
+        reply = self.call("search", vectors=self.hand_over(queries), k=K, effort=setting.breadth / 100, overfetch=setting.depth)
+        return Answers.of(reply["keys"], reply["seconds"])
 
 
 class Hnswlib(System):
@@ -132,42 +78,32 @@ class Hnswlib(System):
         return Answers(keys.astype(np.int64), time.perf_counter() - start)
 
 
-class FaissFlat(System):
+class FaissFastScan(System):
     """The cosine data has unit length, so L2 ranks it the same."""
 
-    name = "faiss flat"
+    name = "faiss"
+    breadths = range(1, 129)
+    depths = (3, 5, 8, 14)
 
-    def __init__(self, dimensions: int, factory: str = "Flat") -> None:
+    def __init__(self, dimensions: int) -> None:
         import faiss
 
         faiss.omp_set_num_threads(1)
-        self.index = faiss.index_factory(dimensions, factory)
+        self.index = faiss.index_factory(dimensions, f"IVF256,PQ{dimensions // 4}x4fs,RFlat")
 
     def build(self, rows: Vectors) -> None:
         self.index.train(rows)
         self.index.add(rows)
 
     def search(self, queries: Vectors, setting: Setting) -> Answers:
-        return one_at_a_time(queries[:, None], lambda query: self.index.search(query, K)[1][0])
-
-
-class FaissFastScan(FaissFlat):
-    name = "faiss fast scan"
-    breadths = range(1, 257)
-    depths = (3, 5, 8, 14)
-
-    def __init__(self, dimensions: int) -> None:
-        super().__init__(dimensions, f"IVF256,PQ{dimensions // 4}x4fs,RFlat")
-
-    def search(self, queries: Vectors, setting: Setting) -> Answers:
         import faiss
 
         faiss.ParameterSpace().set_index_parameters(self.index, f"nprobe={setting.breadth},k_factor_rf={setting.depth}")
-        return super().search(queries, setting)
+        return one_at_a_time(queries[:, None], lambda query: self.index.search(query, K), lambda reply: reply[1][0])
 
 
 class QdrantEdge(Store):
-    name = "qdrant edge"
+    name = "Qdrant Edge"
 
     def __init__(self, directory: Path, metric: str, dimensions: int) -> None:
         import qdrant_edge as edge
@@ -191,13 +127,13 @@ class QdrantEdge(Store):
 
         params = edge.SearchParams(hnsw_ef=setting.breadth)
         requests = [edge.QueryRequest(K, query=edge.Query.Nearest(query), params=params) for query in queries.tolist()]
-        return one_at_a_time(requests, lambda request: [point.id for point in self.shard.query(request)])
+        return one_at_a_time(requests, self.shard.query, lambda points: [point.id for point in points])
 
 
 class LanceDb(Store):
     """With its default index, IVF_PQ, and the re-rank that it needs to reach the recall."""
 
-    name = "lancedb"
+    name = "LanceDB"
     breadths = range(1, 65)
     depths = (5, 20)
 
@@ -223,6 +159,6 @@ class LanceDb(Store):
     def search(self, queries: Vectors, setting: Setting) -> Answers:
         def search(query: Vectors) -> Any:
             request = self.table.search(query).distance_type(self.metric).limit(K).select(["id", "_distance"])
-            return request.nprobes(setting.breadth).refine_factor(int(setting.depth)).to_arrow()["id"].to_numpy()
+            return request.nprobes(setting.breadth).refine_factor(int(setting.depth)).to_arrow()
 
-        return one_at_a_time(queries, search)
+        return one_at_a_time(queries, search, lambda found: found["id"].to_pylist())

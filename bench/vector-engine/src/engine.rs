@@ -25,7 +25,6 @@ const MAINTENANCE_POLL: Duration = Duration::from_millis(50);
 pub struct Effort {
     pub effort: f64,
     pub overfetch: f64,
-    pub exact: bool,
 }
 
 pub struct Engine {
@@ -105,8 +104,8 @@ impl Engine {
     }
 
     /// One whole read, from taking a view to the hits' keys.
-    pub fn search(&self, query: &[f32], k: usize, Effort { effort, overfetch, exact }: Effort) -> Result<Vec<Hit>> {
-        let nearest = Nearest { index: self.table.indexes[0].id, near: query.to_vec(), exact, effort, overfetch };
+    pub fn search(&self, query: &[f32], k: usize, Effort { effort, overfetch }: Effort) -> Result<Vec<Hit>> {
+        let nearest = Nearest { index: self.table.indexes[0].id, near: query.to_vec(), exact: false, effort, overfetch };
         let search = Search {
             filter: None,
             ranking: Ranking::Vector(nearest),

@@ -24,7 +24,7 @@ enum Request {
     Index,
     Flush,
     Compact,
-    Search { vectors: PathBuf, k: usize, effort: f64, overfetch: f64, exact: bool },
+    Search { vectors: PathBuf, k: usize, effort: f64, overfetch: f64 },
 }
 
 fn main() -> Result<()> {
@@ -52,8 +52,8 @@ fn serve(engine: &mut Engine, request: Request) -> Result<Value> {
         Request::Index => engine.index()?,
         Request::Flush => engine.shard.flush()?,
         Request::Compact => engine.compact()?,
-        Request::Search { vectors, k, effort, overfetch, exact } => {
-            let (queries, effort) = (read_floats(&vectors)?, Effort { effort, overfetch, exact });
+        Request::Search { vectors, k, effort, overfetch } => {
+            let (queries, effort) = (read_floats(&vectors)?, Effort { effort, overfetch });
             let started = Instant::now();
             let answers = queries.chunks(engine.dimensions).map(|query| engine.search(query, k, effort));
             let answers = answers.collect::<Result<Vec<_>>>()?;

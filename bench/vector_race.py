@@ -1,0 +1,189 @@
+"""Races vector searches at equal recall.
+
+Each system has a `breadth` that trades speed for recall, and some have a second setting, the `depth` of their
+re-rank. Each is tuned to its fastest setting that reaches the recall. Then they take turns, one query at a time,
+and each reports its median round.
+"""
+
+import bisect
+import statistics
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import report
+from numpy.typing import NDArray
+from vector_data import Vectors
+
+Keys = NDArray[np.int64]
+
+K = 10
+WRITE_BATCH = 1000
+ROUNDS = 7
+
+
+@dataclass(frozen=True)
+class Setting:
+    breadth: int
+    depth: float = 1
+
+
+@dataclass(frozen=True)
+class Answers:
+    keys: Keys
+    """A row for each query, padded with -1 if the answer was short."""
+    seconds: float
+
+    @staticmethod
+    def of(found: Iterable[Sequence[int]], seconds: float) -> "Answers":
+        return Answers(np.array([[*keys, *[-1] * (K - len(keys))] for keys in found]), seconds)
+
+
+class System(ABC):
+    name: str
+    breadths = range(K, 1000)
+    depths: tuple[float, ...] = (1,)
+
+    @abstractmethod
+    def build(self, rows: Vectors) -> None:
+        """Loads the rows under the keys 0, 1, …, and returns once they are indexed."""
+
+    @abstractmethod
+    def search(self, queries: Vectors, setting: Setting) -> Answers: ...
+
+
+class Store(System):
+    """A system whose rows can be replaced."""
+
+    @abstractmethod
+    def overwrite(self, keys: Keys, rows: Vectors) -> None: ...
+
+
+def one_at_a_time(requests: Iterable[Any], send: Callable[[Any], Any], keys_in: Callable[[Any], Any] = list) -> Answers:
+    """Times `send` alone, so that what Python takes to make requests and to read replies counts against no one."""
+    requests = list(requests)
+    start = time.perf_counter()
+    replies = [send(request) for request in requests]
+    seconds = time.perf_counter() - start
+    return Answers.of(map(keys_in, replies), seconds)
+
+
+def seconds_of(work: Callable[..., object], *arguments: Any) -> float:
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
+
+
+def shuffled(rows: Vectors, share: float) -> tuple[Keys, Vectors]:
+    """A share of the keys in random order, and all rows after each of those keys has taken another one's vector."""
+    keys = np.random.default_rng(0).permutation(len(rows))[: int(len(rows) * share)]
+    changed = rows.copy()
+    changed[keys] = rows[np.roll(keys, 1)]
+    return keys, changed
+
+
+class Judge:
+    """Scores answers against brute force. A row that ties for last place counts as found.
+
+    The cosine data has unit length, so L2 ranks it the same. Only keys that are a multiple of `one_in` may be returned.
+    """
+
+    def __init__(self, rows: Vectors, queries: Vectors, one_in: int = 1) -> None:
+        self.rows, self.queries, self.one_in = rows, queries, one_in
+        allowed = rows[::one_in]
+        squares = np.einsum("ij,ij->i", allowed, allowed)
+        # Single precision picks more rows than are needed, and double precision ranks those.
+        batches = np.array_split(queries, max(1, len(queries) // 50))
+        near = np.concatenate([np.argpartition(squares - 2 * batch @ allowed.T, 2 * K)[:, : 2 * K] for batch in batches])
+        self.last = np.sort(self.distances(near * one_in))[:, K - 1 : K]
+
+    def distances(self, keys: Keys) -> Any:
+        return np.linalg.norm(self.rows[keys].astype(np.float64) - self.queries[:, None], axis=2)
+
+    def recall(self, keys: Keys) -> float:
+        keys = np.sort(keys)
+        counts = (np.diff(keys, prepend=-1) > 0) & (keys % self.one_in == 0)
+        return float(np.mean(counts & (self.distances(keys) <= self.last * (1 + 1e-6))))
+
+
+@dataclass(frozen=True)
+class Entrant:
+    system: System
+    setting: Setting
+    judge: Judge
+
+    def run(self) -> Answers:
+        return self.system.search(self.judge.queries, self.setting)
+
+
+@dataclass(frozen=True)
+class Result:
+    per_second: float
+    recall: float
+    short: int
+    """The answers with fewer than K rows."""
+
+    @staticmethod
+    def of(answers: Answers, seconds: float, judge: Judge) -> "Result":
+        return Result(len(answers.keys) / seconds, judge.recall(answers.keys), int((answers.keys < 0).any(axis=1).sum()))
+
+    def __str__(self) -> str:
+        return f"{self.per_second:,.0f}/s at {self.recall:.3f}" + (f", {self.short} short" if self.short else "")
+
+
+def tuned(system: System, judge: Judge, recall: float) -> Entrant:
+    """The system at its fastest setting that reaches `recall`."""
+
+    def narrowest(depth: float) -> Entrant | None:
+        def reaches(breadth: int) -> bool:
+            return judge.recall(Entrant(system, Setting(breadth, depth), judge).run().keys) >= recall
+
+        # Doubles before it bisects, since broad searches are slow.
+        breadths, low, high = system.breadths, 0, 0
+        while not reaches(breadths[high]):
+            if high == len(breadths) - 1:
+                return None
+            low, high = high + 1, min(2 * high + 4, len(breadths) - 1)
+        return Entrant(system, Setting(breadths[bisect.bisect_left(breadths, True, low, high, key=reaches)], depth), judge)
+
+    entrants = [entrant for depth in system.depths if (entrant := narrowest(depth))]
+    if not entrants:
+        raise SystemExit(f"{system.name} does not reach recall {recall}")
+    return entrants[0] if len(entrants) == 1 else min(entrants, key=lambda entrant: min(entrant.run().seconds for _ in range(3)))
+
+
+def race(entrants: Sequence[Entrant], rounds: int = ROUNDS) -> list[Result]:
+    turns = zip(*([entrant.run() for entrant in entrants] for _ in range(rounds)), strict=True)
+    return [
+        Result.of(answers[-1], statistics.median(turn.seconds for turn in answers), entrant.judge)
+        for entrant, answers in zip(entrants, turns, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    work: str
+    ours: str
+    peer: str
+    theirs: str
+    ratio: float
+    """How many times as fast Lockstep is."""
+    target: float | None
+
+    @staticmethod
+    def of_searches(work: str, ours: Result, peer: str, theirs: Result, target: float | None) -> "Comparison":
+        report.require(ours.short == 0, f"{ours.short} answers were short for {work}")
+        return Comparison(work, str(ours), peer, str(theirs), ours.per_second / theirs.per_second, target)
+
+    def cells(self) -> list[str]:
+        target = "" if self.target is None else f"{self.target:.3g}×" + ("" if self.ratio >= self.target else ", **missed**")
+        return [self.work, self.ours, f"{self.peer}: {self.theirs}", f"{self.ratio:.2f}×", target]
+
+
+def show(name: str, comparisons: Sequence[Comparison], publishing: bool) -> None:
+    report.show(name, ["work", "Lockstep", "against", "speed ratio", "target"], [each.cells() for each in comparisons], publishing)
+    if publishing:
+        report.plot(name, [(f"{each.work}; {each.peer}", each.ratio, each.target) for each in comparisons if each.target])
