@@ -21,7 +21,7 @@ use crate::gate::Gate;
 use crate::listener::{self, Listener};
 use crate::options::ServeOptions;
 use crate::telemetry::Telemetry;
-use crate::tls::Tls;
+use crate::tls::{self, Tls};
 
 /// How long requests in flight may hold up a stop.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(8);
@@ -31,7 +31,8 @@ const HEALTH_NAMES: [&str; 2] = ["", SERVICE_NAME];
 
 /// Runs a node until SIGTERM or SIGINT. Installs the process's log subscriber and metrics recorder.
 pub fn serve(options: ServeOptions) -> Result<()> {
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    // For the HTTPS clients that export traces and reach S3.
+    let _ = tls::provider().install_default();
     // Every generation keeps files open, and the usual soft limit is 1,024.
     let most_files = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files });

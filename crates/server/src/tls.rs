@@ -7,6 +7,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use lockstep_model::{Error, Result};
 use rustls::ServerConfig;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::TlsAcceptor;
@@ -34,6 +35,11 @@ impl Tls {
     }
 }
 
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with only a C compiler")]
+pub fn provider() -> CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
 fn read(certificate: &Path, key: &Path) -> Result<ServerConfig> {
     let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
     let chain = chain.map_err(|error| unusable("--tls-cert", certificate, error))?;
@@ -42,7 +48,8 @@ fn read(certificate: &Path, key: &Path) -> Result<ServerConfig> {
         rustls::pki_types::pem::Error::Io(error) => unusable("--tls-key", key, error),
         _ => unusable("--tls-key", key, "it holds no private key in PEM form"),
     })?;
-    let config = ServerConfig::builder().with_no_client_auth().with_single_cert(chain, private);
+    let builder = ServerConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions();
+    let config = builder.and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, private));
     let mut config = config.map_err(|error| unusable("--tls-cert", certificate, error))?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(config)

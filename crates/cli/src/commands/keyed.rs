@@ -62,7 +62,7 @@ pub async fn contains(client: &Client, args: ContainsArgs, output: Output) -> Re
     let contains =
         client.contains(&args.table, ContainsRequest { keys, since: args.since, options: args.read.into() }).await?;
     if output.format == Format::Json {
-        return output.object(&json::ContainsReply { contains });
+        return output.object(&json::ContainsReply::from(contains));
     }
     output.rows(args.keys.iter().zip(contains).map(|(key, contains)| Answer { key, contains }))
 }
