@@ -23,3 +23,10 @@ pub use host::{Call, Handler, Host, Incoming};
 pub use machine::{Checkpoint, Entry, MachineError, Mark, StateMachine};
 pub use recovery::{LogSummary, OfflineLog};
 pub use transport::PROTOCOL_VERSION;
+
+/// Whether this process was told to have `bug`: see `docs/testing.md`.
+#[cfg(feature = "planted-bugs")]
+fn planted(bug: &str) -> bool {
+    const { assert!(cfg!(debug_assertions), "a release must not have planted bugs") };
+    std::env::var_os("LOCKSTEP_PLANTED_BUG").is_some_and(|chosen| chosen == bug)
+}

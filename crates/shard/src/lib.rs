@@ -43,3 +43,10 @@ pub(crate) use source::side::{AnySideIndex, DROPPED, MergeInput, SideIndex, Side
 pub(crate) use source::{Source, SourceId};
 pub use store::checkpoint::{Checkpoint, CheckpointFile, Restore};
 pub use view::View;
+
+/// Whether this process was told to have `bug`: see `docs/testing.md`.
+#[cfg(feature = "planted-bugs")]
+fn planted(bug: &str) -> bool {
+    const { assert!(cfg!(debug_assertions), "a release must not have planted bugs") };
+    std::env::var_os("LOCKSTEP_PLANTED_BUG").is_some_and(|chosen| chosen == bug)
+}

@@ -209,6 +209,10 @@ impl Group {
     /// Waits until this replica has applied every entry committed before the call, and gives that index.
     /// Works on any replica. It rides out an election, and is `Unavailable` after a few seconds with no leader.
     pub async fn read_barrier(&self) -> Result<u64, Error> {
+        #[cfg(feature = "planted-bugs")]
+        if crate::planted("read-skips-read-index") {
+            return Ok(*self.0.machine.applied.borrow());
+        }
         let index = self.0.read_index().await?;
         self.wait_applied(index).await?;
         Ok(index)

@@ -276,6 +276,12 @@ impl<F: FileSystem> Writer<F> {
                     break;
                 }
             }
+            #[cfg(feature = "planted-bugs")]
+            if crate::planted("ack-before-fsync") {
+                writes.iter_mut().for_each(|write| std::mem::replace(&mut write.done, Box::new(drop))(Ok(())));
+                // A kill spares the page cache, so the batch waits here, where a kill loses it as a power cut would.
+                thread::sleep(Duration::from_millis(100));
+            }
             if self.failure.is_none() && !writes.is_empty() {
                 self.failure = self.commit(&writes).err();
             }

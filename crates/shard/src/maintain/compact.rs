@@ -42,6 +42,10 @@ impl Shard {
 
         let _committing = self.committing.lock();
         let previous = self.durable.load_full();
+        #[cfg(feature = "planted-bugs")]
+        if crate::planted("compaction-loses-bitmap") {
+            replacement.skip_hides(self.view().position());
+        }
         // A flush may have moved the manifest on meanwhile.
         replacement.carry_hides(previous.state.position);
         let mut next = Durable::clone(&previous);

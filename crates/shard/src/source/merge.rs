@@ -169,6 +169,11 @@ impl<'a> Replacement<'a> {
         self.outputs.iter().map(|(output, _)| output)
     }
 
+    #[cfg(feature = "planted-bugs")]
+    pub fn skip_hides(&mut self, position: Position) {
+        self.carried = position;
+    }
+
     /// Hides in the outputs what the inputs had hidden by `position`, which must be applied.
     pub fn carry_hides(&mut self, position: Position) {
         let hides: Vec<_> = self.inputs.iter().map(|input| input.hides.between(self.carried, position)).collect();

@@ -98,6 +98,10 @@ impl Durable {
             files.rename(&source, &path.join(&file.name)).map_err(|error| StorageError::io(&source, &error))?;
         }
         let manifest = Folder { path: from, ..lease.folder() }.sealed_by_name(MANIFEST)?;
+        #[cfg(feature = "planted-bugs")]
+        if crate::planted("snapshot-forgets-request-ids") {
+            return Self::decode(&manifest, lease.folder(), Purpose::Restore);
+        }
         Self::decode(&manifest, lease.folder(), Purpose::Serve)
     }
 

@@ -117,6 +117,10 @@ impl Counter<'_> {
     }
 
     fn hides_nothing(&self) -> bool {
+        #[cfg(feature = "planted-bugs")]
+        if crate::planted("bm25-counts-hidden-rows") {
+            return true;
+        }
         self.part.visible() == self.part.source().rows()
     }
 
