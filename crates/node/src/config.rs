@@ -46,6 +46,8 @@ pub struct NodeConfig {
     /// Writes that add data are refused when the disk has less than this free. By default it is a tenth of
     /// the disk, and at most 512 MiB.
     pub disk_reserve_bytes: Option<u64>,
+    /// How many flushed entries each log keeps, so that a replica which is behind needs no copy of the files.
+    pub log_slack_entries: Option<u64>,
     /// Caps the rate at which this node sends replicas to others.
     pub move_bytes_per_second: u64,
     /// Caps the rate at which stored files are reread in search of damage; 0 turns that off.
@@ -68,6 +70,7 @@ impl NodeConfig {
             backup_url: None,
             memtable_bytes: 256 << 20,
             disk_reserve_bytes: None,
+            log_slack_entries: None,
             move_bytes_per_second: 64 << 20,
             scrub_bytes_per_second: 8 << 20,
             trace_hooks: None,

@@ -72,6 +72,7 @@ impl Node {
         let bound = listener.local_addr().map_err(cannot_listen)?;
         let mut consensus = lockstep_consensus::Config::new(identity.node, dir.log());
         consensus.tls = config.peer_tls.clone();
+        consensus.log_slack_entries = config.log_slack_entries.unwrap_or(consensus.log_slack_entries);
         consensus.checkpoint_bytes_per_second = Some(config.move_bytes_per_second).filter(|&rate| rate > 0);
         let host = Host::open(consensus, listener).await?;
         identity.cluster.into_iter().for_each(|cluster| host.set_cluster(cluster));

@@ -115,6 +115,9 @@ pub(crate) struct ResourceOptions {
     /// Refuse writes that add data when less than this is free [default: a tenth of the disk, at most 512MiB]
     #[arg(long, env = "LOCKSTEP_DISK_RESERVE_BYTES", value_name = "BYTES", value_parser = size)]
     disk_reserve_bytes: Option<u64>,
+    /// Flushed entries that each log keeps; a replica that is further behind copies files [default: 10000]
+    #[arg(long, env = "LOCKSTEP_LOG_SLACK_ENTRIES", value_name = "N")]
+    log_slack_entries: Option<u64>,
     /// The rate at which this node sends replicas to others [default: 64MiB]
     #[arg(long, env = "LOCKSTEP_MOVE_BYTES_PER_SECOND", value_name = "BYTES", value_parser = size)]
     move_bytes_per_second: Option<u64>,
@@ -184,6 +187,7 @@ impl ServeOptions {
             backup_url: self.backup_url.clone(),
             memtable_bytes: resources.memtable_bytes.map_or(defaults.memtable_bytes, |bytes| bytes as usize),
             disk_reserve_bytes: resources.disk_reserve_bytes,
+            log_slack_entries: resources.log_slack_entries,
             move_bytes_per_second: resources.move_bytes_per_second.unwrap_or(defaults.move_bytes_per_second),
             scrub_bytes_per_second: resources.scrub_bytes_per_second.unwrap_or(defaults.scrub_bytes_per_second),
             ..defaults
