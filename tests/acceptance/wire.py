@@ -20,14 +20,18 @@ from harness import BINARY, ApiError, Node
 PROTO = Path(__file__).resolve().parents[2] / "proto"
 
 
-@functools.cache
-def service():
+def compile_protos(root):
+    """The descriptors of every `.proto` file under `root`."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder) / "descriptors"
-        assert protoc.main(["protoc", f"-I{PROTO}", f"--descriptor_set_out={out}", "lockstep/v1/lockstep.proto"]) == 0
-        files = descriptor_pb2.FileDescriptorSet.FromString(out.read_bytes())
+        assert protoc.main(["protoc", f"-I{root}", f"--descriptor_set_out={out}", *map(str, root.rglob("*.proto"))]) == 0
+        return descriptor_pb2.FileDescriptorSet.FromString(out.read_bytes()).file
+
+
+@functools.cache
+def service():
     pool = descriptor_pool.DescriptorPool()
-    pool.Add(files.file[0])
+    pool.Add(next(file for file in compile_protos(PROTO) if file.package == "lockstep.v1"))
     return pool.FindServiceByName("lockstep.v1.Lockstep")
 
 
@@ -39,7 +43,9 @@ def ipc(**columns):
 
 
 def rows_of(reply):
-    return pa.ipc.open_stream(base64.b64decode(reply["rows"])).read_all().to_pylist()
+    table = pa.ipc.open_stream(base64.b64decode(reply["rows"])).read_all()
+    texts = {field.name for field in table.schema if field.type == pa.json_()}
+    return [{name: json.loads(cell) if name in texts and cell else cell for name, cell in row.items()} for row in table.to_pylist()]
 
 
 class Rpc(contextlib.AbstractContextManager):
@@ -93,6 +99,16 @@ def fetch(node, method, path, body=None, headers=(), token=None, tls=None):
     return json.loads(text) if reply.getheader("Content-Type") == "application/json" else text
 
 
+@contextlib.contextmanager
+def half_sent(node, path, body, sent):
+    """A request whose body stops after `sent` bytes."""
+    with contextlib.closing(http.client.HTTPConnection(node.address, timeout=60)) as connection:
+        connection.putrequest("POST", path)
+        connection.putheader("Content-Length", str(len(body)))
+        connection.endheaders(body[:sent])
+        yield connection
+
+
 def refusal(call, /, *arguments, **options):
     try:
         reply = call(*arguments, **options)
@@ -101,10 +117,25 @@ def refusal(call, /, *arguments, **options):
     raise AssertionError(f"expected a refusal, got {str(reply)[:200]}")
 
 
+def samples(node):
+    """The values in `/metrics`, by name and labels as they are spelled there."""
+    lines = (line.rpartition(" ") for line in fetch(node, "GET", "/metrics").splitlines() if line and not line.startswith("#"))
+    return {sample: float(value) for sample, _, value in lines}
+
+
 def metric(node, sample):
-    """The value of one sample, spelled as `/metrics` does, or 0 if it is not there."""
-    lines = fetch(node, "GET", "/metrics").splitlines()
-    return next((float(line.rpartition(" ")[2]) for line in lines if line.startswith(sample + " ")), 0)
+    return samples(node).get(sample, 0)
+
+
+def cpu_seconds(*nodes):
+    """What the nodes' processes have used. Unlike the time that passed, it does not grow on a busy machine."""
+    fields = [Path(f"/proc/{node.process.pid}/stat").read_text().rpartition(")")[2].split() for node in nodes]
+    return sum(int(field[11]) + int(field[12]) for field in fields) / os.sysconf("SC_CLK_TCK")
+
+
+def peak_mebibytes(node):
+    status = Path(f"/proc/{node.process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) >> 10
 
 
 @contextlib.contextmanager
