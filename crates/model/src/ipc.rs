@@ -59,8 +59,11 @@ fn check_messages(mut rest: &[u8]) -> Result<(), ArrowError> {
         if message.header_as_dictionary_batch().is_some() {
             return Err(refuse("it has a dictionary; cast that column to the table's type"));
         }
-        if message.header_as_record_batch().is_some_and(|batch| batch.compression().is_some()) {
-            return Err(refuse("its buffers are compressed"));
+        match message.header_as_record_batch() {
+            Some(batch) if batch.compression().is_some() => return Err(refuse("its buffers are compressed")),
+            // Arrow's reader passes over a message of no type, and a damaged batch would be lost in silence.
+            None if message.header_as_schema().is_none() => return Err(refuse("a message is not a schema or a batch")),
+            _ => {}
         }
         rest =
             usize::try_from(message.bodyLength()).ok().and_then(|length| body.get(length..)).ok_or_else(cut_short)?;
