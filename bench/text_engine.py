@@ -9,13 +9,14 @@ mean anything.
 
 import json
 import subprocess
-from pathlib import Path
 from typing import Any
 
+import driver
 import report
 import text_data
+from nodes import BINARY, ROOT
 
-PACKAGE = Path(__file__).resolve().parent / "text-engine"
+ENGINE = "lockstep-bench-text-engine"
 QUERIES = 1000
 TARGET = 1.2
 HIDDEN_TARGET = 1.15
@@ -23,10 +24,17 @@ LEAST_PEER_PRECISION = 0.8
 """tantivy rounds lengths, splits words in other places and counts deleted rows, so it ranks a little differently."""
 
 
+def build_tantivy() -> str:
+    target = driver.CACHE / "tantivy"
+    subprocess.run(["cargo", "build", "--release", "--target-dir", target], cwd=ROOT / "bench/tantivy", check=True)
+    return str(target / "release/lockstep-bench-tantivy")
+
+
 def measure() -> dict[str, Any]:
+    driver.build([ENGINE])
     texts = text_data.entries()
-    data = json.dumps({"texts": texts, "queries": text_data.queries(texts, QUERIES)})
-    command = ["cargo", "run", "--release", "--manifest-path", str(PACKAGE / "Cargo.toml")]
+    data = json.dumps({"tantivy": build_tantivy(), "texts": texts, "queries": text_data.queries(texts, QUERIES)})
+    command = [BINARY.with_name(ENGINE)]
     figures: dict[str, Any] = json.loads(subprocess.run(command, input=data, text=True, stdout=subprocess.PIPE, check=True).stdout)
     return figures
 

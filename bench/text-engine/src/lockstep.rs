@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use arrow_array::{ArrayRef, Int64Array, RecordBatch, StringArray};
@@ -17,7 +17,7 @@ use lockstep_shard::query::{Ranking, Search, ShardRead, ShardReply, SortKey};
 use lockstep_shard::{Mark, Resources, Settings, Shard, StorageError};
 use tempfile::TempDir;
 
-use crate::{Answer, Engine, K};
+use crate::{Answer, Engine, K, Timed};
 
 const BATCH_ROWS: usize = 1000;
 const MAINTENANCE_POLL: Duration = Duration::from_millis(50);
@@ -71,10 +71,8 @@ impl Lockstep {
             refusal => bail!("the shard answered {refusal:?}"),
         }
     }
-}
 
-impl Engine for Lockstep {
-    fn upsert(&mut self, rows: &[(usize, &str)]) -> Result<()> {
+    fn write(&mut self, rows: &[(usize, &str)]) -> Result<()> {
         for batch in rows.chunks(BATCH_ROWS) {
             let ids = Int64Array::from_iter_values(batch.iter().map(|&(id, _)| id as i64));
             let texts = StringArray::from_iter_values(batch.iter().map(|&(_, text)| text));
@@ -91,16 +89,11 @@ impl Engine for Lockstep {
             }))?;
         }
         // The first search builds whatever postings are still missing, as a commit does in tantivy.
-        self.search("").map(drop)
-    }
-
-    fn compact(&mut self) -> Result<()> {
-        self.apply(&Command::Tick)?;
-        Ok(self.shard.compact()?)
+        self.top("").map(drop)
     }
 
     /// Takes a view, counts the visible statistics and ranks.
-    fn search(&self, query: &str) -> Result<Answer> {
+    fn top(&self, query: &str) -> Result<Answer> {
         let search = Search {
             filter: None,
             ranking: Ranking::Text { query: TextQuery { query: query.into(), ..TextQuery::default() }, stats: None },
@@ -117,6 +110,26 @@ impl Engine for Lockstep {
             other => bail!("a search gave {other:?}"),
         }
     }
+}
+
+impl Engine for Lockstep {
+    fn upsert(&mut self, rows: &[(usize, &str)]) -> Result<Timed> {
+        timed(|| self.write(rows).map(|()| Vec::new()))
+    }
+
+    fn compact(&mut self) -> Result<Timed> {
+        self.apply(&Command::Tick)?;
+        timed(|| Ok(self.shard.compact().map(|()| Vec::new())?))
+    }
+
+    fn search(&mut self, queries: &[String]) -> Result<Timed> {
+        timed(|| queries.iter().map(|query| self.top(query)).collect())
+    }
+}
+
+fn timed(work: impl FnOnce() -> Result<Vec<Answer>>) -> Result<Timed> {
+    let started = Instant::now();
+    work().map(|answers| Timed { seconds: started.elapsed().as_secs_f64(), answers })
 }
 
 impl Drop for Lockstep {

@@ -1,12 +1,12 @@
 //! Times BM25 top 10 in one Lockstep shard and in tantivy, on one thread each, and checks the answers.
 //!
-//! Reads `{"texts": […], "queries": […]}` from standard input and prints the figures as JSON.
+//! Reads `{"tantivy": "its program", "texts": […], "queries": […]}` from standard input and prints the figures as JSON.
 
 mod judge;
 mod lockstep;
-mod peer;
+mod tantivy;
 
-use std::time::Instant;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ use serde_json::json;
 
 use self::judge::Judge;
 use self::lockstep::Lockstep;
-use self::peer::Tantivy;
+use self::tantivy::Tantivy;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -26,6 +26,7 @@ const TURN: usize = 100;
 
 #[derive(Deserialize)]
 struct Input {
+    tantivy: PathBuf,
     texts: Vec<String>,
     queries: Vec<String>,
 }
@@ -33,15 +34,22 @@ struct Input {
 /// Ids and scores, best first.
 type Answer = Vec<(usize, f64)>;
 
+#[derive(Deserialize)]
+struct Timed {
+    seconds: f64,
+    /// Of a search.
+    answers: Vec<Answer>,
+}
+
 trait Engine {
     /// Returns once the rows can be found.
-    fn upsert(&mut self, rows: &[(usize, &str)]) -> Result<()>;
+    fn upsert(&mut self, rows: &[(usize, &str)]) -> Result<Timed>;
 
     /// Leaves one segment on disk.
-    fn compact(&mut self) -> Result<()>;
+    fn compact(&mut self) -> Result<Timed>;
 
-    /// One whole query, from its text to the ids of the hits.
-    fn search(&self, query: &str) -> Result<Answer>;
+    /// Runs whole queries one by one, from the text to the ids of the hits.
+    fn search(&mut self, queries: &[String]) -> Result<Timed>;
 }
 
 #[derive(Serialize)]
@@ -57,18 +65,18 @@ struct Timing {
 }
 
 fn main() -> Result<()> {
-    let Input { texts, queries } = serde_json::from_reader(std::io::stdin().lock())?;
+    let Input { tantivy, texts, queries } = serde_json::from_reader(std::io::stdin().lock())?;
     let original: Vec<_> = texts.iter().map(String::as_str).enumerate().collect();
 
-    let (mut ours, mut theirs) = (Lockstep::open(true)?, Tantivy::open()?);
+    let (mut ours, mut theirs) = (Lockstep::open(true)?, Tantivy::open(&tantivy)?);
     let load_seconds = [load(&mut ours, &original)?, load(&mut theirs, &original)?];
-    let fresh = race([&ours, &theirs], &queries, &Judge::new(&original, &[]))?;
+    let fresh = race([&mut ours, &mut theirs], &queries, &Judge::new(&original, &[]))?;
 
     let changes = overwrites(&texts, 30);
     let judge = Judge::new(&original, &changes);
     theirs.upsert(&changes)?;
     ours.upsert(&changes)?;
-    let churned = race([&ours, &theirs], &queries, &judge)?;
+    let churned = race([&mut ours, &mut theirs], &queries, &judge)?;
     drop((ours, theirs));
 
     // Overwriting 37% of the rows hides 27% of those that are then stored.
@@ -81,7 +89,7 @@ fn main() -> Result<()> {
     }
     compacted.compact()?;
     ensure!(compacted.hidden_share() == 0.0, "compaction left hidden rows");
-    let hidden = race([&uncompacted, &compacted], &queries, &Judge::new(&original, &changes))?;
+    let hidden = race([&mut uncompacted, &mut compacted], &queries, &Judge::new(&original, &changes))?;
     ensure!(hidden[0].answers == hidden[1].answers, "compaction changed an answer");
 
     let report = json!({
@@ -96,10 +104,7 @@ fn main() -> Result<()> {
 }
 
 fn load(engine: &mut dyn Engine, rows: &[(usize, &str)]) -> Result<f64> {
-    let started = Instant::now();
-    engine.upsert(rows)?;
-    engine.compact()?;
-    Ok(started.elapsed().as_secs_f64())
+    Ok(engine.upsert(rows)?.seconds + engine.compact()?.seconds)
 }
 
 /// Gives `percent` of the rows, scattered over the keys, the text of some other row.
@@ -111,17 +116,15 @@ fn overwrites(texts: &[String], percent: usize) -> Vec<(usize, &str)> {
 }
 
 /// The first engine is always a Lockstep shard, whose answers must be exact.
-fn race(engines: [&dyn Engine; 2], queries: &[String], judge: &Judge) -> Result<[Timing; 2]> {
+fn race(mut engines: [&mut dyn Engine; 2], queries: &[String], judge: &Judge) -> Result<[Timing; 2]> {
     let (mut seconds, mut answers) = ([[0.0; ROUNDS]; 2], [Vec::new(), Vec::new()]);
     for round in 0..ROUNDS {
         answers.iter_mut().for_each(Vec::clear);
         for turn in queries.chunks(TURN) {
-            for ((engine, seconds), answers) in engines.iter().zip(&mut seconds).zip(&mut answers) {
-                let started = Instant::now();
-                for query in turn {
-                    answers.push(engine.search(query)?);
-                }
-                seconds[round] += started.elapsed().as_secs_f64();
+            for ((engine, seconds), answers) in engines.iter_mut().zip(&mut seconds).zip(&mut answers) {
+                let timed = engine.search(turn)?;
+                seconds[round] += timed.seconds;
+                answers.extend(timed.answers);
             }
         }
     }

@@ -1,6 +1,12 @@
 //! tantivy on disk with its defaults, given its best case: one commit for all the rows, and no query parser.
+//!
+//! Takes one JSON request a line, and times each itself, so that the pipe costs it nothing.
+
+use std::time::Instant;
 
 use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde_json::json;
 use tantivy::collector::TopDocs;
 use tantivy::columnar::Column;
 use tantivy::query::BooleanQuery;
@@ -8,11 +14,38 @@ use tantivy::schema::{FAST, Field, INDEXED, STORED, Schema, TEXT};
 use tantivy::{Index, IndexWriter, Searcher, Term, doc};
 use tempfile::TempDir;
 
-use crate::{Answer, Engine, K};
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const WRITER_BYTES: usize = 256 << 20;
 
-pub struct Tantivy {
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Request {
+    Upsert(Vec<(u64, String)>),
+    Compact,
+    Search { queries: Vec<String>, k: usize },
+}
+
+fn main() -> Result<()> {
+    let mut engine = Tantivy::open()?;
+    for line in std::io::stdin().lines() {
+        let request = serde_json::from_str(&line?)?;
+        let (started, mut answers) = (Instant::now(), Vec::new());
+        match &request {
+            Request::Upsert(rows) => engine.upsert(rows)?,
+            Request::Compact => engine.compact()?,
+            Request::Search { queries, k } => {
+                answers = queries.iter().map(|query| engine.search(query, *k)).collect::<Result<_>>()?;
+            }
+        }
+        let seconds = started.elapsed().as_secs_f64();
+        println!("{}", json!({ "seconds": seconds, "answers": answers }));
+    }
+    Ok(())
+}
+
+struct Tantivy {
     id: Field,
     body: Field,
     writer: IndexWriter,
@@ -23,7 +56,7 @@ pub struct Tantivy {
 }
 
 impl Tantivy {
-    pub fn open() -> Result<Self> {
+    fn open() -> Result<Self> {
         let (mut schema, directory) = (Schema::builder(), TempDir::new()?);
         let (id, body) = (schema.add_u64_field("id", INDEXED | FAST), schema.add_text_field("body", TEXT | STORED));
         let index = Index::create_in_dir(&directory, schema.build())?;
@@ -37,15 +70,13 @@ impl Tantivy {
         self.ids = ids.collect::<Result<_, _>>()?;
         Ok(())
     }
-}
 
-impl Engine for Tantivy {
-    fn upsert(&mut self, rows: &[(usize, &str)]) -> Result<()> {
-        for &(id, text) in rows {
+    fn upsert(&mut self, rows: &[(u64, String)]) -> Result<()> {
+        for (id, text) in rows {
             if !self.ids.is_empty() {
-                self.writer.delete_term(Term::from_field_u64(self.id, id as u64));
+                self.writer.delete_term(Term::from_field_u64(self.id, *id));
             }
-            self.writer.add_document(doc!(self.id => id as u64, self.body => text))?;
+            self.writer.add_document(doc!(self.id => *id, self.body => text.as_str()))?;
         }
         self.writer.commit()?;
         self.reload()
@@ -60,13 +91,13 @@ impl Engine for Tantivy {
     }
 
     /// A union of term queries, which tantivy runs by block-max WAND.
-    fn search(&self, query: &str) -> Result<Answer> {
+    fn search(&self, query: &str, k: usize) -> Result<Vec<(u64, f32)>> {
         let terms = query.split(' ').map(|word| Term::from_field_text(self.body, word)).collect();
-        let top = TopDocs::with_limit(K).order_by_score();
+        let top = TopDocs::with_limit(k).order_by_score();
         let hits = self.searcher.search(&BooleanQuery::new_multiterms_query(terms), &top)?;
         let answers = hits.into_iter().map(|(score, address)| {
             let id = self.ids[address.segment_ord as usize].first(address.doc_id).context("a document has no id")?;
-            Ok((id as usize, score.into()))
+            Ok((id, score))
         });
         answers.collect()
     }
