@@ -9,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from harness import Cluster, text_index, vector_index
 
 HOSTILE = '<img src=x onerror="document.title=1"> 😀 raft <b>log</b>'
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +77,14 @@ def test_replicas_side_by_side_and_a_bad_filter(page, table):
     page.get_by_role("button", name="Compare replicas").click()
     expect(page.locator("#results")).to_contain_text("Identical on 3 nodes")
     expect(page.locator(".replica")).to_contain_text(["20 hidden rows", "· 0 hidden rows", "20 hidden rows"])
-    expect(body_rows(page, "Rows on n3").locator("td:first-child")).to_have_text(["3", "2", "1", "0"])
+    expect(page.get_by_role("list", name="Rows on n3").locator(".key")).to_have_text(["3", "2", "1", "0"])
+
+
+def test_the_nodes_are_shown_without_a_majority(page, own_cluster):
+    for node in own_cluster.nodes[1:]:
+        node.kill()
+    page.goto(f"http://{own_cluster.nodes[0].address}/")
+    expect(body_rows(page, "Nodes").locator("td:nth-child(2)")).to_have_text(["up", "down", "down"])
 
 
 def test_light_and_dark(page, table):

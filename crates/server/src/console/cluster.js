@@ -8,18 +8,26 @@ const MAPPED_TABLES = 50;
 
 export const tableLink = (name, attributes = {}) => element("a", { href: `#/tables/${name}`, ...attributes }, name);
 
+// The nodes are drawn first and by themselves, since without a majority the tables cannot be listed.
 export function clusterPage(view) {
-  return async (tableList) => {
-    const described = tableList.slice(0, MAPPED_TABLES).map(({ name }) => request(tablePath(name)).catch(() => ({ name })));
-    const [cluster, ...tables] = await Promise.all([request("/v1/cluster"), ...described]);
+  const [members, shards] = [1, 2].map(() => element("div", {}));
+  view.append(members, shards);
+  return async (listing) => {
+    const cluster = await request("/v1/cluster");
     const up = cluster.nodes.filter((node) => node.state !== "down").length;
     show(
-      view,
+      members,
       element("h1", {}, "Cluster"),
       element("p", { class: "muted" }, `${up} of ${counted(cluster.nodes.length, "node")} up · ${counted(cluster.moves, "replica move")} in progress`),
       section("Nodes", nodes(cluster.nodes)),
+    );
+    const listed = await listing.catch(() => undefined);
+    if (!listed) return show(shards);
+    const tables = await Promise.all(listed.slice(0, MAPPED_TABLES).map(({ name }) => request(tablePath(name)).catch(() => ({ name }))));
+    show(
+      shards,
       section("Shards", tables.length ? map(cluster.nodes, tables) : muted("No tables yet. Try: lockstep load TABLE FILE")),
-      tableList.length > MAPPED_TABLES && muted(`The first ${MAPPED_TABLES} of ${tableList.length} tables are shown.`),
+      listed.length > MAPPED_TABLES && muted(`The first ${MAPPED_TABLES} of ${listed.length} tables are shown.`),
     );
   };
 }
@@ -29,7 +37,7 @@ function nodes(all) {
     ["Node", (node) => node.name],
     ["State", (node) => verdict(node.state === "up", node.state)],
     ["Peer address", (node) => node.peer_address],
-    ["Zone", (node) => node.zone],
+    ...(all.some((node) => node.zone) ? [["Zone", (node) => node.zone]] : []),
     ["Version", (node) => node.version],
     ["Safe to stop", (node) => (node.safe_to_stop ? "yes" : "no")],
     ["Replicas", (node) => count(node.replicas), true],
@@ -45,7 +53,7 @@ function map(all, tables) {
       : muted("unavailable");
   return [
     grid("Shards", [["Table", (table) => tableLink(table.name)], ...all.map((node) => [node.name, held(node)])], tables),
-    element("p", { class: "muted" }, "A filled shard is led there. −n is how many log entries a replica is behind."),
+    element("p", { class: "muted" }, "A filled shard is a leader, and a crossed one is unreachable. −n is how many log entries it is behind."),
   ];
 }
 

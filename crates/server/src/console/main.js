@@ -34,8 +34,11 @@ async function keepFresh(own) {
 }
 
 async function refresh(own) {
-  const { tables } = await request("/v1/tables");
-  if (page !== own) return;
+  const listing = request("/v1/tables").then(({ tables }) => tables);
+  await Promise.all([listing.then((tables) => page === own && drawNavigation(own, tables)), own.refresh(listing)]);
+}
+
+function drawNavigation(own, tables) {
   const links = [
     element("a", { href: "#/" }, "Cluster"),
     element("h2", {}, "Tables"),
@@ -46,7 +49,6 @@ async function refresh(own) {
   // Marking the links that are there, and not replacing them, keeps the keyboard's place.
   [...links, ...navigation.children].forEach(mark);
   show(navigation, links);
-  await own.refresh(tables);
 }
 
 function askForToken() {

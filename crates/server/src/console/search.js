@@ -66,7 +66,7 @@ async function search(table, query) {
     ["Blocks read", (shard) => `${count(shard.blocks_read)} of ${count(shard.blocks)}`, true],
     ["Rows read", (shard) => count(shard.rows_read), true],
   ], reply.plan.shards);
-  return [element("p", { class: "muted" }, summary), rows("Rows", names, reply.rows), section("Plan", plan)];
+  return [element("p", { class: "muted" }, summary), rows(names, reply.rows), section("Plan", plan)];
 }
 
 async function compare(table, query) {
@@ -79,27 +79,44 @@ async function compare(table, query) {
   const summary = !same ? "The replicas differ." : answered.length < nodes.length
     ? `Only ${answered.length} of ${nodes.length} nodes answered.`
     : `Identical on ${counted(nodes.length, "node")}: the same rows, order and scores.`;
-  const sample = first.rows[0] ?? {};
-  const names = [...new Set([...table.key, ...Object.keys(sample._highlights ?? {}).slice(0, 1), ...RANKS.filter((name) => name in sample)])];
   const panels = nodes.map((node, number) => {
     const total = (field) => table.layout.filter((replica) => replica.node === node).reduce((sum, replica) => sum + replica[field], 0);
     const layout = `${counted(total("generations"), "generation")} · ${counted(total("hidden_rows"), "hidden row")}`;
     const { error, rows: found } = replies[number];
-    return element("div", { class: "replica" }, element("h3", {}, node), muted(layout), error ? problem(error) : rows(`Rows on ${node}`, names, found));
+    return element("div", { class: "replica" }, element("h3", {}, node), muted(layout), error ? problem(error) : hits(`Rows on ${node}`, table.key, found));
   });
   return [element("p", {}, verdict(same && answered.length === nodes.length, summary)), element("div", { class: "columns" }, panels)];
 }
 
-function rows(label, names, found) {
+function rows(names, found) {
   const numeric = (name) => found.some((row) => typeof row[name] === "number");
-  return grid(label, names.map((name) => [name, (row) => cell(row, name), numeric(name)]), found);
+  return grid("Rows", names.map((name) => [name, (row) => cell(row, name), numeric(name)]), found);
+}
+
+// For a narrow panel: each row's key and every digit of its rank, above its matching words.
+function hits(label, key, found) {
+  const hit = (row) => {
+    const rank = RANKS.find((name) => name in row);
+    const snippet = Object.values(row._highlights ?? {}).find(({ matches }) => matches.length);
+    return element(
+      "li",
+      {},
+      element("span", { class: "key" }, key.map((name) => plain(row[name])).join(", ")),
+      rank && element("span", { class: "number", title: rank }, String(row[rank])),
+      snippet && element("p", {}, marked(snippet)),
+    );
+  };
+  return found.length ? element("ol", { class: "hits", "aria-label": label }, found.map(hit)) : element("p", {}, "No rows match.");
 }
 
 function cell(row, name) {
   const highlight = Object.hasOwn(row._highlights ?? {}, name) && row._highlights[name];
   if (highlight?.matches?.length) return marked(highlight);
-  if (row[name] === null) return muted("NULL");
-  const text = typeof row[name] === "string" ? row[name] : JSON.stringify(row[name]);
+  return row[name] === null ? muted("NULL") : plain(row[name]);
+}
+
+function plain(value) {
+  const text = typeof value === "string" ? value : JSON.stringify(value);
   return text.length > LONGEST_CELL ? `${text.slice(0, LONGEST_CELL)}…` : text;
 }
 
