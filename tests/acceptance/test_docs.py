@@ -25,7 +25,7 @@ def node(tmp_path):
         running.kill()
 
 
-@pytest.mark.parametrize("page", ["querying.md", "consistency.md"])
+@pytest.mark.parametrize("page", ["api.md", "querying.md", "consistency.md"])
 def test_examples_print_what_the_page_shows(node, page):
     examples = EXAMPLE.findall((DOCS / page).read_text())
     assert examples

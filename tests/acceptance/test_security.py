@@ -2,8 +2,10 @@
 
 import re
 import signal
+import socket
 import ssl
 import subprocess
+from pathlib import Path
 
 import grpc
 import pytest
@@ -12,6 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from harness import UNREACHABLE, ApiError, Cluster, Node, eventually
 from wire import Rpc, failed_start, fetch, ipc, lone_node, refusal, service
 
+MANUAL = Path(__file__).resolve().parents[2] / "docs/security.md"
 READ, WRITE, ADMIN, LIMITED = (f"{name}-token-0123456789abcdef" for name in ("read", "write", "admin", "limited"))
 TOKENS = f"# Who may do what.\n{READ} read\n{WRITE} write\n{ADMIN} admin\n{LIMITED} admin mine,mine2,secrets,shared\n"
 DEFINITION = {"columns": [{"name": "id", "type": "int64"}], "key": ["id"], "shards": 1}
@@ -165,6 +168,10 @@ def test_no_port_listens_beyond_loopback_without_authentication(tmp_path):
     assert "--insecure" in failed_start(tmp_path, "--listen", "[::]:0", environment={"LOCKSTEP_INSECURE": "0"})
     assert "--peer-tls-cert" in failed_start(tmp_path, "--peer-listen", "0.0.0.0:0", "--token-file", tmp_path / "tokens")
     assert not (tmp_path / "refused").exists()
+    # With its port taken, a node that gets past the check stops at the next step, and nothing is ever exposed.
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for consent in (["--insecure", "--peer-listen", "0.0.0.0:0"], ["--token-file", tmp_path / "tokens"]):
+            assert "cannot listen" in failed_start(tmp_path, "--listen", f"0.0.0.0:{taken.getsockname()[1]}", *consent)
 
 
 def test_a_web_page_cannot_drive_an_open_node(tmp_path):
@@ -186,11 +193,8 @@ def test_a_web_page_cannot_drive_an_open_node(tmp_path):
 def certificates(folder):
     """A new authority, and a certificate for 127.0.0.1 that it signed, made as docs/security.md says."""
     folder.mkdir()
-    new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 2"
-    for command in [f"{new} -subj /CN=authority -keyout ca.key -out ca.pem -addext keyUsage=keyCertSign",
-                    (f"{new} -subj /CN=node -keyout node.key -out node.pem -CA ca.pem -CAkey ca.key "
-                     "-addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1")]:
-        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    commands = re.search(r"```sh\n(new=.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+    subprocess.run(["bash", "-ec", commands], cwd=folder, check=True, capture_output=True)
     return folder / "ca.pem", folder / "node.pem", folder / "node.key"
 
 
@@ -217,10 +221,19 @@ def test_peers_speak_mutual_tls_and_admit_no_stranger(tmp_path):
     def flags(authority, certificate, key):
         return ["--peer-tls-ca", authority, "--peer-tls-cert", certificate, "--peer-tls-key", key]
 
+    def greet(node, *identity):
+        credentials = grpc.ssl_channel_credentials(*(file.read_bytes() for file in (ours[0], *reversed(identity))))
+        with grpc.secure_channel(node.peer_address, credentials, [("grpc.enable_http_proxy", 0)]) as channel:
+            return channel.stream_stream("/lockstep.peer.v1.Peer/Exchange")(iter([]), timeout=30).code().name
+
     ours, theirs = certificates(tmp_path / "ours"), certificates(tmp_path / "theirs")
     with Cluster(tmp_path, flags=flags(*ours)) as cluster:
         table = cluster.create({"id": "int64"})
         table.upsert([{"id": 1}])
+        assert table.verify() == "identical"
+        # Only our certificate gets as far as being asked for its protocol version.
+        greeted = [greet(table.node, *identity) for identity in ([], theirs[1:], ours[1:])]
+        assert greeted == ["UNAVAILABLE", "UNAVAILABLE", "FAILED_PRECONDITION"]
         strangers = [Node(tmp_path, "plain"), Node(tmp_path, "foreign")]
         try:
             for stranger, credentials in zip(strangers, [[], flags(ours[0], *theirs[1:])], strict=True):

@@ -1,18 +1,21 @@
 """Request metrics, JSON logs, the slow-query log, and traces at an OTLP receiver that the test starts."""
 
 import json
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from harness import Cluster, eventually, text_index
-from wire import Rpc, failed_start, fetch, metric, refusal
+from wire import Rpc, failed_start, fetch, metric, refusal, samples
 
+ROOT = Path(__file__).resolve().parents[2]
 SCHEMA = {"id": "int64", "body": "string"}
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
@@ -124,6 +127,39 @@ def test_requests_are_counted_and_timed_by_operation_protocol_and_code(tmp_path)
         text = fetch(table.node, "GET", "/metrics")
     assert all(line.startswith(("lockstep_", "#")) for line in text.splitlines() if line)
     assert "made-up" not in text and "absent" not in text
+
+
+def test_metrics_follow_what_happens_to_a_cluster(own_cluster):
+    table = own_cluster.create(SCHEMA, indexes=[text_index()], shards=3, auto_compact=False, history_seconds=0)
+    node = table.node
+    for rows in (6000, 4000):
+        table.upsert({"id": i, "body": "row"} for i in range(rows))
+        table.flush()
+    for _ in range(2):
+        table.scores("row")
+    eventually(lambda: metric(node, "lockstep_hidden_rows") == 4000)
+    for name in ("cache_hits_total", "cache_misses_total", "compaction_debt_bytes", "disk_free_bytes", "stored_bytes", "ready"):
+        eventually(lambda name=name: metric(node, f"lockstep_{name}") > 0)
+    table.compact()
+    eventually(lambda: metric(node, "lockstep_hidden_rows") == 0)
+    for name in ("raft_fsync", "flush", "compaction"):
+        assert metric(node, f'lockstep_{name}_seconds_bucket{{le="60"}}') > 0
+    assert not any("quantile" in sample for sample in samples(node))
+
+    def total(name):
+        return sum(metric(survivor, f"lockstep_{name}") for survivor in own_cluster.nodes[:2])
+
+    eventually(lambda: metric(own_cluster.nodes[2], "lockstep_leaders") > 0)
+    elections = total("raft_elections_total")
+    own_cluster.nodes[2].kill()
+    eventually(lambda: table.write([{"delete": {"id": 1}}]))
+    eventually(lambda: total("raft_elections_total") > elections and total("raft_lag_entries") > 0 and total("nodes_down") == 2)
+
+
+def test_the_manual_lists_exactly_the_metrics_in_the_code():
+    code = "".join(file.read_text() for file in ROOT.glob("crates/*/src/**/*.rs"))
+    listed = re.findall(r"`(lockstep_\w+)`", (ROOT / "docs/monitoring.md").read_text())
+    assert set(listed) == set(re.findall(r'(?:counter|gauge|histogram)!\(\s*"(\w+)"', code))
 
 
 @pytest.mark.parametrize("threshold, logged", [("0", 1), ("600000", 0)])
