@@ -1,27 +1,16 @@
-"""gRPC and HTTP on one port: the same answers, the contract's errors, limits, overload and an orderly stop."""
+"""gRPC and HTTP on one port: the same answers, the contract's errors, and an orderly stop."""
 
-import gzip
-import http.client
-import json
-import random
-import socket
-import subprocess
-import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 
 import grpc
 import pyarrow as pa
 import pytest
-import zstandard
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from harness import Cluster, columns_of, eventually, free_address, text_index, vector_index
-from wire import Rpc, fetch, ipc, lone_node, metric, refusal, rows_of
+from wire import Rpc, fetch, half_sent, ipc, lone_node, metric, refusal, rows_of
 
-MIB = 1 << 20
 SCHEMA = {"id": "int64", "body": "string", "meta": "json", "emb": 2}
 
 
@@ -66,6 +55,63 @@ def test_both_protocols_give_the_same_answers(single, rpc):
     assert rpc("Contains", table=table.name, keys=ipc(id=[2, 3]))["contains"] == [False, True]
     assert rows_of(rpc("Aggregate", table=table.name, metrics=["sum(id)"])) == [{"sum(id)": 4}]
     assert [row for chunk in rpc("Scan", table=table.name) for row in rows_of(chunk)] == [table.get(1), table.get(3)]
+
+
+def test_every_part_of_a_search_page_is_there_over_grpc(single, rpc):
+    indexes = [text_index(), vector_index(), {"name": "shelf", "kind": "value", "column": "meta", "path": "shelf", "value_type": "int64"}]
+    table = single.create(SCHEMA, indexes=indexes)
+    table.upsert({"id": i, "body": "raft " * (i % 3 + 1) + "log", "meta": {"shelf": i % 2}, "emb": [i, 0]} for i in range(9))
+    page = {"text": {"query": '"raft log" lo', "prefix": True, "weights": {"body": 2}}, "filter": "meta.shelf IN $shelves", "limit": 2,
+            "order_by": [{"column": "id", "descending": True}], "offset": 1, "count": True, "facets": [{"column": "body"}], "explain": True}
+    expected = table.query(**page, params={"shelves": [0]}, highlight={}, select=["id"])
+    reply = rpc("Query", table=table.name, **page, params={"shelves": {"list_value": {"values": [{"int_value": 0}]}}},
+                highlight={}, select={"names": ["id"]})
+    highlights = [row.pop("_highlights")["body"] for row in expected["rows"]]
+    assert (rows_of(reply), reply["total"], reply["cursor"]) == (expected["rows"], "5", expected["cursor"])
+    assert [[[match.get("start", 0), match["end"]] for match in row["columns"]["body"]["matches"]]
+            for row in reply["highlights"]["rows"]] == [highlight["matches"] for highlight in highlights]
+    assert [{"value": each["value"]["string_value"], "count": int(each["count"])}
+            for each in reply["facets"][0]["counts"]] == expected["facets"]["body"]
+    assert [shard["indexes"] for shard in reply["plan"]["shards"]] == [shard["indexes"] for shard in expected["plan"]["shards"]]
+
+    hybrid = {"text": {"query": "raft"}, "vector": {"near": [4, 0], "k": 5, "exact": True}, "limit": 3}
+    hybrid["cursor"] = table.query(**hybrid)["cursor"]
+    assert rows_of(rpc("Query", table=table.name, **hybrid)) == table.rows(**hybrid) != []
+    grouped = {"text": {"query": "log"}, "filter": "id > 0", "group_by": ["body"], "metrics": ["count(*)", "avg(id)"]}
+    assert rows_of(rpc("Aggregate", table=table.name, **grouped)) == table.call("POST", "/aggregate", grouped)["rows"]
+
+
+def test_snapshots_and_conditional_writes_over_grpc(single, rpc):
+    table = single.create({"id": "int64"}, shards=1)
+    first = {"table": table.name, "rows": ipc(id=[1, 2]), "request_id": "once"}
+    assert rpc("Write", **first) == rpc("Write", **first)
+    before = rpc("Query", table=table.name)["snapshot"]
+    ops = [{"delete": {}}, {"upsert": {"if_version": 0}}]
+    undone = rpc("Write", table=table.name, rows=ipc(id=[1, 2]), ops=ops, all_or_nothing=True)
+    assert [result["status"] for result in undone["results"]] == ["OP_STATUS_ABORTED", "OP_STATUS_CONFLICT"]
+    after = rpc("Write", table=table.name, rows=ipc(id=[1]), ops=ops[:1])["after"]
+    for options, ids in [({"snapshot": before}, [1, 2]), ({"after": after, "consistency": "CONSISTENCY_LOCAL", "replica": "n1"}, [2])]:
+        assert [row["id"] for row in rows_of(rpc("Query", table=table.name, options=options))] == ids
+    assert rpc("Contains", table=table.name, keys=ipc(id=[1, 2]), since=before)["contains"] == [True, False]
+
+
+def test_an_error_has_one_code_and_a_status_in_each_protocol(single, rpc):
+    table = single.create({"id": "int64"}, history_seconds=0)
+    table.upsert([{"id": 1}])
+    old = table.query()["snapshot"]
+    table.delete([1])
+    table.compact()
+    other = {"columns": [{"name": "k", "type": "COLUMN_TYPE_BOOL"}], "key": ["k"]}
+    for code, statuses, over_http, over_grpc in [
+        ("invalid_argument", (400, "INVALID_ARGUMENT"), refusal(table.query, filter="("), refusal(rpc, "Query", table=table.name, filter="(")),
+        ("not_found", (404, "NOT_FOUND"), refusal(table.node.call, "GET", "/v1/tables/x"), refusal(rpc, "DescribeTable", table="x")),
+        ("already_exists", (409, "ALREADY_EXISTS"), refusal(single.create, {"k": "bool"}, table.name, key=["k"]),
+         refusal(rpc, "CreateTable", table=table.name, definition=other)),
+        ("snapshot_expired", (410, "FAILED_PRECONDITION"), refusal(table.query, snapshot=old),
+         refusal(rpc, "Query", table=table.name, options={"snapshot": old})),
+    ]:
+        assert (over_http.code, over_grpc.code, (over_http.status, over_grpc.status.name)) == (code, code, statuses)
+        assert over_http.message == over_grpc.message
 
 
 def test_a_scan_streams_and_resumes_in_its_snapshot(single, rpc):
@@ -154,152 +200,6 @@ def test_every_failure_has_the_contracts_shape(table, method, suffix, body, stat
     assert named in error.message
 
 
-def nested(depth):
-    return "[" * depth + "]" * depth
-
-
-@pytest.mark.parametrize("row", [
-    {"id": 1, "body": "x" * (65 * MIB)}, {"id": 1, "body": "x" * (9 * MIB)}, {"id": 1, "meta": nested(129)},
-    {"id": 1, "emb": [1.0]}, {"id": 1, "emb": [1e19, 0.0]}, {"body": "no key"},
-], ids=["request", "row", "json", "dimensions", "norm", "key"])
-def test_a_write_past_a_limit_is_refused_over_both_protocols(table, rpc, row):
-    over_grpc = refusal(rpc, "Write", table=table.name, rows=ipc(**{name: [value] for name, value in row.items()}))
-    over_http = refusal(table.upsert, [{name: json.loads(value) if name == "meta" else value for name, value in row.items()}])
-    assert over_grpc.code == over_http.code in ("too_large", "invalid_argument")
-    assert (over_grpc.outcome, over_http.outcome, table.ids()) == ("not_applied", "not_applied", [])
-
-
-@pytest.mark.parametrize("query", [
-    {"limit": 9_999, "offset": 2}, {"vector": {"near": [0, 0], "k": 10_001}}, {"filter": "NOT (" * 65 + "id = 1" + ")" * 65},
-    {"filter": "id = 1" + " " * MIB}, {"text": {"query": " ".join(f"w{i}" for i in range(1025))}}, {"cursor": "x" * (9 * MIB)},
-], ids=["rows", "k", "filter depth", "filter bytes", "terms", "request"])
-def test_a_query_past_a_limit_is_refused_over_both_protocols(table, rpc, query):
-    over_grpc, over_http = refusal(rpc, "Query", table=table.name, **query), refusal(table.query, **query)
-    assert over_grpc.code == over_http.code in ("too_large", "invalid_argument")
-
-
-def test_keys_dimensions_groups_and_ops_are_limited_over_both_protocols(single, rpc):
-    table, long = single.create({"id": "string"}, shards=1), "k" * 5000
-    wide = {"key": ["v"], "columns": [{"name": "v", "type": "COLUMN_TYPE_VECTOR", "dimensions": 16_385}]}
-    groups = {"group_by": ["id"], "metrics": ["count(*)"]}
-    rpc("Write", table=table.name, rows=ipc(id=[str(i) for i in range(100_001)]))
-    one_op = Rpc.encode("Write", ops=[{}])
-    for over_grpc, over_http, named in [
-        (refusal(rpc, "Write", table=table.name, rows=ipc(id=[long])), refusal(table.upsert, [{"id": long}]), "key"),
-        (refusal(rpc, "CreateTable", table="wide", definition=wide), refusal(single.create, {"v": 16_385}), "dimensions"),
-        (refusal(rpc, "Aggregate", table=table.name, **groups), refusal(table.call, "POST", "/aggregate", groups), "groups"),
-        (refusal(rpc.send, "Write", one_op * 2_000_000), refusal(table.write, [{}] * 1_000_001), "ops"),
-    ]:
-        assert over_grpc.code == over_http.code in ("too_large", "invalid_argument")
-        assert named in over_grpc.message and named in over_http.message
-
-
-def test_malformed_protobuf_and_arrow_are_refused(single, rpc):
-    assert refusal(rpc.send, "Query", b"\xff" * 9).code == "invalid_argument"
-    table, rng = single.create(SCHEMA), random.Random(1)
-    whole = ipc(id=[1, None], body=["a", "b"], emb=[[1.0, 2.0], None], unknown=[1, 2])
-    for _ in range(300):
-        damaged = bytearray(whole)
-        damaged[rng.randrange(len(whole))] = rng.randrange(256)
-        error = refusal(rpc, "Write", table=table.name, rows=bytes(damaged[:rng.choice([None, -20])]))
-        assert (error.code, error.outcome) == ("invalid_argument", "not_applied")
-
-
-@pytest.mark.parametrize("encoding, pack", [("gzip", gzip.compress), ("zstd", zstandard.compress)])
-def test_compressed_bodies_are_limited_by_their_plain_size(single, node, encoding, pack):
-    table = single.create({"id": "int64"})
-
-    def send(body):
-        return fetch(node, "POST", f"/v1/tables/{table.name}/write", body, {"Content-Encoding": encoding})
-
-    packed = pack(b'{"ops": [{"upsert": {"id": 1}}]}')
-    assert refusal(send, packed[:-3]).code == "invalid_argument"
-    assert refusal(send, pack(b" " * MIB) * 4096).code == "too_large"
-    send(packed)
-    assert table.ids() == [1]
-
-
-def test_compressed_messages_are_limited_by_their_plain_size(single, rpc):
-    table = single.create({"id": "int64", "body": "string"})
-
-    def send(size):
-        message = Rpc.encode("Write", table=table.name, rows=ipc(id=[size], body=["x" * size]))
-        return rpc.send("Write", message, compression=grpc.Compression.Gzip)
-
-    assert refusal(send, 65 * MIB).message.startswith("once decompressed")
-    send(5000)
-    assert table.ids() == [5000]
-
-
-def test_a_body_of_unknown_length_is_cut_off_at_the_limit(node, table):
-    error = refusal(fetch, node, "POST", f"/v1/tables/{table.name}/write", (b" " * MIB for _ in range(70)))
-    assert (error.status, error.outcome) == (413, "not_applied")
-
-
-@contextmanager
-def half_sent(node, path, body, sent):
-    """A request whose body stops after `sent` bytes."""
-    with closing(http.client.HTTPConnection(node.address, timeout=60)) as connection:
-        connection.putrequest("POST", path)
-        connection.putheader("Content-Length", str(len(body)))
-        connection.endheaders(body[:sent])
-        yield connection
-
-
-def test_bytes_in_flight_are_bounded_and_small_requests_still_pass(tmp_path):
-    with Cluster(tmp_path, size=1, flags=["--max-inflight-bytes", "8MiB"]) as small, Rpc(small.nodes[0]) as rpc:
-        table, rows = small.create({"id": "int64", "body": "string"}), [{"id": 1, "body": "x" * 2 * MIB}]
-        with half_sent(table.node, f"/v1/tables/{table.name}/write", b" " * 7 * MIB, 6 * MIB):
-            eventually(lambda: metric(table.node, "lockstep_inflight_bytes") == 6 * MIB)
-            shed = refusal(table.upsert, rows)
-            assert (shed.status, shed.outcome) == (429, "not_applied")
-            assert refusal(table.write, [{"upsert": rows[0]}], request_id="perhaps-sent-before").outcome == "unknown"
-            assert refusal(rpc, "Write", table=table.name, rows=ipc(id=[1], body=[rows[0]["body"]])).code == "overloaded"
-            assert table.ids() == []
-        eventually(lambda: metric(table.node, "lockstep_inflight_bytes") == 0)
-        table.upsert(rows)
-
-
-def test_requests_are_bounded_and_end_with_their_deadline_or_their_client(tmp_path):
-    with Cluster(tmp_path, flags=["--max-requests", "2"]) as cluster, Rpc(cluster.nodes[0]) as rpc:
-        table, node = cluster.create({"id": "int64"}), cluster.nodes[0]
-        # Without a majority, a request waits.
-        for other in cluster.nodes[1:]:
-            other.kill()
-        path, write = f"/v1/tables/{table.name}", {"ops": [{"upsert": {"id": 1}}]}
-        late = refusal(fetch, node, "POST", f"{path}/write", write, {"Lockstep-Timeout-Ms": "50"})
-        assert (late.code, late.outcome, "deadline" in late.message) == ("unavailable", "unknown", True)
-
-        with half_sent(node, f"{path}/query", b"{}", 2):
-            waiting = rpc.channel.unary_unary("/lockstep.v1.Lockstep/Query").future(Rpc.encode("Query", table=table.name))
-            eventually(lambda: metric(node, "lockstep_inflight_requests") == 2)
-            assert refusal(table.ids, consistency="local").status == 429
-            assert refusal(rpc, "ListTables").status == grpc.StatusCode.RESOURCE_EXHAUSTED
-            assert fetch(node, "GET", "/healthz")
-            waiting.cancel()
-        for protocol in ("http", "grpc"):
-            sample = f'lockstep_requests_total{{operation="query",protocol="{protocol}",code="cancelled"}}'
-            eventually(lambda sample=sample: metric(node, sample) == 1)
-        assert table.ids(consistency="local") == []
-
-
-def test_slow_clients_are_dropped_and_hold_up_nobody(node, table):
-    host, port = node.address.split(":")
-
-    def is_dropped_after(sent):
-        with socket.create_connection((host, int(port)), timeout=50) as connection:
-            connection.sendall(sent)
-            while connection.recv(4096):
-                pass
-        return True
-
-    with ThreadPoolExecutor() as pool, half_sent(node, f"/v1/tables/{table.name}/write", b'{"ops": []}', 3) as stalled:
-        dropped = pool.map(is_dropped_after, [b"", b"PRI * HT", b"GET /healthz HTTP/1.1\r\nHo"])
-        assert table.ids() == []
-        assert "stalled" in json.load(stalled.getresponse())["error"]["message"]
-        assert all(dropped)
-
-
 def test_sigterm_answers_the_requests_in_flight_and_exits_cleanly(tmp_path):
     with Cluster(tmp_path, size=1) as cluster:
         table, node, body = cluster.create({"id": "int64"}), cluster.nodes[0], b'{"ops": [{"upsert": {"id": 1}}]}'
@@ -313,20 +213,3 @@ def test_sigterm_answers_the_requests_in_flight_and_exits_cleanly(tmp_path):
         assert node.process.wait(30) == 0
         cluster.start()
         assert columns_of(table.rows()) == [{"id": 1}]
-
-
-def test_the_server_keeps_to_its_openapi_document(tmp_path):
-    (tmp_path / "backups").mkdir()
-    with Cluster(tmp_path, size=1, flags=["--backup-url", (tmp_path / "backups").as_uri()]) as cluster:
-        table = cluster.create(SCHEMA, indexes=[text_index(), vector_index()])
-        table.upsert([{"id": 1, "body": "raft", "meta": {"a": 1}, "emb": [1, 2]}])
-        (tmp_path / "schemathesis.toml").write_text(f'[parameters]\n"path.table" = "{table.name}"\n')
-        checks = ("not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,"
-                  "negative_data_rejection,unsupported_method")
-        command = [sys.executable, "-m", "schemathesis.cli", "run", f"http://{table.node.address}/openapi.json", "--checks", checks,
-                   "--phases", "coverage,fuzzing", "--max-examples", "25", "--seed", "1", "--suppress-health-check", "all"]
-        # The table goes last, so that every other operation meets a real one.
-        for choice in ("--exclude-operation-id", "--include-operation-id"):
-            run = subprocess.run([*command, choice, "drop_table"], cwd=tmp_path, capture_output=True, text=True, timeout=600, check=False)
-            assert run.returncode == 0, run.stdout[-6000:] + run.stderr
-        assert refusal(table.describe).code == "not_found"
