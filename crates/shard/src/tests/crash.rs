@@ -73,7 +73,8 @@ fn fault_at_every_step(work: impl Fn(&Shard) -> Result<(), StorageError>) {
 }
 
 fn assert_no_orphans(shard: &Shard, files: &MemoryFiles) {
-    let named: BTreeSet<_> = shard.durable.load().files().map(|file| file.name.clone()).chain([MANIFEST.into()]).collect();
+    let named: BTreeSet<_> =
+        shard.durable.load().files().map(|file| file.name.clone()).chain([MANIFEST.into()]).collect();
     assert_eq!(BTreeSet::from_iter(files.list(Path::new(DIR)).unwrap()), named);
 }
 
@@ -95,10 +96,14 @@ fn an_install_survives_a_fault_at_every_step() {
 #[test]
 fn a_crash_at_any_step_of_creation_leaves_an_empty_shard() {
     let mut rng = StdRng::seed_from_u64(0);
-    for steps in 0..8 {
+    for steps in 0.. {
         let files = MemoryFiles::default();
         files.fail_after(steps, Fault::Crash);
-        assert_eq!(open(&files, &Settings::default()).is_err(), files.heal());
+        let created = open(&files, &Settings::default());
         assert_eq!(open(&files.after_power_loss(&mut rng), &Settings::default()).unwrap().durable(), None);
+        if !files.heal() {
+            assert!(created.is_ok() && steps > 0);
+            break;
+        }
     }
 }

@@ -19,7 +19,10 @@ use crate::{ReadError, StorageError};
 
 fn assert_names<T>(result: Result<T, StorageError>, path: &Path) {
     let error = result.err();
-    assert!(matches!(&error, Some(StorageError::Corrupt(corrupt)) if Path::new(&corrupt.file) == path), "{path:?} {error:?}");
+    assert!(
+        matches!(&error, Some(StorageError::Corrupt(corrupt)) if Path::new(&corrupt.file) == path),
+        "{path:?} {error:?}"
+    );
 }
 
 #[test]
@@ -30,7 +33,8 @@ fn a_flipped_bit_a_cut_or_a_loss_is_named_for_every_kind_of_file() {
     fixture.apply(&Command::StageCodebook { index: fixture.table.indexes[1].id, epoch: 1, codebook });
     fixture.flush();
     let contents = fixture.files.contents();
-    let kinds: BTreeSet<_> = contents.keys().map(|path| path.to_str().unwrap().rsplit(['.', '/']).next().unwrap()).collect();
+    let kinds: BTreeSet<_> =
+        contents.keys().map(|path| path.to_str().unwrap().rsplit(['.', '/']).next().unwrap()).collect();
     let all = "MANIFEST arrow codebook codes hides keys requests text tombstones values zones";
     assert_eq!(Vec::from_iter(kinds).join(" "), all);
 
@@ -64,7 +68,9 @@ fn a_read_of_a_damaged_page_fails_and_reads_of_other_pages_do_not() {
     fixture.reopen(fixture.files.clone());
     assert_eq!(fetch(&fixture.reader(), [0, 2]).len(), 2);
     let read = ShardRead::Fetch { keys: vec![key(1)], columns: vec![fixture.table.columns[1].id], highlight: None };
-    assert!(matches!(fixture.reader().read(&read), Err(ReadError::Corrupt(corrupt)) if path == Path::new(&corrupt.file)));
+    assert!(
+        matches!(fixture.reader().read(&read), Err(ReadError::Corrupt(corrupt)) if path == Path::new(&corrupt.file))
+    );
 }
 
 #[test]

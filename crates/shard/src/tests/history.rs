@@ -64,7 +64,8 @@ fn a_read_uses_the_codebook_of_its_position_in_every_layout() {
     let mut positions = Vec::new();
     for epoch in 1..=2 {
         let sample: Vec<f32> = (0..2 * lockstep_vector::MIN_TRAINING_ROWS).map(|_| rng.random()).collect();
-        let rows = sample.chunks(2).zip(0..1500).map(|(point, id)| [&row(id, 0, "", 0.0)[..4], &[vector(point)]].concat());
+        let rows =
+            sample.chunks(2).zip(0..1500).map(|(point, id)| [&row(id, 0, "", 0.0)[..4], &[vector(point)]].concat());
         fixture.upsert(&rows.collect::<Vec<_>>());
         let codebook = lockstep_vector::train(Metric::L2, 2, sample, 1500).unwrap().to_bytes().into();
         assert!(matches!(fixture.apply(&Command::ActivateCodebook { index, epoch }), Applied::Refused(_)));
@@ -108,7 +109,8 @@ fn a_restore_keeps_rows_versions_and_tombstones_and_forgets_the_rest() {
     let mut table = source.table.clone();
     table.id = TableId(2);
     let restore = Restore { table: Some(table), gap: 100, mark: Mark { index: 1, bytes: "".into() } };
-    let restored = Shard::restore(Path::new(DIR), Resources::on(Arc::new(files), Settings::default()), restore).unwrap();
+    let restored =
+        Shard::restore(Path::new(DIR), Resources::on(Arc::new(files), Settings::default()), restore).unwrap();
     let (view, old) = (restored.view(), source.reader());
     assert_eq!((view.position().0, view.table().unwrap().id), (old.position().0 + 101, TableId(2)));
     assert_eq!(fetch(&view.latest().unwrap(), 0..9), fetch(&old, 0..9));

@@ -42,7 +42,10 @@ fn generations_are_merged_by_themselves_only_with_auto_compact() {
         }
         assert!(fixture.shard.stats().compaction_debt > 0);
         fixture.maintain();
-        assert_eq!((fixture.shard.stats().generations, files_named(&fixture, ".arrow") as u64), (generations, generations));
+        assert_eq!(
+            (fixture.shard.stats().generations, files_named(&fixture, ".arrow") as u64),
+            (generations, generations)
+        );
     }
 }
 
@@ -114,7 +117,8 @@ fn a_generation_on_a_real_disk_is_a_plain_arrow_file() {
     let mut fixture = Fixture::new(&Fixture::spec(&types.map(|ty| (ty.name(), ty))), 2);
     let (list, vector) = (Value::List(vec!["a".into(), "".into()]), Value::List(vec![0.5.into()]));
     let (binary, json) = (Value::Binary(vec![0]), Value::Json("{}".into()));
-    let full = vec![Value::Int(1), true.into(), 1.5.into(), "é".into(), binary, Value::Timestamp(7), list, json, vector];
+    let full =
+        vec![Value::Int(1), true.into(), 1.5.into(), "é".into(), binary, Value::Timestamp(7), list, json, vector];
     let dir = tempfile::tempdir().unwrap();
     let settings = fixture.settings.clone();
     let open = || Shard::open(&dir.path().join("a/b"), Resources::new(settings.clone())).unwrap();

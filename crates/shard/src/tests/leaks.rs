@@ -30,10 +30,14 @@ fn a_replaced_vector_never_appears_and_the_answer_still_has_k_rows() {
     let old: Vec<_> = (0..30).map(|id| row(id, 0, "", id as f32)).collect();
     let far: Vec<_> = (0..20).map(|id| row(id, 0, "", 1000.0)).collect();
     let expected: Vec<_> = (20..25).map(|id| (id, Some(id as f64))).collect();
-    in_each_layout(&old, |fixture| drop(fixture.upsert(&far)), |fixture| {
-        let reader = fixture.reader();
-        assert_eq!(search(&reader, near(&reader, &[0.0, 0.0], None), None, 5), expected);
-    });
+    in_each_layout(
+        &old,
+        |fixture| drop(fixture.upsert(&far)),
+        |fixture| {
+            let reader = fixture.reader();
+            assert_eq!(search(&reader, near(&reader, &[0.0, 0.0], None), None, 5), expected);
+        },
+    );
 }
 
 #[test]
@@ -48,7 +52,9 @@ fn hidden_rows_never_count_in_bm25_statistics() {
         fixture.upsert(&new);
         fixture.delete(&old[20..25]);
     };
-    in_each_layout(&old, change, |fixture| assert_eq!(search(&fixture.reader(), text("raft log"), None, 100), expected));
+    in_each_layout(&old, change, |fixture| {
+        assert_eq!(search(&fixture.reader(), text("raft log"), None, 100), expected)
+    });
 }
 
 #[test]

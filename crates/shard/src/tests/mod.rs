@@ -12,4 +12,4 @@ mod random;
 mod reads;
 mod writes;
 
-pub use fixture::Fixture;
+pub use fixture::{Fixture, INCOMING};

@@ -37,14 +37,23 @@ fn int(value: &Value) -> Option<i64> {
 }
 
 impl Model {
-    pub fn write(&mut self, table: &Table, at: Position, ops: &[(Op, Vec<Value>)], all_or_nothing: bool) -> Vec<OpResult> {
+    pub fn write(
+        &mut self,
+        table: &Table,
+        at: Position,
+        ops: &[(Op, Vec<Value>)],
+        all_or_nothing: bool,
+    ) -> Vec<OpResult> {
         let before = self.clone();
         let results: Vec<_> = ops.iter().map(|(op, row)| self.op(table, at, op, row)).collect();
         if !all_or_nothing || results.iter().all(|result| result.status() == "applied") {
             return results;
         }
         *self = before;
-        results.into_iter().map(|result| if result.status() == "applied" { OpResult::Aborted } else { result }).collect()
+        results
+            .into_iter()
+            .map(|result| if result.status() == "applied" { OpResult::Aborted } else { result })
+            .collect()
     }
 
     /// The visible rows that pass `filter`, by key: every column, then the version.
@@ -116,7 +125,8 @@ pub fn bm25(rows: &[(i64, Vec<Value>)], query: &str) -> BTreeMap<i64, f64> {
         let idf = (1.0 + (count - holders.len() as f64 + 0.5) / (holders.len() as f64 + 0.5)).ln();
         for (id, text) in holders {
             let tf = text.iter().filter(|word| *word == term).count() as f64;
-            *scores.entry(*id).or_default() += idf * 2.2 * tf / (tf + 1.2 * (0.25 + 0.75 * text.len() as f64 / average));
+            *scores.entry(*id).or_default() +=
+                idf * 2.2 * tf / (tf + 1.2 * (0.25 + 0.75 * text.len() as f64 / average));
         }
     }
     scores

@@ -69,7 +69,10 @@ impl World {
         let spec = TableSpec { sequence, history_seconds: Some([0, 30, 600][seed as usize % 3]), ..searchable_spec() };
         let replicas = [(); 2].map(|()| {
             let (block_rows, generation_bytes) = (rng.random_range(1..20), 1 << rng.random_range(13..20));
-            Fixture::with_settings(&spec, Settings { block_rows, generation_bytes, flush_bytes: 30_000, ..Settings::default() })
+            Fixture::with_settings(
+                &spec,
+                Settings { block_rows, generation_bytes, flush_bytes: 30_000, ..Settings::default() },
+            )
         });
         let (models, outcomes) = (vec![Model::default(); 2], vec![Some(Applied::Done(Position(1)))]);
         Self { rng, replicas, models, outcomes, superseded_at: vec![0], pins: BTreeMap::new(), requests: Vec::new() }
@@ -80,7 +83,8 @@ impl World {
         let (at, now) = (Position(self.models.len() as u64), self.replicas[0].now.0);
         let mut model = self.models.last().unwrap().clone();
         let snapshot = SnapshotId(self.rng.random_range(0..3));
-        let remembered = self.requests.iter().filter(|(_, time, _)| time + 600_000 >= now).choose(&mut self.rng).cloned();
+        let remembered =
+            self.requests.iter().filter(|(_, time, _)| time + 600_000 >= now).choose(&mut self.rng).cloned();
         let (command, expected) = match (self.rng.random_range(0..20), remembered) {
             (0, _) => (None, None),
             (1, _) => (Some(Command::Tick), Some(Applied::Done(at))),
@@ -139,7 +143,10 @@ impl World {
         let versions = [Position::ABSENT, model.0.get(&id).map_or(Position(1), |entry| entry.version)];
         let if_version = rng.random_ratio(1, 5).then(|| *versions.choose(rng).unwrap());
         let op = match rng.random_range(0..20) {
-            0 => Op::DeleteWhere { filter: FILTERS.choose(rng).unwrap().0.into(), sequence: table.sequence.map(|_| sequence) },
+            0 => Op::DeleteWhere {
+                filter: FILTERS.choose(rng).unwrap().0.into(),
+                sequence: table.sequence.map(|_| sequence),
+            },
             1..4 => Op::Delete { if_version },
             4..9 => {
                 if if_version.is_some() && rng.random() {
@@ -204,7 +211,9 @@ impl World {
         readable.extend([horizon, latest, Position(self.rng.random_range(horizon.0..=latest.0))]);
         let unpinned = (0..horizon.0).map(Position).filter(|position| !readable.contains(position));
         if let Some(expired) = unpinned.choose(&mut self.rng) {
-            assert!(matches!(views[1].at(expired), Err(ReadError::Refused(error)) if error.code == Code::SnapshotExpired));
+            assert!(
+                matches!(views[1].at(expired), Err(ReadError::Refused(error)) if error.code == Code::SnapshotExpired)
+            );
         }
         for position in [latest, *readable.choose(&mut self.rng).unwrap()] {
             let readers = views.each_ref().map(|view| view.at(position).unwrap());

@@ -48,7 +48,8 @@ pub fn fetch(reader: &Reader, ids: impl IntoIterator<Item = i64>) -> Vec<Vec<Val
     let read = ShardRead::Fetch { keys, columns: columns.iter().map(|column| column.id).collect(), highlight: None };
     let ShardReply::Rows(found) = reader.read(&read).unwrap() else { unreachable!() };
     let types = || columns.iter().map(|column| column.ty).chain([ColumnType::Int64]);
-    let row = |row| found.rows.columns().iter().zip(types()).map(|(array, ty)| Value::of_cell(array, ty, row)).collect();
+    let row =
+        |row| found.rows.columns().iter().zip(types()).map(|(array, ty)| Value::of_cell(array, ty, row)).collect();
     (0..found.rows.num_rows()).map(row).collect()
 }
 

@@ -78,6 +78,15 @@ fn another_schema_and_a_drop_refuse_writes() {
 }
 
 #[test]
+fn a_drop_comes_before_a_remembered_outcome() {
+    let mut fixture = Fixture::new(&searchable_spec(), 16);
+    let write = Command::Write(fixture.request(vec![(UPSERT, row(1, 0, "", 0.0))]));
+    assert!(matches!(fixture.apply(&write), Applied::Written { .. }));
+    fixture.apply(&Command::Drop);
+    assert_eq!(fixture.apply(&write), Applied::Dropped);
+}
+
+#[test]
 fn an_entry_that_cannot_be_read_halts_the_shard_at_the_batch_before() {
     let mut fixture = Fixture::new(&searchable_spec(), 16);
     fixture.upsert(&[row(1, 0, "", 0.0)]);

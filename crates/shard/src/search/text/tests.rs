@@ -7,7 +7,7 @@ use rand::prelude::*;
 
 use super::*;
 use crate::query::HighlightSpec;
-use crate::tests::fixture::Fixture;
+use crate::tests::Fixture;
 
 type Rows = BTreeMap<i64, Vec<Value>>;
 
@@ -32,7 +32,8 @@ fn words(rng: &mut StdRng, most: usize) -> Vec<String> {
 
 fn random_row(rng: &mut StdRng, id: i64) -> Vec<Value> {
     let meta = format!(r#"{{"a": {{"title": "{}"}}}}"#, words(rng, 3).join(" the "));
-    let cells = [Value::String(words(rng, 5).join(" ")), Value::Json(meta), Value::List(words(rng, 2))];
+    let list = words(rng, 2).into_iter().map(Value::String).collect();
+    let cells = [Value::String(words(rng, 5).join(" ")), Value::Json(meta), Value::List(list)];
     [Value::Int(id)]
         .into_iter()
         .chain(cells.map(|cell| if rng.random_bool(0.1) { Value::Null } else { cell }))

@@ -1,0 +1,182 @@
+//! What any bytes must do as a filter, a text query, a cursor or a change to a stored file. `fuzz/` runs these too.
+
+use std::fs;
+use std::sync::LazyLock;
+
+use lockstep_filter::Filter;
+use lockstep_model::{ColumnId, IndexId, Key, Op, Operator, Params, Position, Target, TextQuery, Value, codec};
+use lockstep_shard::query::{FilterText, HighlightSpec, Hit, Nearest, Ranking, Search, ShardRead, ShardReply, SortKey};
+use lockstep_shard::{ReadError, Reader, Shard, StorageError};
+
+use super::forge::forge;
+use super::sample::{self, ROWS, SNAPSHOT, Sample};
+
+static SAMPLE: LazyLock<Sample> = LazyLock::new(Sample::new);
+
+pub struct Check {
+    /// Inputs to begin from.
+    pub seeds: fn() -> Vec<Vec<u8>>,
+    /// Panics if the input shows a fault. Tells whether it was accepted.
+    pub run: fn(&[u8]) -> bool,
+}
+
+/// It is refused, or zone maps, indexes and column kernels find the rows that testing each row does.
+pub const FILTER: Check = Check {
+    seeds: || FILTERS.map(Vec::from).into(),
+    run: |input| {
+        let (sql, reader) = (String::from_utf8_lossy(input), latest());
+        let Ok(filter) = Filter::compile(&SAMPLE.table, &sql, &params()) else { return false };
+        let columns = filter.columns().iter().map(|column| column.id).collect();
+        let fetch = ShardRead::Fetch { keys: keys(), columns, highlight: None };
+        let Ok(ShardReply::Rows(all)) = reader.read(&fetch) else { panic!("{sql}") };
+        let present = keys().into_iter().zip(all.found).filter(|(_, found)| *found).map(|(key, _)| key);
+        let obvious = present.enumerate().filter(|(row, _)| filter.matches(all.rows.columns(), *row));
+        let found = hits(&reader, filtered(&sql)).unwrap().into_iter().map(|hit| hit.key);
+        assert_eq!(Vec::from_iter(found), Vec::from_iter(obvious.map(|(_, key)| key)), "{sql}");
+        true
+    },
+};
+
+/// It can be highlighted, and its pruned top three begin its full ranking. The first byte picks the options.
+pub const QUERY_TEXT: Check = Check {
+    seeds: || {
+        ["0dog run", "1\"the running dog\" a", "2café fi", "3\"red do", "0日本語 İ 100% \"\""].map(Vec::from).into()
+    },
+    run: |input| {
+        let (Some((options, words)), reader) = (input.split_first(), latest()) else { return false };
+        let operator = if options & 1 == 0 { Operator::Or } else { Operator::And };
+        let query = TextQuery { operator, prefix: options & 2 != 0, ..text(&String::from_utf8_lossy(words)) };
+        let Ok(all) = hits(&reader, ranked(query.clone())) else { return false };
+        let top = hits(&reader, Search { limit: 3, count: false, ..ranked(query.clone()) }).unwrap();
+        assert_eq!(top, all[..all.len().min(3)], "{query:?}");
+        let Ok(ShardReply::Rows(rows)) = reader.read(&highlighted(query)) else { panic!("no highlights") };
+        for highlight in rows.highlights.iter().flat_map(|row| row.values()) {
+            let length = highlight.text.chars().count() as u32;
+            assert!(highlight.matches.iter().all(|&(start, end)| start < end && end <= length), "{highlight:?}");
+        }
+        true
+    },
+};
+
+/// A cursor's checksum is no secret, so the hit that it resumes after may be anything.
+pub const CURSOR: Check = Check {
+    seeds: || orders().map(|search| codec::encode(&hits(&latest(), search).unwrap()[2])).collect(),
+    run: |input| {
+        let Ok(after) = codec::decode::<Hit>(input) else { return false };
+        for search in orders() {
+            let page = hits(&latest(), Search { after: Some(after.clone()), limit: 3, count: false, ..search });
+            assert!(!matches!(page, Err(ReadError::Corrupt(_))), "{after:?} would set a sound replica aside");
+        }
+        true
+    },
+};
+
+/// With checksums that fit, a file is refused or read without a panic. The first byte picks the file, and each
+/// three after it are a place and the bits to flip there.
+pub const STORED_FILE: Check = Check {
+    seeds: || (0..SAMPLE.files.len() as u8).map(|file| vec![file, 0, 0, 0]).collect(),
+    run: |input| {
+        let Some((&file, flips)) = input.split_first() else { return false };
+        // Names are random, so they cannot give the order.
+        let mut names: Vec<_> = SAMPLE.files.iter().collect();
+        names.sort_by_key(|(name, bytes)| (name.rsplit('.').next(), bytes.len()));
+        let (mut files, dir) = (SAMPLE.files.clone(), tempfile::tempdir().unwrap());
+        forge(&mut files, names[usize::from(file) % names.len()].0, &|bytes| {
+            for &[low, high, bits] in flips.as_chunks().0 {
+                bytes[usize::from(u16::from_le_bytes([low, high])) % bytes.len()] ^= bits;
+            }
+        });
+        files.iter().for_each(|(name, bytes)| fs::write(dir.path().join(name), bytes).unwrap());
+        sample::open(dir.path()).and_then(|shard| use_everything(&shard)).is_ok()
+    },
+};
+
+const FILTERS: [&str; 10] = [
+    "n = 1 OR n IN (0, -1, NULL) AND NOT ok",
+    "id BETWEEN 7 AND 20.5 AND x <> -0.0",
+    "s LIKE 'the r_n%' OR s >= 'dog' OR lower(s) = $word",
+    "array_has_any(tags, ['a', 'İ']) AND length(tags) > 1",
+    "array_contains(tags, 'b') OR array_contains(meta.p, 1)",
+    "meta.q.\"r\" * 2 > id % 7 OR meta.p IS NULL",
+    "at < '1970-01-20T00:00:00+02:00' AND raw != x'01'",
+    "(n + 9223372036854775807) / -id < 1e308 IS NOT FALSE",
+    "id NOT IN $ids AND n <= 9223372036854775808",
+    "s NOT LIKE '%!%' ESCAPE '!' /* no */",
+];
+
+fn use_everything(shard: &Shard) -> Result<(), StorageError> {
+    let view = shard.view();
+    for position in view.pinned(SNAPSHOT).into_iter().chain([view.position()]) {
+        let reader = view.at(position)?;
+        let near = Nearest { index: index(0), near: vec![1.0; 2], exact: false, effort: 0.01, overfetch: 0.01 };
+        let order = vec![SortKey { target: None, descending: false }];
+        let nearest = Search { ranking: Ranking::Vector(near), order, limit: 1, count: false, ..everything() };
+        let filters = ["n = 1", "s > 'b'", "array_contains(tags, 'b')", "x < 0 AND meta.p = 1"].map(filtered);
+        for search in orders().chain(filters).chain([nearest]) {
+            hits(&reader, search)?;
+        }
+        reader.read(&highlighted(text("dog")))?;
+        reader.read(&ShardRead::Contains { keys: keys(), since: Some(Position(5)) })?;
+        reader.read(&ShardRead::Digest)?;
+    }
+    for ids in [3..6, 2..9] {
+        let patch = Op::Patch { columns: vec!["n".into()], create: true, if_version: None };
+        sample::apply(shard, &sample::write(&SAMPLE.table, patch, ids))?;
+    }
+    shard.compact()
+}
+
+fn latest() -> Reader {
+    SAMPLE.shard.view().latest().unwrap()
+}
+
+fn keys() -> Vec<Key> {
+    (0..ROWS).map(|id| Key::of_values([&Value::Int(id)]).unwrap()).collect()
+}
+
+fn params() -> Params {
+    Params::from([("word".into(), "a".into()), ("ids".into(), vec![1.into(), 7.0.into()].into())])
+}
+
+fn index(number: usize) -> IndexId {
+    SAMPLE.table.indexes[number].id
+}
+
+fn columns() -> impl Iterator<Item = ColumnId> {
+    SAMPLE.table.columns.iter().map(|column| column.id)
+}
+
+fn text(words: &str) -> TextQuery {
+    TextQuery { query: words.into(), ..TextQuery::default() }
+}
+
+fn everything() -> Search {
+    let (order, facets) = (Vec::new(), Vec::new());
+    Search { filter: None, ranking: Ranking::None, order, after: None, limit: 100, count: true, facets }
+}
+
+fn filtered(sql: &str) -> Search {
+    Search { filter: Some(FilterText { sql: sql.into(), params: params() }), ..everything() }
+}
+
+fn ranked(query: TextQuery) -> Search {
+    let order = vec![SortKey { target: None, descending: true }];
+    Search { ranking: Ranking::Text { query, stats: None }, order, ..everything() }
+}
+
+/// By key, by score, and by each column that has an order.
+fn orders() -> impl Iterator<Item = Search> {
+    let by = |column| vec![SortKey { target: Some(Target { column, path: Vec::new() }), descending: true }];
+    let sorted = columns().take(7).map(move |column| Search { order: by(column), ..everything() });
+    [everything(), ranked(TextQuery { prefix: true, ..text("\"running dog\" a r") })].into_iter().chain(sorted)
+}
+
+fn highlighted(text: TextQuery) -> ShardRead {
+    let highlight = Some(HighlightSpec { text, indexes: vec![index(1), index(2)] });
+    ShardRead::Fetch { keys: keys(), columns: columns().collect(), highlight }
+}
+
+fn hits(reader: &Reader, search: Search) -> Result<Vec<Hit>, ReadError> {
+    let ShardReply::Hits(hits) = reader.read(&ShardRead::Search(Box::new(search)))? else { unreachable!() };
+    Ok(hits.hits)
+}
