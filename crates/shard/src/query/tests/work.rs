@@ -1,10 +1,14 @@
 //! Pruning, limits and indexes cut the work that a read counts.
 
-use lockstep_model::{ColumnType, IndexKindSpec, IndexSpec, Key, TableChange, TextQuery, Value, ValueType, Work};
+use std::path::Path;
+
+use lockstep_model::{
+    ColumnType, IndexKind, IndexKindSpec, IndexSpec, Key, TableChange, TextQuery, Value, ValueType, Work,
+};
 
 use super::{Ranking, Search, Shortcuts, scan, search, value_index};
 use crate::query::{Hit, Hits};
-use crate::tests::Fixture;
+use crate::tests::{Fixture, INCOMING};
 
 const ROWS: i64 = 12_800;
 const BLOCK_ROWS: usize = 64;
@@ -79,6 +83,21 @@ fn a_json_index_is_used_once_it_is_built_and_its_type_is_known() {
         assert_eq!((total, (built.rows_read, built.indexes)), (13, expected), "{value_type:?}");
         fixture.alter(&TableChange::DropIndex("p".into()));
     }
+}
+
+#[test]
+fn a_type_that_this_build_does_not_know_is_carried_through_every_rewrite() {
+    let mut fixture = overwritten();
+    fixture.alter(&TableChange::AddIndex(value_index("meta.p", Some(ValueType(99)))));
+    fixture.flush();
+    fixture.compact();
+    fixture.reopen(fixture.files.clone());
+    fixture.send_checkpoint(&fixture.files, INCOMING);
+    fixture.shard.install(Path::new(INCOMING)).unwrap();
+    fixture.maintain();
+    assert_eq!(fixture.reader().table().indexes[0].kind, IndexKind::Value { value_type: Some(ValueType(99)) });
+    let (total, work) = count(&fixture, "meta.p = 7");
+    assert_eq!((total, work.indexes), (13, Vec::new()));
 }
 
 #[test]
