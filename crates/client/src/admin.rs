@@ -6,6 +6,8 @@ use lockstep_model::{
 };
 use lockstep_proto::v1;
 use tonic::{Response, Status};
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_check_response::ServingStatus;
 
 use crate::Client;
 use crate::connection::Stub;
@@ -100,6 +102,19 @@ impl Client {
     /// The state of each node, and the replica moves in progress.
     pub async fn cluster_status(&self) -> Result<ClusterStatus> {
         Attempts::new(self).run(&v1::DescribeClusterRequest {}, method!(describe_cluster)).await?.try_into()
+    }
+
+    /// Asks each of this client's nodes, once, whether it is ready to serve, and fails at the first that is not.
+    pub async fn check_ready(&self) -> Result<()> {
+        for node in &self.0.nodes {
+            let why = match node.health.clone().check(HealthCheckRequest::default()).await {
+                Ok(reply) if reply.get_ref().status() == ServingStatus::Serving => continue,
+                Ok(_) => "it is starting, stopping, or cut off from a majority".to_owned(),
+                Err(status) => status.message().to_owned(),
+            };
+            return Err(Error::unavailable(format!("{} is not ready: {why}", node.url)));
+        }
+        Ok(())
     }
 
     /// Moves a node's replicas away, whether it is alive or dead, and then removes it.

@@ -10,6 +10,7 @@ use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
+use tonic_health::pb::health_client::HealthClient;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A request may rightly take minutes, so a frozen node is told from a busy one by pings, not by a deadline.
@@ -53,6 +54,7 @@ pub(crate) struct Shared {
 pub(crate) struct Node {
     pub url: String,
     pub stub: Stub,
+    pub health: HealthClient<Channel>,
 }
 
 pub(crate) type Stub = LockstepClient<InterceptedService<Channel, Bearer>>;
@@ -86,8 +88,9 @@ impl Client {
         for url in urls.split(',').map(str::trim).filter(|url| !url.is_empty()) {
             let url = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
             let channel = endpoint(&url, &options).map_err(|error| error.at(quoted(&url)))?.connect_lazy();
+            let health = HealthClient::new(channel.clone());
             let stub = LockstepClient::with_interceptor(channel, Bearer(header.clone()));
-            nodes.push(Node { url, stub: stub.max_decoding_message_size(2 * limits::REPLY_BYTES) });
+            nodes.push(Node { url, health, stub: stub.max_decoding_message_size(2 * limits::REPLY_BYTES) });
         }
         if nodes.is_empty() {
             return Err(Error::invalid_argument("give at least one URL, such as http://127.0.0.1:7400"));

@@ -5,14 +5,18 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use lockstep_client::Client;
-use lockstep_model::{Verdict, VerifyReport};
+use lockstep_model::{Verdict, VerifyReport, quoted};
 use lockstep_proto::json;
 
 use super::Group;
 use crate::output::{Format, Grid, Output, count, note, print};
 
+const POLL: Duration = Duration::from_millis(500);
+
 #[derive(Args)]
-#[command(after_help = "Examples:\n  lockstep cluster status\n  lockstep cluster remove n3 --wait")]
+#[command(
+    after_help = "Examples:\n  lockstep cluster status\n  lockstep cluster safe-to-stop n2 --wait\n  lockstep cluster remove n3 --wait"
+)]
 pub struct ClusterArgs {
     #[command(subcommand)]
     command: Option<ClusterCommand>,
@@ -22,6 +26,15 @@ pub struct ClusterArgs {
 enum ClusterCommand {
     /// Show each node's state, leaders and lag, and whether it is safe to stop (the default)
     Status,
+    /// Succeed if every node in --url is ready to serve; for health checks, so it needs no token and never retries
+    Ready,
+    /// Succeed if every shard, and the catalog, would keep a caught-up majority without a node
+    SafeToStop {
+        node: String,
+        /// Wait until that is so
+        #[arg(long)]
+        wait: bool,
+    },
     /// Move a node's replicas away, whether it is alive or dead, and then remove it
     Remove {
         node: String,
@@ -32,19 +45,41 @@ enum ClusterCommand {
 }
 
 pub async fn cluster(client: &Client, args: ClusterArgs, output: Output) -> Result<()> {
-    let Some(ClusterCommand::Remove { node, wait }) = args.command else {
-        let status = client.cluster_status().await?;
-        let moves = count(status.moves, "replica move");
-        output.list(&json::ClusterStatus::from(status), "nodes")?;
-        return output.heading(&format!("{moves} in progress"));
-    };
-    client.remove_node(&node).await?;
+    match args.command.unwrap_or(ClusterCommand::Status) {
+        ClusterCommand::Status => status(client, output).await,
+        ClusterCommand::Ready => Ok(client.check_ready().await?),
+        ClusterCommand::SafeToStop { node, wait } => safe_to_stop(client, &node, wait).await,
+        ClusterCommand::Remove { node, wait } => remove(client, &node, wait).await,
+    }
+}
+
+async fn status(client: &Client, output: Output) -> Result<()> {
+    let status = client.cluster_status().await?;
+    let moves = count(status.moves, "replica move");
+    output.list(&json::ClusterStatus::from(status), "nodes")?;
+    output.heading(&format!("{moves} to finish"))
+}
+
+async fn safe_to_stop(client: &Client, node: &str, wait: bool) -> Result<()> {
+    loop {
+        let nodes = client.cluster_status().await?.nodes;
+        match nodes.iter().find(|member| member.name == node) {
+            None => bail!("the cluster has no node {}; see `lockstep cluster status`", quoted(node)),
+            Some(member) if member.safe_to_stop => return Ok(()),
+            Some(_) if wait => tokio::time::sleep(POLL).await,
+            Some(_) => bail!("without {node}, a shard or the catalog would have no caught-up majority"),
+        }
+    }
+}
+
+async fn remove(client: &Client, node: &str, wait: bool) -> Result<()> {
+    client.remove_node(node).await?;
     while client.cluster_status().await?.nodes.iter().any(|member| member.name == node) {
         if !wait {
             note(format!("{node} is draining; keep it running until `lockstep cluster status` no longer lists it"));
             break;
         }
-        tokio::time::sleep(Duration::from_millis(500)).await;
+        tokio::time::sleep(POLL).await;
     }
     Ok(())
 }
