@@ -20,6 +20,7 @@ pub struct LogSummary {
     /// Known to be committed. Later entries may be, too.
     pub committed: u64,
     pub last_index: u64,
+    pub last_term: u64,
 }
 
 /// The log of a node that is not running. Its methods block.
@@ -47,7 +48,9 @@ impl OfflineLog {
         let state = log.state();
         let [purged, committed, last_index] =
             [state.purged, log.committed(), state.last].map(|id| id.index().unwrap_or(0));
-        Ok(LogSummary { term: state.vote.map_or(0, |vote| vote.leader_id.term), purged, committed, last_index })
+        let (term, last_term) =
+            (state.vote.map_or(0, |vote| vote.leader_id.term), state.last.map_or(0, |last| last.leader_id.term));
+        Ok(LogSummary { term, purged, committed, last_index, last_term })
     }
 
     /// The next entries after an index, committed or not: about `max_bytes` of them, and none only at the end.

@@ -11,11 +11,14 @@ mod config;
 mod coordinator;
 mod data_dir;
 mod disk;
+mod files;
+mod identity;
 mod node;
 mod peer;
 mod propose;
 mod recover;
 mod replica;
+mod sealed;
 mod tables;
 mod training;
 

@@ -15,8 +15,9 @@ use tokio_util::task::TaskTracker;
 
 use crate::backup::Repository;
 use crate::catalog::CatalogMachine;
-use crate::data_dir::{DataDir, Identity};
+use crate::data_dir::DataDir;
 use crate::disk::Disks;
+use crate::identity::Identity;
 use crate::propose::LeaderHints;
 use crate::replica::Replicas;
 use crate::{NodeConfig, cluster, coordinator, disk, peer, replica, training};
@@ -116,10 +117,15 @@ impl Node {
         self.spawn(replica::reconcile::run(self.clone()));
         self.spawn(cluster::steward::run(self.clone()));
         self.spawn(cluster::health::run(self.clone()));
+        self.spawn(cluster::gauges::run(self.clone()));
         self.spawn(coordinator::run_background(self.clone()));
         self.spawn(training::run_background(self.clone()));
-        if let Some(why) = group.halted().await {
-            self.fail(Error::internal(format!("the catalog has halted on this node: {why}")));
+        tokio::select! {
+            biased;
+            error = self.host().log_failure() => self.fail(error.into()),
+            Some(why) = group.halted() => {
+                self.fail(Error::internal(format!("the catalog has halted on this node: {why}")));
+            }
         }
     }
 
@@ -147,6 +153,7 @@ impl Node {
     pub async fn shutdown(&self) {
         self.inner.leaving.store(true, Ordering::Relaxed);
         self.inner.stop.cancel();
+        self.inner.catalog.stop_waiting();
         self.inner.tasks.close();
         self.inner.tasks.wait().await;
         self.host().shutdown().await;

@@ -32,20 +32,23 @@ pub fn serve(args: ServeArgs) -> Result<()> {
 }
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  lockstep recover --data-dir n1\n  lockstep recover --data-dir n1 --yes")]
+#[command(after_help = "Examples:\n  lockstep recover --data-dir n1\n  lockstep recover --data-dir n1 --also n2 --yes")]
 pub struct RecoverArgs {
     /// The surviving node's data directory. The node must be stopped
     #[arg(long, value_name = "DIR")]
     data_dir: PathBuf,
+    /// Another stopped survivor's data directory, or a copy of it, to take replicas from; repeatable
+    #[arg(long, value_name = "DIR")]
+    also: Vec<PathBuf>,
     /// Accept the losses that are listed, and act
     #[arg(long)]
     yes: bool,
 }
 
 pub fn recover(args: &RecoverArgs) -> Result<()> {
-    let recovery = lockstep_server::recover(&args.data_dir)?;
+    let recovery = lockstep_server::recover(&args.data_dir, &args.also)?;
     // An unread warning must not end in success, as a closed pipe otherwise does.
-    let warned = print(&format!("{}\n", recovery.plan().to_string().trim_end())).is_ok();
+    let warned = print(&format!("{}\n", recovery.plan()?.to_string().trim_end())).is_ok();
     ensure!(warned && args.yes, "nothing was changed; to accept this and go on, run the command again with --yes");
     recovery.apply()?;
     print("Recovered. Start this node with `lockstep serve`, then add new nodes with --join.\n")

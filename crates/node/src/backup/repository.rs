@@ -24,7 +24,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Semaphore;
 
 use super::{Manifest, REQUESTS_AT_ONCE, StoredFile};
-use crate::data_dir::{io_error, sealed};
+use crate::files::io_error;
+use crate::sealed;
 
 const MANIFESTS: &str = "backups";
 const FILES: &str = "files";

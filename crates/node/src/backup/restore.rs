@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 use super::{Manifest, StoredFile, check_complete};
 use crate::Node;
 use crate::catalog::{Change, NewTable, Phase, TableRecord};
-use crate::data_dir::{io_error, sync_parent};
+use crate::files::{io_error, sync_parent};
 use crate::node::blocking;
 use crate::peer::Request;
 use crate::replica::seeded_mark;

@@ -2,27 +2,32 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
 use lockstep_consensus::{Checkpoint, Entry, MachineError, Mark, StateMachine};
-use lockstep_model::{Error, Result, codec};
+use lockstep_model::{Code, Error, Result, codec};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::Catalog;
-use crate::data_dir::{DataDir, io_error, sealed};
+use crate::data_dir::DataDir;
+use crate::sealed;
 
 const CHECKPOINT_NAME: &str = "catalog";
+const FULL_DISK_PAUSE: Duration = Duration::from_millis(200);
 
 pub(crate) struct CatalogMachine {
     dir: Arc<DataDir>,
     applied: ArcSwap<Catalog>,
     mark: Mutex<Option<Mark>>,
-    /// Held while the file is replaced, so that a checkpoint copies the file that matches its mark.
+    /// Held while the file is replaced, so that a checkpoint has the catalog that matches its mark.
     writing: Mutex<()>,
     changed: watch::Sender<()>,
+    is_stopping: AtomicBool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -34,8 +39,8 @@ struct Stored {
 impl CatalogMachine {
     /// Empty until [`Self::load`].
     pub fn new(dir: Arc<DataDir>) -> Self {
-        let changed = watch::Sender::new(());
-        Self { dir, applied: ArcSwap::default(), mark: Mutex::new(None), writing: Mutex::new(()), changed }
+        let (changed, is_stopping) = (watch::Sender::new(()), AtomicBool::new(false));
+        Self { dir, applied: ArcSwap::default(), mark: Mutex::new(None), writing: Mutex::new(()), changed, is_stopping }
     }
 
     pub fn load(&self) -> Result<()> {
@@ -52,12 +57,29 @@ impl CatalogMachine {
         Ok(())
     }
 
+    /// Makes an apply that waits for disk space fail.
+    pub fn stop_waiting(&self) {
+        self.is_stopping.store(true, Ordering::Relaxed);
+    }
+
     pub fn applied(&self) -> Arc<Catalog> {
         self.applied.load_full()
     }
 
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changed.subscribe()
+    }
+
+    /// To fail would stop the node, which can serve reads until there is space again.
+    fn store_when_there_is_space(&self, catalog: Arc<Catalog>, mark: &Mark) -> Result<()> {
+        loop {
+            match self.store(catalog.clone(), mark.clone()) {
+                Err(error) if error.code == Code::DiskFull && !self.is_stopping.load(Ordering::Relaxed) => {
+                    std::thread::sleep(FULL_DISK_PAUSE);
+                }
+                outcome => return outcome,
+            }
+        }
     }
 
     fn publish(&self, stored: Stored) {
@@ -86,7 +108,7 @@ impl StateMachine for CatalogMachine {
             });
         }
         catalog.index = mark.index;
-        self.store(Arc::new(catalog), mark.clone())?;
+        self.store_when_there_is_space(Arc::new(catalog), mark)?;
         Ok(replies)
     }
 
@@ -97,11 +119,12 @@ impl StateMachine for CatalogMachine {
         let mark = self.durable().ok_or("this node has no catalog yet")?;
         let scratch = self.dir.scratch()?;
         let copy = scratch.path().join(CHECKPOINT_NAME);
-        std::fs::copy(self.dir.catalog(), &copy).map_err(|error| io_error(&copy, &error))?;
+        // From memory, since nothing has checked the file since it was written.
+        sealed::write(&copy, &Stored { mark: mark.clone(), catalog: self.applied() })?;
         Ok(Checkpoint { mark, files: vec![(CHECKPOINT_NAME.to_owned(), copy)], guard: Box::new(scratch) })
     }
 
     fn install(&self, dir: &Path, mark: &Mark) -> Result<(), MachineError> {
-        Ok(self.store(read(&dir.join(CHECKPOINT_NAME))?.catalog, mark.clone())?)
+        Ok(self.store_when_there_is_space(read(&dir.join(CHECKPOINT_NAME))?.catalog, mark)?)
     }
 }

@@ -5,8 +5,10 @@
 //!
 //! Invariant: a published catalog is already on this node's disk, so what a node acts on never goes back.
 
+mod apply;
 mod change;
 mod client;
+mod load;
 mod machine;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -189,4 +191,8 @@ impl Placement {
     pub fn is_moving(&self) -> bool {
         self.goal != self.nodes || !self.incoming.is_empty()
     }
+}
+
+pub(crate) fn addresses_of(members: &BTreeMap<NodeId, Member>) -> BTreeMap<NodeId, String> {
+    members.iter().map(|(&node, member)| (node, member.address.clone())).collect()
 }

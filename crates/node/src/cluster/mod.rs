@@ -1,6 +1,9 @@
 //! The cluster's membership: how a node gets in, where replicas go, and how the whole is doing.
 
-pub(crate) mod admission;
+mod admission;
+mod founding;
+pub(crate) mod gauges;
+mod greeting;
 pub(crate) mod health;
 pub(crate) mod plan;
 mod status;

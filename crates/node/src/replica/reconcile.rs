@@ -9,9 +9,8 @@ use tokio::time::{sleep, timeout};
 
 use super::{Slot, supervise};
 use crate::Node;
-use crate::catalog::{CATALOG_GROUP, Catalog, Change, Phase};
-use crate::cluster::admission::addresses_of;
-use crate::data_dir::Identity;
+use crate::catalog::{CATALOG_GROUP, Catalog, Change, Phase, addresses_of};
+use crate::identity::Identity;
 use crate::node::blocking;
 
 const RECHECK: Duration = Duration::from_secs(1);
@@ -23,20 +22,15 @@ pub(crate) async fn run(node: Node) {
 
 async fn follow(node: &Node) {
     let mut changes = node.inner.catalog.changes();
-    let mut addresses = node.identity().addresses;
-    let mut was_member = false;
+    let Identity { mut addresses, admitted_at, .. } = node.identity();
     loop {
         let catalog = node.catalog();
-        let is_member = catalog.members.contains_key(&node.id());
-        if was_member && !is_member {
-            return node.fail(node.removed());
-        }
-        // A newcomer's first catalog may be from before it was admitted.
-        if is_member {
-            was_member = true;
+        if catalog.members.contains_key(&node.id()) {
             update_addresses(node, &mut addresses, addresses_of(&catalog.members)).await;
             node.inner.leader_hints.prune(&catalog);
             start_supervisors(node, &catalog);
+        } else if catalog.index > admitted_at {
+            return node.fail(node.removed());
         }
         timeout(RECHECK, changes.changed()).await.ok();
     }

@@ -1,0 +1,201 @@
+//! The way back from the loss of a majority: a stopped node's data directory becomes a new cluster of one.
+//!
+//! Each shard is taken from the survivor whose log goes furthest. It applies all of that log, committed or not, and
+//! then founds a new group. What only the lost nodes had is gone, so nothing from before may be mistaken for what
+//! comes after: the cluster gets a new id, each table a new token salt, and each shard positions above any that it
+//! can have given out.
+//!
+//! Invariant: a node refuses to start on a recovery that was interrupted, and running it again ends it.
+
+mod plan;
+mod survivor;
+
+use std::collections::BTreeMap;
+use std::iter::once;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use lockstep_consensus::{ClusterId, Entry, GroupId, Mark};
+use lockstep_model::{Command, Error, Result, Table};
+use lockstep_shard::{Resources, Restore, Settings, Shard};
+
+pub use self::plan::{RecoveryPlan, ShardLoss, ShardRecovery};
+use self::survivor::{LogEnd, Survivor, furthest};
+use crate::catalog::{CATALOG_GROUP, Catalog, CatalogMachine, Member, Placement, TableRecord, addresses_of};
+use crate::data_dir::DataDir;
+use crate::files::copy_files;
+use crate::identity::{Identity, RecoveryStage};
+use crate::replica::seeded_mark;
+
+/// Each era has this many positions. It leaves room for 8,191 recoveries below 2^53.
+const ERA_POSITIONS: u64 = 1 << 40;
+
+/// A recovery that has changed nothing yet. It holds the directories' locks.
+pub struct Recovery {
+    /// The node that goes on.
+    heir: Survivor,
+    donors: Vec<Survivor>,
+    catalog: Catalog,
+}
+
+/// Plans the recovery of a stopped node's data directory. `donors` are those of other stopped nodes of its
+/// cluster, which are only read.
+pub fn recover(data_dir: &Path, donors: &[PathBuf]) -> Result<Recovery> {
+    let heir = Survivor::open(data_dir)?;
+    let mut opened: Vec<Survivor> = Vec::new();
+    for path in donors.iter().filter(|_| heir.identity.recovery != Some(RecoveryStage::Refounding)) {
+        let donor = Survivor::open(path)?;
+        let refuse = |why| Err(Error::invalid_argument(format!("{} {why}", path.display())));
+        if donor.identity.cluster != heir.identity.cluster {
+            return refuse("belongs to another cluster");
+        } else if donor.identity.is_recovering() {
+            return refuse("is part way through a recovery of its own; finish that one");
+        } else if once(&heir).chain(&opened).any(|other| other.identity.node == donor.identity.node) {
+            return refuse("is a second copy of a node's data directory");
+        }
+        opened.push(donor);
+    }
+    let newest = furthest(once(&heir).chain(&opened), CATALOG_GROUP)?.map_or(&heir, |(survivor, _)| survivor);
+    Ok(Recovery { catalog: newest.catalog()?, heir, donors: opened })
+}
+
+impl Recovery {
+    pub fn plan(&self) -> Result<RecoveryPlan> {
+        let (own, resumes) = (&self.heir.identity, self.has_gathered());
+        let mut shards = Vec::new();
+        for record in self.catalog.live_tables().filter(|_| !resumes) {
+            for (shard, placement) in record.placements() {
+                shards.push(ShardRecovery { table: record.table.name.clone(), shard, loss: self.loss(placement)? });
+            }
+        }
+        let others = self.catalog.members.iter().filter(|&(&node, _)| node != own.node);
+        let mut abandoned_nodes: Vec<String> = others.map(|(_, member)| member.name.clone()).collect();
+        abandoned_nodes.sort();
+        Ok(RecoveryPlan { node: own.name.clone(), abandoned_nodes, shards, resumes })
+    }
+
+    pub fn apply(self) -> Result<()> {
+        let resources = Resources::new(Settings::default());
+        let catalog = if self.has_gathered() { self.catalog.clone() } else { self.gather(&resources)? };
+        let (dir, identity) = (self.heir.dir.clone(), self.heir.identity.clone());
+        // The log must be closed before it is removed.
+        drop(self);
+        refound(&dir, identity, catalog, &resources)
+    }
+
+    fn has_gathered(&self) -> bool {
+        self.heir.identity.recovery == Some(RecoveryStage::Refounding)
+    }
+
+    fn holders(&self, placement: &Placement) -> impl Iterator<Item = &Survivor> {
+        once(&self.heir).chain(&self.donors).filter(move |survivor| survivor.holds(placement))
+    }
+
+    fn source(&self, placement: &Placement) -> Result<Option<(&Survivor, LogEnd)>> {
+        furthest(self.holders(placement), placement.group)
+    }
+
+    fn loss(&self, placement: &Placement) -> Result<ShardLoss> {
+        let Some((_, end)) = self.source(placement)? else { return Ok(ShardLoss::Everything) };
+        let mut lost = placement.nodes.len();
+        for holder in self.holders(placement).filter(|holder| placement.nodes.contains(&holder.identity.node)) {
+            lost -= usize::from(holder.log_end(placement.group)?.is_some());
+        }
+        let lost_could_commit = lost > placement.nodes.len() / 2 || placement.is_moving();
+        Ok(if lost_could_commit { ShardLoss::WritesAfter(end.index) } else { ShardLoss::Nothing })
+    }
+
+    /// Makes everything that the logs hold durable in the heir's files, so that the logs can go.
+    fn gather(&self, resources: &Arc<Resources>) -> Result<Catalog> {
+        let Survivor { dir, identity, .. } = &self.heir;
+        // Damage or a full disk stops the recovery here, while the directory is still as it was.
+        let mut copies = BTreeMap::new();
+        for placement in self.catalog.live_tables().flat_map(|record| &record.shards) {
+            let Some((source, _)) = self.source(placement)? else { continue };
+            let mut path = source.dir.shard(placement.group);
+            if source.identity.node != identity.node {
+                let copy = dir.scratch()?;
+                copy_files(&path, copy.path())?;
+                path = copy.path().to_owned();
+                copies.insert(placement.group, copy);
+            }
+            let scrubbed = with_shard(&path, resources, |shard| Ok(shard.scrub()?));
+            scrubbed.map_err(|error| error.at(format_args!("the replica of node {}", source.identity.name)))?;
+        }
+        dir.store_identity(&Identity { recovery: Some(RecoveryStage::Gathering), ..identity.clone() })?;
+
+        let mut catalog = self.catalog.clone();
+        for before in self.catalog.live_tables() {
+            let mut record = TableRecord::clone(before);
+            for placement in &before.shards {
+                let (group, source) = (placement.group, self.source(placement)?.map(|(source, _)| source));
+                match copies.remove(&group) {
+                    Some(copy) => dir.replace_shard(group, copy)?,
+                    None if source.is_none() => dir.discard(&dir.shard(group))?,
+                    None => {}
+                }
+                with_shard(&dir.shard(group), resources, |shard| catch_up(shard, source, group, &mut record))?;
+            }
+            catalog.tables.insert(record.table.id, Arc::new(record));
+        }
+        let index = self.heir.log_end(CATALOG_GROUP)?.unwrap_or_default().index;
+        let mark = Mark { index, ..Mark::seeded(&[identity.node]) };
+        CatalogMachine::new(dir.clone()).store(Arc::new(catalog.clone()), mark)?;
+        dir.store_identity(&Identity { recovery: Some(RecoveryStage::Refounding), ..identity.clone() })?;
+        Ok(catalog)
+    }
+}
+
+/// Makes the gathered files the start of new groups, whose only member is this node.
+fn refound(dir: &Arc<DataDir>, identity: Identity, catalog: Catalog, resources: &Arc<Resources>) -> Result<()> {
+    dir.discard(&dir.log())?;
+    let node = identity.node;
+    let recorded = catalog.members.get(&node).cloned();
+    let (address, zone) = recorded.map(|member| (member.address, member.zone)).unwrap_or_default();
+    let member = Member { name: identity.name.clone(), address, zone, draining: false };
+    let catalog = catalog.recovered(node, member.clone(), rand::random_range(1..=u64::MAX));
+    for record in catalog.live_tables() {
+        for path in record.shards.iter().map(|placement| dir.shard(placement.group)) {
+            let position = with_shard(&path, resources, |shard| Ok(shard.view().position()))?;
+            let gap = (record.era * ERA_POSITIONS).saturating_sub(position.0);
+            let restore = Restore { table: Some(record.table.as_ref().clone()), gap, mark: seeded_mark(&[node]) };
+            Shard::restore(&path, resources.clone(), restore)?.close();
+        }
+    }
+    CatalogMachine::new(dir.clone()).store(Arc::new(catalog), Mark::seeded(&[node]))?;
+    let founders = BTreeMap::from([(node, member)]);
+    let (cluster, addresses) = (Some(ClusterId(rand::random())), addresses_of(&founders));
+    let recovery = Some(RecoveryStage::Done);
+    dir.store_identity(&Identity { cluster, admitted_at: 0, founders, addresses, recovery, ..identity })
+}
+
+/// Applies the rest of a shard's log and flushes. Whichever of the shard and the catalog has the newer
+/// definition of the table gives it to the other.
+fn catch_up(shard: &Shard, source: Option<&Survivor>, group: GroupId, record: &mut TableRecord) -> Result<()> {
+    let apply = |entries: Vec<Entry>| -> Result<()> {
+        let mark = lockstep_shard::Mark { index: entries.last().map_or(0, |entry| entry.index), bytes: Bytes::new() };
+        shard.apply(entries.into_iter().map(|entry| (entry.index, entry.payload)), mark).map_err(|halt| halt.0)?;
+        while shard.maintain()? {}
+        Ok(())
+    };
+    if let Some(source) = source {
+        source.replay(group, shard.view().index(), apply)?;
+    }
+    match shard.view().table() {
+        Some(table) if table.version > record.table.version => record.table = table.clone(),
+        Some(_) => {}
+        None => {
+            let schema = Command::SetSchema(Box::new(Table::clone(&record.table))).encode()?;
+            apply(vec![Entry { index: shard.view().index() + 1, payload: Some(schema.into()) }])?;
+        }
+    }
+    Ok(shard.flush()?)
+}
+
+fn with_shard<T>(path: &Path, resources: &Arc<Resources>, work: impl FnOnce(&Shard) -> Result<T>) -> Result<T> {
+    let shard = Shard::open(path, resources.clone())?;
+    let result = work(&shard);
+    shard.close();
+    result
+}

@@ -1,0 +1,79 @@
+//! Small records that are written whole: a magic word, a format version, a checksum, and the record.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+
+use lockstep_model::{Corrupt, Error, Result, codec};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::files::{io_error, sync_parent};
+
+const MAGIC: &[u8; 8] = b"LOCKSTEP";
+const FORMAT: u32 = 1;
+
+pub fn encode(record: &impl Serialize) -> Vec<u8> {
+    let body = codec::encode(record);
+    [MAGIC.as_slice(), &FORMAT.to_le_bytes(), &xxh3_64(&body).to_le_bytes(), &body].concat()
+}
+
+pub fn decode<T: DeserializeOwned>(file: &str, bytes: &[u8]) -> Result<T> {
+    let damaged = |reason: &str| Error::from(Corrupt { file: file.to_owned(), reason: reason.to_owned() });
+    let rest = bytes.strip_prefix(MAGIC).ok_or_else(|| damaged("it does not start as Lockstep's files do"))?;
+    let (format, rest) = rest.split_first_chunk().ok_or_else(|| damaged("it is cut short"))?;
+    let format = u32::from_le_bytes(*format);
+    if format != FORMAT {
+        return Err(Error::internal(format!(
+            "{file} has format {format}, and this build reads format {FORMAT}: it is from a newer build, or damaged"
+        )));
+    }
+    match rest.split_first_chunk() {
+        Some((checksum, body)) if u64::from_le_bytes(*checksum) == xxh3_64(body) => {
+            codec::decode(body).map_err(|error| error.at(file))
+        }
+        _ => Err(damaged("its checksum does not match")),
+    }
+}
+
+/// `None` if there is no such file.
+pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    match fs::read(path) {
+        Ok(bytes) => decode(&path.display().to_string(), &bytes).map(Some),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(io_error(path, &error)),
+    }
+}
+
+/// Replaces the file atomically and durably.
+pub fn write(path: &Path, record: &impl Serialize) -> Result<()> {
+    let next = path.with_extension("next");
+    let replace = || {
+        let mut file = File::create(&next)?;
+        file.write_all(&encode(record))?;
+        file.sync_all()?;
+        fs::rename(&next, path)
+    };
+    replace().map_err(|error| io_error(path, &error))?;
+    sync_parent(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_flipped_bit_and_every_cut_is_noticed() {
+        let bytes = encode(&"a record");
+        assert_eq!(decode::<String>("file", &bytes).unwrap(), "a record");
+        for place in 0..bytes.len() {
+            assert!(decode::<String>("file", &bytes[..place]).is_err());
+            for bit in 0..8 {
+                let mut flipped = bytes.clone();
+                flipped[place] ^= 1 << bit;
+                assert!(decode::<String>("file", &flipped).unwrap_err().message.contains("file"));
+            }
+        }
+    }
+}
