@@ -37,7 +37,8 @@ impl Replica {
         self.log.save_commit_soon();
         let Some(Some(durable)) = self.machine.peek(|machine| machine.durable()) else { return };
         let slack = if self.is_pinning.load(Ordering::Relaxed) { 0 } else { self.context.config.log_slack_entries };
-        let through = durable.index.saturating_sub(slack);
+        // The first entries always go, so that a new member copies files, at the capped rate, and replays no long log.
+        let through = durable.index.saturating_sub(slack).max(durable.index.min(1));
         if through <= self.log.state().purged.index().unwrap_or(0) {
             return;
         }
