@@ -6,7 +6,9 @@
 //! Invariant: once a plan has been carried out, the next one is empty. Each step below lowers one of those
 //! measures without raising a more important one, so planning ends and replicas never go back and forth.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::iter::successors;
 
 use lockstep_model::{NodeId, Table};
 
@@ -102,7 +104,7 @@ impl<'a> Planner<'a> {
         self.replicas.turn_to(all.iter().flat_map(|seats| seats.nodes.iter().copied()));
         self.leaders.turn_to(all.iter().map(|seats| seats.leader));
         let mut improved = false;
-        for (placement, seats) in record.shards.iter().zip(all) {
+        for (placement, seats) in record.shards.iter().zip(&mut *all) {
             let before = seats.clone();
             self.repair(placement, &mut seats.nodes, record.table.replicas as usize);
             // A shard with a node down is left alone: the node is likely to come back with its data.
@@ -112,7 +114,45 @@ impl<'a> Planner<'a> {
             self.lead(seats);
             improved |= *seats != before;
         }
-        improved
+        improved || self.pass_leaders_on(all)
+    }
+
+    /// Evens two nodes that share no shard, by a chain in which each node between gains a lead and gives one up.
+    fn pass_leaders_on(&mut self, all: &mut [Seats]) -> bool {
+        let mut led = BTreeMap::<NodeId, Vec<usize>>::new();
+        all.iter().enumerate().for_each(|(shard, seats)| led.entry(seats.leader).or_default().push(shard));
+        let Some((first, chain)) = led.keys().find_map(|&first| Some((first, self.chain_from(first, all, &led)?)))
+        else {
+            return false;
+        };
+        self.leaders.add(first, -1);
+        self.leaders.add(chain[0].1, 1);
+        chain.into_iter().for_each(|(shard, leader)| all[shard].leader = leader);
+        true
+    }
+
+    /// The shortest such chain, as each shard and its new leader, from its far end.
+    fn chain_from(
+        &self,
+        first: NodeId,
+        all: &[Seats],
+        led: &BTreeMap<NodeId, Vec<usize>>,
+    ) -> Option<Vec<(usize, NodeId)>> {
+        let (mut reached_by, mut queue) = (BTreeMap::<NodeId, usize>::new(), VecDeque::from([first]));
+        while let Some(giver) = queue.pop_front() {
+            for &shard in led.get(&giver).into_iter().flatten() {
+                for &taker in all[shard].nodes.iter().filter(|&&taker| taker != first && self.is_up(taker)) {
+                    let Entry::Vacant(unreached) = reached_by.entry(taker) else { continue };
+                    unreached.insert(shard);
+                    queue.push_back(taker);
+                    if self.leaders.evens(first, taker) {
+                        let step = |node: NodeId| Some((*reached_by.get(&node)?, node));
+                        return Some(successors(step(taker), |&(shard, _)| step(all[shard].leader)).collect());
+                    }
+                }
+            }
+        }
+        None
     }
 
     /// Gives up on nodes that leave, and on a node that went down before its copy was made.
@@ -261,9 +301,11 @@ mod tests {
                     assert!(zones == 0 || spread.len() == placement.nodes.len(), "seed {seed}");
                 }
                 let held = |node| record.shards.iter().filter(|placement| placement.is_held_by(node)).count();
-                let counts: Vec<usize> = catalog.staying().map(held).collect();
-                let gap = counts.iter().max().unwrap() - counts.iter().min().unwrap();
-                assert!(zones > 0 || gap <= 1, "seed {seed}: {counts:?}");
+                let led = |node| record.shards.iter().filter(|placement| placement.leader == node).count();
+                for counts in [catalog.staying().map(held).collect::<Vec<_>>(), catalog.staying().map(led).collect()] {
+                    let gap = counts.iter().max().unwrap() - counts.iter().min().unwrap();
+                    assert!(zones > 0 || gap <= 1, "seed {seed}: {counts:?}");
+                }
             }
         }
     }
