@@ -16,7 +16,7 @@ CMD ["serve"]
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked && cluster/pack.sh
+RUN cargo build --release --locked -p lockstep && cluster/pack.sh
 
 FROM scratch AS source
 COPY --from=build /src/cluster/rootfs/ /

@@ -2,6 +2,12 @@
 groups:
   - name: lockstep
     rules:
+      - alert: LockstepUnreachable
+        expr: up == 0 and on (job, instance) last_over_time(lockstep_build_info[1d])
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Prometheus cannot scrape {{ $labels.instance }}."
       - alert: LockstepNodeDown
         expr: lockstep_nodes_down > 0
         for: 2m

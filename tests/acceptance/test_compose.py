@@ -1,4 +1,4 @@
-"""The Compose cluster, from an image that packs the binary under test."""
+"""The Compose cluster, from an image that packs the binary under test, and the systemd unit."""
 
 import json
 import os
@@ -64,3 +64,11 @@ def test_three_unprivileged_nodes_keep_their_data_through_new_containers(compose
     for node in compose.nodes:
         assert eventually(lambda node=node: table.via(node).ids(replica=node.name)) == list(range(1, 10))
     assert table.verify() == "identical"
+
+
+def test_systemd_accepts_the_unit(tmp_path):
+    unit = tmp_path / "lockstep.service"
+    unit.write_text((ROOT / "cluster/lockstep.service").read_text().replace("/usr/local/bin/lockstep", BINARY))
+    result = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True, check=False)
+    # An unknown setting is only a warning.
+    assert result.returncode == 0 and unit.name not in result.stderr, result.stderr
