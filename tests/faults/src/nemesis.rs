@@ -1,0 +1,191 @@
+//! Carries out the schedule. Each fault undoes itself, so the cluster is healed when the last one returns.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use futures::future::join_all;
+use lockstep_client::{Code, Error};
+use parking_lot::Mutex;
+use rand::prelude::*;
+use serde::Serialize;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::cluster::proxy::{Flow, Passage};
+use crate::cluster::{Action, Cluster, Node, eventually};
+use crate::history::{Micros, Recorder, is_outage};
+use crate::schedule::{Kind, Planned};
+use crate::workload::{self, documents};
+
+const CHORE_PATIENCE: Duration = Duration::from_secs(1);
+
+/// A fault that took place.
+#[derive(Serialize)]
+pub struct Fault {
+    pub kind: Kind,
+    pub start: Micros,
+    pub end: Micros,
+    pub detail: String,
+}
+
+pub struct Nemesis<'a> {
+    pub cluster: &'a Cluster,
+    pub recorder: &'a Recorder,
+    pub faults: &'a Mutex<Vec<Fault>>,
+}
+
+impl Nemesis<'_> {
+    /// Starts no fault after `deadline`.
+    pub async fn run(&self, lanes: Vec<Vec<Planned>>, deadline: Instant) -> Result<()> {
+        join_all(lanes.into_iter().map(|lane| self.run_lane(lane, deadline))).await.into_iter().collect()
+    }
+
+    async fn run_lane(&self, lane: Vec<Planned>, deadline: Instant) -> Result<()> {
+        for planned in lane {
+            if Instant::now() + planned.rest >= deadline {
+                break;
+            }
+            sleep(planned.rest).await;
+            let start = self.recorder.now();
+            if let Some(detail) = self.inject(&planned).await? {
+                self.faults.lock().push(Fault { kind: planned.kind, start, end: self.recorder.now(), detail });
+            }
+        }
+        Ok(())
+    }
+
+    /// Says what was done; `None` if other faults kept it from happening.
+    async fn inject(&self, &Planned { kind, lasts, draw, .. }: &Planned) -> Result<Option<String>> {
+        let (mut rng, mut members) = (StdRng::seed_from_u64(draw), self.cluster.members());
+        members.shuffle(&mut rng);
+        let (victim, other) = (&members[0], &members[1]);
+        let (name, node, neighbour) = (victim.name(), victim.number, other.number);
+        let everyone: Vec<usize> = members.iter().map(|member| member.number).collect();
+        Ok(Some(match kind {
+            Kind::Kill => self.hold(Action::Kill, Action::Start, &[node], lasts).await.map(|()| name)?,
+            Kind::KillAll => self.hold(Action::Kill, Action::Start, &everyone, lasts).await.map(|()| "all".into())?,
+            Kind::Restart => self.hold(Action::Terminate, Action::Start, &[node], lasts).await.map(|()| name)?,
+            Kind::Pause => self.hold(Action::Pause, Action::Resume, &[node], lasts).await.map(|()| name)?,
+            Kind::Partition => self.hold(Action::Isolate, Action::Reconnect, &[node], lasts).await.map(|()| name)?,
+            Kind::OneWay => {
+                let ways: [(_, fn(Flow, usize) -> bool); _] = [
+                    ("is not heard", |flow, node| flow.from == node),
+                    ("hears nothing", |flow, node| flow.to == node),
+                    ("cannot call", |flow, node| flow.dialler == node),
+                    ("cannot be called", |flow, node| flow.touches(node) && flow.dialler != node),
+                ];
+                let (how, is_cut) = ways[rng.random_range(0..ways.len())];
+                self.impair(Passage::Cut, move |flow| is_cut(flow, node), lasts).await?;
+                format!("{name} {how}")
+            }
+            Kind::Bridge => {
+                self.impair(Passage::Cut, move |flow| flow.touches(node) && !flow.touches(neighbour), lasts).await?;
+                format!("{name} reaches only n{neighbour}")
+            }
+            Kind::Delay => {
+                let delay = Duration::from_millis(rng.random_range(5..200));
+                self.impair(Passage::Delayed(delay), move |flow| flow.touches(node), lasts).await?;
+                format!("{name} by {delay:?}")
+            }
+            Kind::Drop => {
+                let times = rng.random_range(2..10);
+                for _ in 0..times {
+                    self.cluster.processes()?.proxy.drop_connections(node);
+                    sleep(lasts / times).await;
+                }
+                format!("{name}, {times} times")
+            }
+            Kind::ClockJump => {
+                // From seconds, past the ten minutes that request ids last, to years.
+                let seconds = [3, 900, 86_400, 400_000_000][rng.random_range(0..4)] * if rng.random() { 1 } else { -1 };
+                self.cluster.processes()?.offset_clock(node, seconds)?;
+                format!("{name} to {seconds:+} s")
+            }
+            Kind::Flush | Kind::Compact => return self.rewrite(kind, victim).await,
+            Kind::Index => {
+                let (detail, change) = documents::index_change(&mut rng);
+                let changed = chore(victim.client.alter_table(documents::TABLE, change)).await?;
+                return Ok(changed.then_some(detail));
+            }
+            Kind::Join => self.join(victim).await?,
+            Kind::Remove => self.remove(victim, &members[1..], rng.random()).await?,
+        }))
+    }
+
+    async fn hold(&self, begin: Action, end: Action, nodes: &[usize], lasts: Duration) -> Result<()> {
+        self.cluster.act(begin, nodes).await?;
+        sleep(lasts).await;
+        self.cluster.act(end, nodes).await
+    }
+
+    async fn impair(
+        &self,
+        passage: Passage,
+        affects: impl Fn(Flow) -> bool + Send + Sync + 'static,
+        lasts: Duration,
+    ) -> Result<()> {
+        let proxy = &self.cluster.processes()?.proxy;
+        proxy.impair(passage, affects);
+        sleep(lasts).await;
+        proxy.heal();
+        Ok(())
+    }
+
+    async fn rewrite(&self, kind: Kind, node: &Node) -> Result<Option<String>> {
+        let name = node.name();
+        let rewrite = |table| {
+            let name = Some(name.as_str());
+            chore(async move {
+                if kind == Kind::Flush {
+                    node.client.flush(table, name).await
+                } else {
+                    node.client.compact(table, name).await
+                }
+            })
+        };
+        let done = join_all(workload::TABLES.map(rewrite)).await.into_iter().collect::<Result<Vec<bool>>>()?;
+        Ok(done.contains(&true).then_some(name))
+    }
+
+    async fn join(&self, through: &Node) -> Result<String> {
+        let name = self.cluster.join(through)?.name();
+        eventually(&format!("{name} is admitted"), || async {
+            ensure!(is_member(through, &name).await?, "it is no member");
+            Ok(())
+        })
+        .await?;
+        Ok(name)
+    }
+
+    async fn remove(&self, node: &Node, others: &[Node], dead: bool) -> Result<String> {
+        let name = node.name();
+        self.cluster.processes()?.retire(node.number);
+        if dead {
+            self.cluster.act(Action::Kill, &[node.number]).await?;
+            self.cluster.forget(node);
+        }
+        let remove = || async {
+            // Once it has gone its name is unknown.
+            chore(others[0].client.remove_node(&name)).await?;
+            ensure!(!is_member(&others[0], &name).await?, "it is still a member");
+            Ok(())
+        };
+        eventually(&format!("{name} is removed"), remove).await?;
+        self.cluster.forget(node);
+        Ok(format!("{name}, {}", if dead { "dead" } else { "alive" }))
+    }
+}
+
+async fn is_member(asked: &Node, name: &str) -> Result<bool> {
+    Ok(asked.client.cluster_status().await?.nodes.iter().any(|node| node.name == name))
+}
+
+/// Whether an operator's request was carried out. It may name a node or an index that is not there just now.
+async fn chore(request: impl Future<Output = Result<(), Error>>) -> Result<bool> {
+    match timeout(CHORE_PATIENCE, request).await {
+        Ok(Ok(())) => Ok(true),
+        Ok(Err(error)) if !is_outage(&error) && error.code != Code::NotFound && !workload::names_no_member(&error) => {
+            Err(anyhow::anyhow!("an operator's request failed with {}: {error}", error.code.name()))
+        }
+        _ => Ok(false),
+    }
+}

@@ -1,0 +1,224 @@
+//! One seed, from an empty directory to a verdict.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::BufWriter;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use futures::future::join_all;
+use parking_lot::Mutex;
+use rand::prelude::*;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::cluster::{Cluster, eventually};
+use crate::history::{Call, Micros, Recorder};
+use crate::nemesis::{Fault, Nemesis};
+use crate::verdict::{Check, Findings, Verdict};
+use crate::workload::documents::Documents;
+use crate::workload::ledger::Ledger;
+use crate::workload::registers::Registers;
+use crate::workload::{self, Session, Workload};
+use crate::{Options, report, schedule};
+
+/// Long enough to ride out some elections, and short enough that many requests are cut off midway.
+const PATIENCE_UNDER_FAULTS: Duration = Duration::from_millis(1500);
+const PATIENCE_IN_CALM: Duration = Duration::from_secs(12);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(40);
+
+struct Run<'a> {
+    options: &'a Options,
+    seed: u64,
+    cluster: &'a Cluster,
+    recorder: &'a Recorder,
+    workloads: &'a Workloads,
+    faults: &'a Mutex<Vec<Fault>>,
+    /// When the last fault ended.
+    healed: Mutex<Option<Micros>>,
+}
+
+#[derive(Default, serde::Serialize)]
+struct Workloads {
+    registers: Registers,
+    ledger: Ledger,
+    documents: Documents,
+}
+
+/// An error is the harness's own. What goes wrong in the cluster is in the verdict.
+pub async fn run(options: Arc<Options>, seed: u64) -> Result<Verdict> {
+    let dir = options.out.join(format!("seed-{seed}"));
+    remove_if_present(&dir)?;
+    fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
+    let cluster = Cluster::start(&options, seed, &dir).await?;
+    let (recorder, workloads, faults) = (Recorder::new(PATIENCE_IN_CALM), Workloads::default(), Mutex::default());
+
+    let mut findings = Findings::default();
+    let healed = Mutex::default();
+    let run = Run {
+        options: &options,
+        seed,
+        cluster: &cluster,
+        recorder: &recorder,
+        workloads: &workloads,
+        faults: &faults,
+        healed,
+    };
+    if let Err(error) = run.exercise().await {
+        findings.violation(Check::Recovery, format!("{error:#}"));
+    }
+    let healed = run.healed.into_inner().unwrap_or_else(|| recorder.now());
+    for crash in cluster.stop().await? {
+        findings.violation(Check::NoCrash, crash);
+    }
+
+    let (calls, faults) = (recorder.take_calls(), faults.into_inner());
+    tokio::task::spawn_blocking(move || {
+        drop(cluster);
+        workloads.registers.check(&mut findings);
+        workloads.ledger.check(&mut findings);
+        workloads.documents.check(&mut findings);
+        check_calls(&calls, healed, options.least_operations, &mut findings);
+
+        let mut counts = BTreeMap::new();
+        faults.iter().for_each(|fault| *counts.entry(fault.kind).or_default() += 1);
+        let unanswered = calls.iter().filter(|call| !call.succeeded()).count();
+        let verdict = Verdict { seed, faults: counts, unanswered, findings };
+        fs::write(dir.join("report.html"), report::seed_page(&verdict, &faults, &calls, healed))?;
+        if verdict.passed() && !options.keep {
+            remove_if_present(&dir.join("data"))?;
+        } else {
+            let history = serde_json::json!({"faults": faults, "workloads": workloads});
+            serde_json::to_writer(BufWriter::new(File::create(dir.join("history.json"))?), &history)?;
+        }
+        Ok(verdict)
+    })
+    .await?
+}
+
+impl Run<'_> {
+    async fn exercise(&self) -> Result<()> {
+        let Workloads { registers, ledger, documents } = self.workloads;
+        self.cluster.settle().await?;
+        let mut session = self.session(0, self.seed);
+        registers.prepare(&mut session).await?;
+        ledger.prepare(&mut session).await?;
+        documents.prepare(&mut session).await?;
+
+        self.recorder.set_patience(PATIENCE_UNDER_FAULTS);
+        let done = AtomicBool::new(false);
+        let (injected, ..) = tokio::join!(
+            async { (self.inject_faults().await, done.store(true, Ordering::Relaxed)).0 },
+            self.clients(registers, &done),
+            self.clients(ledger, &done),
+            self.clients(documents, &done),
+        );
+        injected?;
+
+        self.recorder.set_patience(PATIENCE_IN_CALM);
+        self.cluster.settle().await?;
+        let mut sessions = [1, 2, 3].map(|place| self.session(place, self.seed + place as u64));
+        let [first, second, third] = &mut sessions;
+        tokio::try_join!(registers.conclude(first), ledger.conclude(second), documents.conclude(third))?;
+        for table in workload::TABLES {
+            self.verify(table).await?;
+        }
+        Ok(())
+    }
+
+    async fn inject_faults(&self) -> Result<()> {
+        let span = Duration::from_secs(self.options.seconds);
+        let deadline = Instant::now() + span;
+        let nemesis = Nemesis { cluster: self.cluster, recorder: self.recorder, faults: self.faults };
+        let injected = nemesis.run(schedule::plan(self.seed, &self.options.faults, span), deadline).await;
+        sleep_until(deadline).await;
+        *self.healed.lock() = Some(self.recorder.now());
+        injected
+    }
+
+    fn session(&self, place: usize, seed: u64) -> Session<'_> {
+        Session { cluster: self.cluster, recorder: self.recorder, place, rng: StdRng::seed_from_u64(seed) }
+    }
+
+    /// Each client keeps to one node, so that a node which hangs does not soon hold them all.
+    async fn clients<W: Workload>(&self, workload: &W, done: &AtomicBool) {
+        let salt = W::TABLE.bytes().map(u64::from).sum::<u64>() << 8;
+        let client = |place| async move {
+            let mut session = self.session(place, self.seed << 24 ^ salt ^ place as u64);
+            while !done.load(Ordering::Relaxed) {
+                let answered = workload.step(&mut session).await;
+                sleep(if answered { W::PAUSE } else { PAUSE_AFTER_FAILURE }).await;
+            }
+        };
+        join_all((0..W::CLIENTS).map(client)).await;
+    }
+
+    async fn verify(&self, table: &str) -> Result<()> {
+        use lockstep_client::Verdict::{Identical, Incomplete};
+        let node = self.cluster.member(0);
+        let complete = || async {
+            let report = node.client.verify(table).await?;
+            ensure!(report.status != Incomplete, "{report:?}");
+            Ok(report)
+        };
+        let report = eventually(&format!("every replica of {table} answers verify"), complete).await?;
+        ensure!(report.status == Identical, "the replicas of {table} have diverged: {:?}", report.shards);
+        Ok(())
+    }
+}
+
+fn check_calls(calls: &[Call], healed: Micros, least_operations: usize, findings: &mut Findings) {
+    for call in calls {
+        if let Some(error) = call.error.as_ref().filter(|error| !workload::is_expected(call, error)) {
+            findings
+                .violation(Check::ExpectedErrors, format!("{} {call}: {}: {error}", call.workload, error.code.name()));
+        }
+    }
+    let succeeded = || calls.iter().filter(|call| call.succeeded() && call.end < healed);
+    if succeeded().count() < least_operations {
+        let count = succeeded().count();
+        findings
+            .violation(Check::Conclusive, format!("{count} operations succeeded under faults, not {least_operations}"));
+    }
+    for table in workload::TABLES {
+        let count = succeeded().filter(|call| call.workload == table).count();
+        if count < least_operations / 20 {
+            findings.violation(Check::Conclusive, format!("only {count} operations on {table} succeeded under faults"));
+        }
+    }
+}
+
+fn remove_if_present(dir: &Path) -> Result<()> {
+    match fs::remove_dir_all(dir) {
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(error).context(dir.display().to_string()),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use lockstep_client::Error;
+
+    use super::*;
+
+    fn failed(calls: &[Call], healed: Micros) -> Vec<Check> {
+        let mut findings = Findings::default();
+        check_calls(calls, healed, 60, &mut findings);
+        findings.failed()
+    }
+
+    #[test]
+    fn a_run_needs_successes_of_every_workload_under_faults_and_no_internal_error() {
+        let of = |workload| vec![Call { workload, end: 5, ..Call::default() }; 30];
+        let mut calls = workload::TABLES.map(of).concat();
+        assert_eq!(failed(&calls, 10), []);
+        assert_eq!(failed(&calls, 5), [Check::Conclusive]);
+        assert_eq!(failed(&calls[..60], 10), [Check::Conclusive]);
+        calls[0].error = Some(Error::unavailable("no leader"));
+        assert_eq!(failed(&calls, 10), []);
+        calls[0].error = Some(Error::internal("a bug"));
+        assert_eq!(failed(&calls, 10), [Check::ExpectedErrors]);
+    }
+}

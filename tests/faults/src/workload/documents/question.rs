@@ -1,0 +1,139 @@
+//! A question about a snapshot, and how it is put to a replica.
+
+use lockstep_client::{AggregateRequest, Operator, OrderBy, QueryRequest, ReadOptions, TextQuery, VectorQuery};
+use rand::prelude::*;
+use serde::Serialize;
+
+use super::document::{TAGS, random_price, random_vector, random_word};
+use super::{Answer, TABLE};
+use crate::cluster::Node;
+use crate::history::{Call, Recorder};
+use crate::workload::cells;
+
+/// How many rows of a ranking are read.
+pub const DEPTH: u64 = 24;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Question {
+    pub subject: Subject,
+    pub filter: Filter,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub enum Subject {
+    Text(Text),
+    Nearest {
+        near: Vec<f32>,
+        exact: bool,
+    },
+    /// The count, sum, least and greatest of the prices, by tag.
+    Totals,
+    Dearest,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Text {
+    pub column: &'static str,
+    pub words: Vec<&'static str>,
+    pub matching: Matching,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Matching {
+    Any,
+    All,
+    Phrase,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub enum Filter {
+    None,
+    CheaperThan(f64),
+    Tagged(&'static str),
+}
+
+impl Question {
+    pub fn random(rng: &mut StdRng) -> Self {
+        let subject = match rng.random_range(0..10) {
+            0..4 => Subject::Text(Text {
+                column: if rng.random_ratio(1, 4) { "title" } else { "body" },
+                words: (0..rng.random_range(1..=3)).map(|_| random_word(rng)).collect(),
+                matching: [Matching::Any, Matching::Any, Matching::All, Matching::Phrase][rng.random_range(0..4)],
+            }),
+            4..7 => Subject::Nearest { near: random_vector(rng), exact: rng.random() },
+            7..9 => Subject::Totals,
+            _ => Subject::Dearest,
+        };
+        let filter = match rng.random_range(0..4) {
+            0 => Filter::CheaperThan(random_price(rng)),
+            1 => Filter::Tagged(TAGS[rng.random_range(0..TAGS.len())]),
+            _ => Filter::None,
+        };
+        Self { subject, filter }
+    }
+
+    /// The answer of `replica` through `node`, or the call that failed.
+    pub async fn ask(
+        &self,
+        recorder: &Recorder,
+        node: Node,
+        replica: usize,
+        options: ReadOptions,
+        page_size: u64,
+    ) -> Result<Answer, Call> {
+        let filter = match self.filter {
+            Filter::None => None,
+            Filter::CheaperThan(price) => Some(format!("price < {price}")),
+            Filter::Tagged(tag) => Some(format!("tag = '{tag}'")),
+        };
+        let (select, limit) = (Some(vec!["id".into()]), Some(page_size));
+        let mut query = QueryRequest { filter, select, limit, options, ..Default::default() };
+        match &self.subject {
+            Subject::Text(text) => query.text = Some(text.query()),
+            Subject::Nearest { near, exact } => {
+                query.vector =
+                    Some(VectorQuery { near: near.clone(), k: Some(DEPTH), exact: *exact, ..Default::default() });
+            }
+            Subject::Dearest => query.order_by = vec![OrderBy { column: "price".into(), descending: true }],
+            Subject::Totals => {
+                let metrics = ["count(*)", "sum(price)", "min(price)", "max(price)"].map(String::from).into();
+                let QueryRequest { filter, options, .. } = query;
+                let request =
+                    AggregateRequest { filter, group_by: vec!["tag".into()], metrics, options, ..Default::default() };
+                let totals = async { cells(&node.client.aggregate(TABLE, request).await?.rows) };
+                return match recorder.call(TABLE, &node, totals).await {
+                    (call, Some(rows)) => Ok(Answer { replica, calls: vec![call], rows }),
+                    (call, None) => Err(call),
+                };
+            }
+        }
+        let mut answer = Answer { replica, calls: Vec::new(), rows: Vec::new() };
+        for _ in 0..DEPTH / page_size {
+            let page = async {
+                let page = node.client.query(TABLE, query.clone()).await?;
+                Ok((cells(&page.rows)?, page.cursor))
+            };
+            let (call, page) = recorder.call(TABLE, &node, page).await;
+            let Some((rows, cursor)) = page else { return Err(call) };
+            answer.calls.push(call);
+            answer.rows.extend(rows);
+            query.cursor = cursor;
+            if query.cursor.is_none() {
+                break;
+            }
+        }
+        Ok(answer)
+    }
+}
+
+impl Text {
+    fn query(&self) -> TextQuery {
+        let words = self.words.join(" ");
+        TextQuery {
+            query: if self.matching == Matching::Phrase { format!("\"{words}\"") } else { words },
+            columns: vec![self.column.into()],
+            operator: if self.matching == Matching::All { Operator::And } else { Operator::Or },
+            ..Default::default()
+        }
+    }
+}
