@@ -51,8 +51,8 @@ pub struct Checkpoint {
     pub guard: Box<dyn Any + Send + Sync>,
 }
 
-/// Every method but `durable` and `request_flush` may block, and runs off the async threads. `apply` and
-/// `install` never overlap; the others may be called at any time.
+/// Every method but `durable`, `is_quick` and `request_flush` may block, and runs off the async threads. `apply`
+/// and `install` never overlap; the others may be called at any time.
 pub trait StateMachine: Send + Sync + 'static {
     /// The mark of the state that would survive a power loss, if any. Polled, so it must be cheap.
     /// When a group starts, its machine must be in exactly this state: replay begins after it.
@@ -60,6 +60,11 @@ pub trait StateMachine: Send + Sync + 'static {
 
     /// Applies entries in order, and gives one reply for each. `mark` is that of the last.
     fn apply(&self, entries: &[Entry], mark: &Mark) -> Result<Vec<Bytes>, MachineError>;
+
+    /// Whether applying these costs less than a hand-over to another thread, so that an async thread should do it.
+    fn is_quick(&self, _entries: &[Entry]) -> bool {
+        false
+    }
 
     /// Asks that what has been applied become durable soon, even if no payload came since the last flush.
     fn request_flush(&self);

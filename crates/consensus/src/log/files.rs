@@ -5,11 +5,13 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use raft_engine::env::{FileSystem, Handle, Permission};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::zeroing::Zeroing;
 use crate::Error;
 use crate::error::storage;
 
@@ -78,6 +80,7 @@ impl Watermark {
 pub struct Named<F> {
     inner: F,
     last_read: LastRead,
+    is_closing: Arc<AtomicBool>,
 }
 
 /// The latest file of each of the engine's two queues, the later last.
@@ -86,6 +89,7 @@ type LastRead = Arc<Mutex<Vec<Arc<Path>>>>;
 pub struct NamedHandle<H> {
     inner: Arc<H>,
     path: Arc<Path>,
+    is_closing: Arc<AtomicBool>,
 }
 
 pub struct NamedReader<R> {
@@ -96,7 +100,16 @@ pub struct NamedReader<R> {
 
 impl<F> Named<F> {
     pub fn new(inner: F) -> Self {
-        Self { inner, last_read: LastRead::default() }
+        Self { inner, last_read: LastRead::default(), is_closing: Arc::default() }
+    }
+
+    /// Hides failed syncs from here on. The engine's destructors would panic at each, and so abort the process.
+    pub fn close(&self) {
+        self.is_closing.store(true, Ordering::Relaxed);
+    }
+
+    fn handle<H>(&self, file: H, path: &Path) -> NamedHandle<H> {
+        NamedHandle { inner: Arc::new(file), path: path.into(), is_closing: self.is_closing.clone() }
     }
 
     pub fn last_read(&self) -> Option<Arc<Path>> {
@@ -112,10 +125,10 @@ impl<F> Named<F> {
 impl<F: FileSystem> FileSystem for Named<F> {
     type Handle = NamedHandle<F::Handle>;
     type Reader = NamedReader<F::Reader>;
-    type Writer = F::Writer;
+    type Writer = Zeroing<F::Writer>;
 
     fn create<P: AsRef<Path>>(&self, path: P) -> io::Result<Self::Handle> {
-        Ok(NamedHandle { inner: Arc::new(self.inner.create(&path)?), path: path.as_ref().into() })
+        Ok(self.handle(self.inner.create(&path)?, path.as_ref()))
     }
 
     fn open<P: AsRef<Path>>(&self, path: P, permission: Permission) -> io::Result<Self::Handle> {
@@ -124,7 +137,7 @@ impl<F: FileSystem> FileSystem for Named<F> {
             // A process that was killed may have left writes unsynced. Once read back they count as durable.
             file.sync()?;
         }
-        Ok(NamedHandle { inner: Arc::new(file), path: path.as_ref().into() })
+        Ok(self.handle(file, path.as_ref()))
     }
 
     fn delete<P: AsRef<Path>>(&self, path: P) -> io::Result<()> {
@@ -141,7 +154,7 @@ impl<F: FileSystem> FileSystem for Named<F> {
     }
 
     fn new_writer(&self, handle: Arc<Self::Handle>) -> io::Result<Self::Writer> {
-        self.inner.new_writer(handle.inner.clone())
+        self.inner.new_writer(handle.inner.clone()).map(Zeroing::new)
     }
 }
 
@@ -155,7 +168,7 @@ impl<H: Handle> Handle for NamedHandle<H> {
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.inner.sync()
+        self.inner.sync().or_else(|error| if self.is_closing.load(Ordering::Relaxed) { Ok(()) } else { Err(error) })
     }
 }
 

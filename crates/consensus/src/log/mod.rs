@@ -10,6 +10,7 @@ mod files;
 mod group;
 #[cfg(test)]
 mod tests;
+mod zeroing;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -81,6 +82,11 @@ impl LogStore {
     /// Frees old files if the log is over its size, and names the groups whose entries still pin some.
     pub async fn reclaim(&self) -> Result<Vec<GroupId>, Error> {
         Ok(self.shared.disk.reclaim().await?)
+    }
+
+    /// Waits until a write has failed.
+    pub async fn failure(&self) -> Error {
+        self.shared.disk.failure.wait().await.clone()
     }
 
     /// Finishes the queued writes, and unlocks the directory.

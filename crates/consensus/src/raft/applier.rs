@@ -1,11 +1,13 @@
-//! Feeds committed entries and checkpoints to the owner's machine, off the async threads.
+//! Feeds committed entries and checkpoints to the owner's machine, off the async threads unless they are quick.
 //!
 //! Invariant: what `openraft` takes for the latest snapshot is the machine's durable mark, so it can purge
 //! no further. Taking a snapshot therefore costs nothing.
 
 use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
+use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
 use openraft::storage::{ApplyResponder, EntryResponder, RaftStateMachine};
 use openraft::{EntryPayload, RaftSnapshotBuilder};
@@ -41,6 +43,17 @@ impl Machine {
         tokio::task::spawn_blocking(move || call(machine.as_deref().ok_or("the replica is stopped")?)).await?
     }
 
+    async fn apply(&self, entries: Vec<Entry>, mark: Mark) -> Result<Vec<Bytes>, MachineError> {
+        let apply_here = |machine: &dyn StateMachine| {
+            let apply = AssertUnwindSafe(|| machine.apply(&entries, &mark));
+            machine.is_quick(&entries).then(|| catch_unwind(apply).unwrap_or_else(|_| Err("apply panicked".into())))
+        };
+        match self.peek(apply_here).flatten() {
+            Some(replies) => replies,
+            None => self.run(move |machine| machine.apply(&entries, &mark)).await,
+        }
+    }
+
     /// Waits for the calls under way, and lets no other begin.
     pub async fn release(&self) {
         let machine = self.inner.write().await.take();
@@ -74,14 +87,11 @@ impl Applier {
     async fn apply_batch(&self, batch: Batch) -> io::Result<()> {
         let Some(last) = self.state.last_log_id.filter(|_| !batch.entries.is_empty()) else { return Ok(()) };
         let mark = wire::put_mark(last, &self.state.last_membership);
-        let replies = self.machine.run(move |machine| {
-            let replies = machine.apply(&batch.entries, &mark)?;
-            if replies.len() != batch.entries.len() {
-                return Err(format!("{} replies to {} entries", replies.len(), batch.entries.len()).into());
-            }
-            Ok(replies)
-        });
-        let replies = replies.await.map_err(|error| self.machine.halt(error))?;
+        let replies = self.machine.apply(batch.entries, mark).await.map_err(|error| self.machine.halt(error))?;
+        if replies.len() != batch.proposers.len() {
+            let mismatch = format!("{} replies to {} entries", replies.len(), batch.proposers.len());
+            return Err(self.machine.halt(mismatch.into()));
+        }
         self.machine.applied.send_replace(last.index);
         for (proposer, reply) in batch.proposers.into_iter().zip(replies) {
             if let Some(proposer) = proposer {

@@ -60,6 +60,10 @@ impl StateMachine for List {
         Ok(entries.iter().map(apply).collect())
     }
 
+    fn is_quick(&self, entries: &[Entry]) -> bool {
+        entries.first().is_some_and(|entry| entry.index.is_multiple_of(2))
+    }
+
     fn request_flush(&self) {
         let live = self.live.lock();
         *self.flushed.lock() = live.clone();
@@ -158,7 +162,9 @@ impl Cluster {
                 let address = listener.local_addr().unwrap();
                 match Host::open(config.clone(), listener).await {
                     // A killed host's threads take a moment to let go of the log.
-                    Err(error) if error.to_string().contains("lock") => tokio::task::yield_now().await,
+                    Err(error) if error.to_string().contains("lock") => {
+                        tokio::time::sleep(Duration::from_millis(2)).await
+                    }
                     host => return (host.unwrap(), address),
                 }
             }

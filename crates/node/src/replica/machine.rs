@@ -9,10 +9,14 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use lockstep_consensus::{Checkpoint, Entry, Group, Leadership, MachineError, Mark, StateMachine};
-use lockstep_model::{NodeId, ShardTime, codec};
+use lockstep_model::{Command, NodeId, Op, ShardTime, codec};
 use lockstep_shard::{Shard, StorageError};
 use parking_lot::Mutex;
 use tokio::sync::{SetOnce, watch};
+
+/// Applying this little takes less time than handing it to another thread.
+const QUICK_ENTRIES: usize = 2;
+const QUICK_BYTES: usize = 8 << 10;
 
 pub(super) struct ShardMachine {
     pub shard: Shard,
@@ -74,6 +78,16 @@ impl StateMachine for ShardMachine {
             .iter()
             .map(|reply| reply.as_ref().map_or_else(Bytes::new, |reply| codec::encode(reply).into()))
             .collect())
+    }
+
+    fn is_quick(&self, entries: &[Entry]) -> bool {
+        // A patch copies the stored row, and a `delete_where` scans.
+        let is_bounded = |op: &Op| matches!(op, Op::Upsert { .. } | Op::Delete { .. });
+        let is_quick = |entry: &Bytes| {
+            entry.len() <= QUICK_BYTES
+                && matches!(Command::decode(entry), Ok((_, Command::Write(write))) if write.ops.iter().all(is_bounded))
+        };
+        entries.len() <= QUICK_ENTRIES && entries.iter().filter_map(|entry| entry.payload.as_ref()).all(is_quick)
     }
 
     fn request_flush(&self) {
