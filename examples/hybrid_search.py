@@ -2,7 +2,7 @@
 
     apt-get install wordnet-base
     pip install ./clients/python onnxruntime huggingface_hub 'tokenizers<1'
-    python examples/hybrid_search.py "a bird that cannot fly"
+    python examples/hybrid_search.py "a poisonous serpent with a rattle"
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """The programs in `examples/`, run as their headers say."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,8 +16,11 @@ def output(*command):
 
 
 def test_hybrid_search_finds_by_meaning(cluster):
-    found = output(sys.executable, EXAMPLES / "hybrid_search.py", "a bird that cannot fly", "--url", f"http://{cluster.nodes[0].address}")
-    assert len(found) == 5 and any("flightless" in line for line in found), found
+    question = "a poisonous serpent with a rattle"
+    found = output(sys.executable, EXAMPLES / "hybrid_search.py", question, "--url", f"http://{cluster.nodes[0].address}")
+    assert len(found) == 5 and "rattlesnake" in found[0], found
+    # Only the vectors can have found a snake whose definition has none of the question's words.
+    assert any("snake" in line and not re.search("poison|serpent|rattl", line) for line in found), found
 
 
 def test_the_catalogue_ends_equal_to_its_source(cluster):

@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
+from difflib import get_close_matches
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -82,8 +83,11 @@ def to_table(data: Mapping[str, Any], columns: Columns) -> pa.Table:
     """Nothing is coerced from one kind to another here: what does not fit is left for the server to refuse."""
     arrays = {}
     for name, values in data.items():
+        if name not in columns:
+            hint = "".join(f"; did you mean {near!r}?" for near in get_close_matches(str(name), list(columns), n=1))
+            raise InvalidArgument(f"unknown column {name!r}{hint}", "not_applied")
         try:
-            arrays[name] = _convert(values, columns[name]) if name in columns else pa.nulls(len(values))
+            arrays[name] = _convert(values, columns[name])
         except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
             raise InvalidArgument(f"column {name!r}: {error}", "not_applied") from error
     if len(lengths := {len(array) for array in arrays.values()}) > 1:
