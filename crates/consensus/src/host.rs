@@ -21,6 +21,7 @@ use tokio::task::JoinHandle;
 use crate::error::storage;
 use crate::group::{Context, Replica};
 use crate::log::LogStore;
+use crate::raft::wire;
 use crate::transport::{self, Lane, Transport, node_frame};
 use crate::{CallError, ClusterId, Config, Error, Group, GroupId, Mark, Start, StateMachine, checkpoint, ticker};
 
@@ -225,6 +226,19 @@ impl Host {
     pub async fn fetch_checkpoint(&self, id: GroupId, from: NodeId) -> Result<(PathBuf, Mark), Error> {
         let purged = self.0.store.get(id).and_then(|log| log.state().purged.index());
         Ok(checkpoint::fetch(&self.0.context, id, from, purged.unwrap_or(0)).await?.keep())
+    }
+
+    /// For repair, once the checkpoint at `mark` is installed: drops the entries that it covers, in case they were
+    /// what was damaged.
+    pub async fn purge_log(&self, id: GroupId, mark: &Mark) -> Result<(), Error> {
+        let covered = wire::get_mark(mark.bytes.clone()).ok().and_then(|meta| meta.last_log_id);
+        let Some((log, covered)) = self.0.store.get(id).zip(covered) else { return Ok(()) };
+        Ok(log.purge_unread(covered).await?)
+    }
+
+    /// Waits until the log cannot be written. Only a restart finds out what the disk really holds.
+    pub async fn log_failure(&self) -> Error {
+        self.0.store.failure().await
     }
 
     /// Hands each leadership that it can to a peer, within a bounded time. Groups go on as followers.

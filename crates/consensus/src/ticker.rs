@@ -62,7 +62,11 @@ pub async fn trim(host: Weak<Inner>, heartbeat: Duration) {
         join_all(replicas.iter().map(|replica| replica.trim_log())).await;
         match host.store.reclaim().await {
             Ok(pinning) => pinning.into_iter().filter_map(|id| host.replica(id)).for_each(|replica| replica.unpin()),
-            Err(error) => tracing::warn!(%error, "cannot free old log files"),
+            Err(error) => {
+                tracing::warn!(%error, "cannot free old log files");
+                // An entry that is damaged cannot be rewritten, and one that is purged need not be.
+                replicas.iter().for_each(|replica| replica.unpin());
+            }
         }
     }
 }

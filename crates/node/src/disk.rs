@@ -65,9 +65,20 @@ impl Node {
         self.inner.disks.nearly_exhausted.load(Ordering::Relaxed) && self.majority_has_space(placement)
     }
 
+    /// A leader that cannot store the catalog would hold up every change to it, drops included.
+    async fn pass_on_the_catalog(&self) {
+        let Some(group) = self.catalog_group().filter(|group| group.is_leader()) else { return };
+        if let Some(heir) = group.status().voters.into_iter().find(|&node| self.has_space(node)) {
+            timeout(NOTICE_LASTS / 2, group.transfer_leader(heir)).await.ok();
+        }
+    }
+
+    fn has_space(&self, node: NodeId) -> bool {
+        self.is_up(node) && !self.inner.disks.is_full(node)
+    }
+
     fn majority_has_space(&self, placement: &Placement) -> bool {
-        let able = placement.nodes.iter().filter(|&&node| self.is_up(node) && !self.inner.disks.is_full(node));
-        able.count() > placement.nodes.len() / 2
+        placement.nodes.iter().filter(|&&node| self.has_space(node)).count() > placement.nodes.len() / 2
     }
 }
 
@@ -91,6 +102,9 @@ pub(crate) async fn watch(node: Node) {
                 let catalog = node.catalog();
                 let notices = catalog.members.keys().map(|&peer| node.ask::<()>(peer, Request::DiskFull(full)));
                 timeout(POLL, join_all(notices)).await.ok();
+            }
+            if full {
+                node.pass_on_the_catalog().await;
             }
             was_full = full;
         }

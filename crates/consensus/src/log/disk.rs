@@ -3,6 +3,7 @@
 //! Invariant: a write is reported done only after its `fdatasync` succeeded. After a failed one the page
 //! cache cannot be trusted, so every later write fails too.
 
+use std::fs::File;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ use prost::Message;
 use protobuf::well_known_types::BytesValue;
 use raft_engine::env::FileSystem;
 use raft_engine::{Command, LogBatch, MessageExt, ReadableSize};
-use tokio::sync::oneshot;
+use tokio::sync::{SetOnce, oneshot};
 
 use super::State;
 use super::files::{self, Named, Watermark};
@@ -59,6 +60,7 @@ pub struct Disk {
     writer: mpsc::Sender<ToWriter>,
     reader: mpsc::Sender<ToReader>,
     closing: Arc<AtomicBool>,
+    pub failure: Arc<SetOnce<Error>>,
 }
 
 impl Disk {
@@ -68,6 +70,8 @@ impl Disk {
         log_bytes: u64,
     ) -> Result<(Self, Vec<(GroupId, State)>), Error> {
         let engine = Arc::new(Engine::open(file_system, files::prepare(dir)?, log_bytes)?);
+        // `raft-engine` syncs its directory when it moves on to another file, but not when it makes its first ones.
+        File::open(&engine.dir).and_then(|dir| dir.sync_all()).map_err(|error| storage(&engine.dir, error))?;
         let watermark = Watermark::open(dir)?;
         let batch = engine.inner.get(0, BATCH_KEY).as_deref().map_or(0, leading_number);
         if batch < watermark.get() {
@@ -80,20 +84,21 @@ impl Disk {
 
         let (writer, writes) = mpsc::channel();
         let (reader, reads) = mpsc::channel();
-        let closing = Arc::new(AtomicBool::new(false));
+        let (closing, failure) = (Arc::new(AtomicBool::new(false)), Arc::new(SetOnce::new()));
         let no_thread = |error| storage(dir, error);
         // `raft-engine` caches blocks per thread by their place alone, so each engine needs a reader of its own.
-        let reading = engine.clone();
-        let reading = thread::Builder::new().name("log-reader".into()).spawn(move || reading.serve_reads(reads));
+        let (reading, failed) = (engine.clone(), failure.clone());
+        let reading =
+            thread::Builder::new().name("log-reader".into()).spawn(move || reading.serve_reads(reads, &failed));
         let reading = reading.map_err(no_thread)?;
-        let writing = Writer { engine, watermark, batch, failure: None, closing: closing.clone() };
+        let writing = Writer { engine, watermark, batch, failure: failure.clone(), closing: closing.clone() };
         let write_until_closed = move || {
             let closed = writing.run(writes);
             reading.join().ok();
             drop(closed);
         };
         thread::Builder::new().name("log-writer".into()).spawn(write_until_closed).map_err(no_thread)?;
-        Ok((Self { writer, reader, closing }, states))
+        Ok((Self { writer, reader, closing, failure }, states))
     }
 
     /// Gives the write back if the log is closed.
@@ -174,6 +179,12 @@ struct Engine<F: FileSystem> {
     dir: PathBuf,
 }
 
+impl<F: FileSystem> Drop for Engine<F> {
+    fn drop(&mut self) {
+        self.files.close();
+    }
+}
+
 impl<F: FileSystem> Engine<F> {
     fn open(file_system: F, dir: PathBuf, log_bytes: u64) -> Result<Self, Error> {
         let file_bytes = (log_bytes / 16).clamp(4 << 10, 64 << 20);
@@ -220,21 +231,33 @@ impl<F: FileSystem> Engine<F> {
         Ok(states)
     }
 
-    fn serve_reads(&self, requests: mpsc::Receiver<ToReader>) {
+    fn serve_reads(&self, requests: mpsc::Receiver<ToReader>, failure: &SetOnce<Error>) {
         for request in requests {
             match request {
                 ToReader::Read { group, range, max_bytes, done } => {
                     done.send(self.read(group, range, max_bytes).map_err(io::Error::other)).ok();
                 }
                 ToReader::Reclaim(done) => {
-                    let pinning = contained(|| self.inner.purge_expired_files());
-                    let pinning = pinning.map_err(|error| io::Error::other(storage(&self.dir, error)));
-                    metrics::gauge!("lockstep_raft_log_bytes").set(self.inner.get_used_size() as f64);
-                    done.send(pinning.map(|groups| groups.into_iter().map(GroupId).collect())).ok();
+                    done.send(self.reclaim(failure).map_err(io::Error::other)).ok();
                 }
                 ToReader::Close => return,
             }
         }
+    }
+
+    /// It rewrites live entries and then deletes their old files, so a failed sync here ends all writing too.
+    fn reclaim(&self, failure: &SetOnce<Error>) -> Result<Vec<GroupId>, Error> {
+        if let Some(failure) = failure.get() {
+            return Err(failure.clone());
+        }
+        let pinning = contained(|| self.inner.purge_expired_files());
+        metrics::gauge!("lockstep_raft_log_bytes").set(self.inner.get_used_size() as f64);
+        if let Err(raft_engine::Error::Io(error)) = &pinning
+            && error.kind() != io::ErrorKind::StorageFull
+        {
+            failure.set(storage(&self.dir, format!("cannot rewrite the log: {error}"))).ok();
+        }
+        Ok(pinning.map_err(|error| storage(&self.dir, error))?.into_iter().map(GroupId).collect())
     }
 
     fn read(&self, group: GroupId, range: Range<u64>, max_bytes: usize) -> Result<Vec<Entry>, Error> {
@@ -254,7 +277,7 @@ struct Writer<F: FileSystem> {
     watermark: Watermark,
     /// The number of the last batch on disk.
     batch: u64,
-    failure: Option<Error>,
+    failure: Arc<SetOnce<Error>>,
     closing: Arc<AtomicBool>,
 }
 
@@ -282,11 +305,14 @@ impl<F: FileSystem> Writer<F> {
                 // A kill spares the page cache, so the batch waits here, where a kill loses it as a power cut would.
                 thread::sleep(Duration::from_millis(100));
             }
-            if self.failure.is_none() && !writes.is_empty() {
-                self.failure = self.commit(&writes).err();
+            if !self.failure.initialized()
+                && !writes.is_empty()
+                && let Err(failure) = self.commit(&writes)
+            {
+                self.failure.set(failure).ok();
             }
             for write in writes {
-                (write.done)(self.failure.clone().map_or(Ok(()), |failure| Err(io::Error::other(failure))));
+                (write.done)(self.failure.get().map_or(Ok(()), |failure| Err(io::Error::other(failure.clone()))));
             }
         }
         closer

@@ -131,6 +131,19 @@ impl GroupLog {
         result.await.map_err(|_| closed())?
     }
 
+    /// Purges through a committed entry, if it can tell without a read that it holds that entry. It may be damaged.
+    pub async fn purge_unread(&self, committed: LogId) -> io::Result<()> {
+        let purge = |state: &mut State| {
+            let holds_later = |id: &LogId| id.index >= committed.index;
+            let last_is_of_its_term =
+                state.last.filter(holds_later).is_some_and(|id| id.leader_id == committed.leader_id);
+            if last_is_of_its_term || state.committed.min(state.last).filter(holds_later).is_some() {
+                state.purged = state.purged.max(Some(committed));
+            }
+        };
+        self.write(Vec::new(), purge).await
+    }
+
     pub(super) async fn erase(&self) -> io::Result<()> {
         self.0.evict(&mut self.0.memory.lock(), |_, _| true);
         let (done, result) = oneshot::channel();

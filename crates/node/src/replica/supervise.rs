@@ -180,7 +180,8 @@ impl Supervisor {
 
     /// The replica's own files go only once the peer's have been verified.
     async fn copy_from(&self, peer: NodeId) -> Result<()> {
-        let fetched = Scratch::adopt(self.node.host().fetch_checkpoint(self.group, peer).await?.0);
+        let (fetched, mark) = self.node.host().fetch_checkpoint(self.group, peer).await?;
+        let fetched = Scratch::adopt(fetched);
         let (dir, resources, group) = (self.node.dir().clone(), self.node.inner.resources.clone(), self.group);
         blocking(move || {
             let fresh = dir.scratch()?;
@@ -190,7 +191,8 @@ impl Supervisor {
             installed?;
             dir.replace_shard(group, fresh)
         })
-        .await
+        .await?;
+        Ok(self.node.host().purge_log(group, &mark).await?)
     }
 
     fn peers_up(&self) -> Vec<NodeId> {

@@ -1,4 +1,4 @@
-//! Damaged files, a newer format, a full disk, a failed sync and a loss of power.
+//! Damaged files, a newer format, a full disk and a failed sync.
 
 use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -219,6 +219,22 @@ async fn a_sync_that_fails_at_any_step_is_never_success_and_loses_nothing_acknow
         store.close().await;
         assert_eq!(read_all(dir.path()).await, Ok(acknowledged as usize), "sync {failing_sync}");
     }
+}
+
+#[tokio::test]
+async fn a_sync_that_fails_while_old_files_are_freed_ends_all_writing() {
+    let (dir, files) = (tempfile::tempdir().unwrap(), Flaky::default());
+    let store = LogStore::open_on(files.clone(), dir.path(), LOG_BYTES, 0).unwrap();
+    store.get_or_create(GROUP).write(vec![entry(1, 0, 500)], |_| {}).await.unwrap();
+    let busy = store.get_or_create(GroupId(2));
+    for index in 0..20 {
+        busy.write(vec![entry(1, index, LOG_BYTES as usize / 10)], |_| {}).await.unwrap();
+    }
+    files.0.syncs_to_failure.store(1, SeqCst);
+    assert!(store.reclaim().await.is_err());
+    assert!(store.reclaim().await.is_err() && busy.write(Vec::new(), |_| {}).await.is_err());
+    store.close().await;
+    assert_eq!(read_all(dir.path()).await, Ok(1));
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! The log store against a plain list, and on files that are damaged or fail.
 
 mod faults;
+mod power;
 mod suite;
 
 use std::path::Path;
