@@ -1,0 +1,52 @@
+"""Every build opens the data directories and backups in tests/fixtures, and gives the answers that their writer did."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from harness import Cluster, Table
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture(params=["format-1"])
+def stored(request, tmp_path):
+    """A node that is not started yet, and what is expected of the files beside it."""
+    with tarfile.open(FIXTURES / f"{request.param}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    cluster = Cluster(tmp_path, size=1, flags=["--backup-url", f"file://{tmp_path}/backups"])
+    return cluster, json.loads((tmp_path / "expected.json").read_text())
+
+
+def assert_whole(table, answers, stale):
+    """The answers hold as stored, and again once a compaction has read and rewritten every generation."""
+    for step in (table.describe, table.compact):
+        step()
+        for answer in answers:
+            reply = table.call("POST", answer["path"], answer["body"])
+            assert answer["reply"]["rows"], answer["body"]
+            assert (reply["rows"], reply.get("total")) == (answer["reply"]["rows"], answer["reply"].get("total")), answer["body"]
+        assert table.statuses(stale) == ["stale"]
+    assert "damaged" not in table.node.log.read_text()
+
+
+def test_a_stored_data_directory_opens_whole(stored):
+    cluster, expected = stored
+    node = cluster.nodes[0]
+    node.data_dir = cluster.root / "data"
+    kinds = {path.name.split(".")[-1] for path in node.data_dir.glob("shards/*/*")}
+    assert kinds >= {"MANIFEST", "arrow", "codebook", "codes", "hides", "keys", "requests", "text", "tombstones", "values", "zones"}
+    with cluster:
+        table = Table(node, "alias")
+        assert table.call("POST", "/write", expected["remembered"]["body"])["results"] == expected["remembered"]["results"]
+        assert_whole(table, expected["answers"], expected["stale"])
+
+
+def test_a_stored_backup_restores_whole(stored):
+    cluster, expected = stored
+    with cluster:
+        node = cluster.nodes[0]
+        node.call("POST", f"/v1/backups/{expected['backup']}/restore", {"table": "restored"})
+        assert_whole(Table(node, "restored"), expected["backed_up"], expected["stale"])
