@@ -1,7 +1,7 @@
 //! Runs a request against a table, again and again while only this node's view of the cluster is at fault.
 //!
-//! Invariant: a name is not refused as unknown, nor a request as invalid, on the word of a catalog that
-//! could be behind, unless the catalog cannot be refreshed. A request that cannot be served ends in time.
+//! Invariant: a name is never refused as unknown on the word of a catalog that could be behind, nor a request as
+//! invalid unless the catalog cannot be refreshed. A request that cannot be served ends in time.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -114,10 +114,11 @@ impl Node {
             let (_, consistency) = aim();
             match failure {
                 _ if moved_on => continue,
-                Failure::Final(error) if fresh || error.code != Code::NotFound || consistency == Consistency::Local => {
-                    return Err(error);
-                }
-                Failure::Final(_) if Instant::now() + RETRY_PAUSE + REFRESH_PATIENCE >= deadline => {
+                Failure::Final(error) if fresh || error.code != Code::NotFound => return Err(error),
+                Failure::Final(_)
+                    if consistency == Consistency::Local
+                        || Instant::now() + RETRY_PAUSE + REFRESH_PATIENCE >= deadline =>
+                {
                     return Err(Error::unavailable("cannot tell whether the name exists: the catalog has no majority"));
                 }
                 // A local read needs no quorum, so without one it goes by the schema that its replica has.
