@@ -44,6 +44,9 @@ def test_deleting_a_backup_frees_what_no_other_needs_and_damage_is_reported(tmp_
             harm(largest(store / "files", "*"))
             assert second in refusal(lambda: restore(node, second, "half")).message
             assert refusal(Table(node, "half").describe).code == "not_found"
+        flip_a_bit(store / "backups" / second)
+        assert "checksum" in refusal(lambda: restore(node, second, "half")).message
+        assert backups(node) == []
         cluster.create(SCHEMA, name="half")
         node.call("DELETE", f"/v1/backups/{second}")
         assert [path for path in store.rglob("*") if path.is_file()] == []

@@ -105,6 +105,23 @@ def test_a_copy_takes_as_long_as_its_rate_demands(tmp_path):
         assert time.monotonic() - start > 3
 
 
+def test_a_copy_that_outlasts_the_logs_slack_is_made_once(tmp_path):
+    with Cluster(tmp_path, size=1, flags=["--move-bytes-per-second", "1MiB", "--log-slack-entries", "2"]) as cluster:
+        table = cluster.create(SCHEMA, shards=1)
+        table.upsert({"id": i, "body": "x" * 4096} for i in range(768))
+        table.flush()
+        cluster.join()
+
+        def flushed_and_settled():
+            table.flush()
+            return table.node.call("GET", "/v1/cluster")["moves"] == 0
+
+        with steady_writes(table):
+            table.call("PATCH", "", {"replicas": 2})
+            eventually(flushed_and_settled)
+        assert copied_bytes(cluster) < 6 * 2**20
+
+
 def test_a_node_with_no_copy_answers_as_one_with_a_copy_does(tmp_path, rng):
     with Cluster(tmp_path, size=4) as cluster:
         table = cluster.create({**SCHEMA, "emb": 4}, indexes=[text_index(), vector_index()], shards=1)

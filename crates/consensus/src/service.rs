@@ -100,8 +100,14 @@ async fn serve(replica: Arc<Replica>, from: NodeId, request: Kind) -> Result<Byt
         }
         // The rare, large futures are boxed, so that the common ones stay small.
         Kind::Offer(offer) => encode(&wire::put_vote(Box::pin(install(&replica, from, offer)).await?)),
-        Kind::Borrow(borrow) => encode(&Box::pin(checkpoint::lend(&replica, borrow.min_index)).await.map_err(failed)?),
-        Kind::ReadChunk(chunk) => encode(&Box::pin(checkpoint::read_chunk(&replica, chunk)).await.map_err(failed)?),
+        Kind::Borrow(borrow) => {
+            replica.copiers.begin(from, borrow.min_index);
+            encode(&Box::pin(checkpoint::lend(&replica, borrow.min_index)).await.map_err(failed)?)
+        }
+        Kind::ReadChunk(chunk) => {
+            replica.copiers.progress(from);
+            encode(&Box::pin(checkpoint::read_chunk(&replica, chunk)).await.map_err(failed)?)
+        }
         Kind::EndLoan(loan) => {
             replica.loans.end(loan);
             encode(&pb::Done {})

@@ -56,6 +56,7 @@ impl Replica {
             machine,
             readers,
             loans: Default::default(),
+            copiers: Default::default(),
             gate: Default::default(),
             is_pinning: Default::default(),
             ended: Default::default(),

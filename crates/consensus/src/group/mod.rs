@@ -109,6 +109,7 @@ pub(crate) struct Replica {
     pub log: GroupLog,
     pub machine: Arc<Machine>,
     pub loans: Loans,
+    pub copiers: retention::Copiers,
     role: alias::WatchReceiverOf<Types, RaftServerMetrics<Types>>,
     contact: Mutex<election::Contact>,
     leadership: watch::Sender<Leadership>,

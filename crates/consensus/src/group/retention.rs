@@ -2,13 +2,35 @@
 //!
 //! Invariant: nothing after the machine's durable mark is purged.
 
+use std::collections::HashMap;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use lockstep_model::NodeId;
 use openraft::LogIdOptionExt;
 use openraft::async_runtime::WatchReceiver;
+use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::Replica;
+
+/// How long a member has, after the last chunk of a checkpoint, to install it and catch up.
+const CATCH_UP_PATIENCE: Duration = Duration::from_secs(300);
+
+/// The members that are copying a checkpoint, each with the index after which it will need the log, and the time
+/// of its last chunk. Were those entries purged, a copy that takes long would begin again for ever.
+#[derive(Default)]
+pub struct Copiers(Mutex<HashMap<NodeId, (u64, Instant)>>);
+
+impl Copiers {
+    pub fn begin(&self, member: NodeId, index: u64) {
+        self.0.lock().insert(member, (index, Instant::now()));
+    }
+
+    pub fn progress(&self, member: NodeId) {
+        self.0.lock().entry(member).and_modify(|(_, last_chunk)| *last_chunk = Instant::now());
+    }
+}
 
 impl Replica {
     /// Frees the entries that are applied here and, on the leader, held by every member that is up.
@@ -25,6 +47,10 @@ impl Replica {
     /// The log is over its size, and this group's entries keep its oldest files alive.
     pub fn unpin(&self) {
         self.is_pinning.store(true, Ordering::Relaxed);
+        // A flush would free nothing.
+        if !self.copiers.0.lock().is_empty() {
+            return;
+        }
         let applied = *self.machine.applied.borrow();
         self.machine.peek(|machine| {
             if machine.durable().is_none_or(|mark| mark.index < applied) {
@@ -39,6 +65,7 @@ impl Replica {
         let slack = if self.is_pinning.load(Ordering::Relaxed) { 0 } else { self.context.config.log_slack_entries };
         // The first entries always go, so that a new member copies files, at the capped rate, and replays no long log.
         let through = durable.index.saturating_sub(slack).max(durable.index.min(1));
+        let through = self.spare_copiers(through);
         if through <= self.log.state().purged.index().unwrap_or(0) {
             return;
         }
@@ -51,5 +78,22 @@ impl Replica {
         }
         self.raft.trigger().purge_log(through).await.ok();
         self.is_pinning.store(false, Ordering::Relaxed);
+    }
+
+    /// Lowers a purge point to what the copiers still need, and forgets those that are past it or gone.
+    fn spare_copiers(&self, through: u64) -> u64 {
+        let (mut copiers, mut spared) = (self.copiers.0.lock(), through);
+        copiers.retain(|&member, &mut (index, last_chunk)| {
+            let metrics = self.raft.data_metrics();
+            let matched = metrics.borrow_watched().replication.as_ref().and_then(|all| all.get(&member.0).copied());
+            let Some(matched) = matched.map(|matched| matched.index().unwrap_or(0)) else { return false };
+            let is_behind =
+                matched < through && self.context.transport.is_up(member) && last_chunk.elapsed() < CATCH_UP_PATIENCE;
+            if is_behind {
+                spared = spared.min(index.max(matched));
+            }
+            is_behind
+        });
+        spared
     }
 }
