@@ -1,10 +1,11 @@
-"""Growing from three nodes to five under load, an incremental backup, and what an idle shard costs."""
+"""Growing from three nodes to five under load, an incremental backup, and what shards and rows cost."""
 
 import os
 import tempfile
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import lockstep
 import numpy as np
 import report
 import text_data
-from nodes import Cluster, memory_bytes, wait_until
+from nodes import Cluster, Node, memory_bytes, wait_until
 
 SHARDS, CLIENTS, PAUSE_SECONDS = 10, 4, 0.005
 IDLE_SHARDS, IDLE_SECONDS = 100, 10
@@ -20,9 +21,9 @@ IDLE_SHARDS, IDLE_SECONDS = 100, 10
 Row = tuple[str, str]
 
 
-def loaded(client: lockstep.Client, texts: list[str]) -> lockstep.Table:
+def loaded(client: lockstep.Client, texts: list[str], shards: int = SHARDS) -> lockstep.Table:
     table = client.table("gcide")
-    table.create({"id": "int64", "body": "string"}, key="id", indexes=[lockstep.TextIndex("body")], shards=SHARDS)
+    table.create({"id": "int64", "body": "string"}, key="id", indexes=[lockstep.TextIndex("body")], shards=shards)
     table.upsert({"id": np.arange(len(texts)), "body": texts})
     table.compact()
     return table
@@ -107,34 +108,79 @@ def backup(texts: list[str]) -> list[Row]:
     ]
 
 
-def cpu_seconds(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+def cpu_seconds(node: Node) -> float:
+    user, system = Path(f"/proc/{node.process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
-def idle() -> list[Row]:
-    report.progress("idling")
+def cpu_spent(cluster: Cluster, work: Callable[[], object]) -> list[float]:
+    before = [cpu_seconds(node) for node in cluster.nodes]
+    work()
+    return [cpu_seconds(node) - start for node, start in zip(cluster.nodes, before, strict=True)]
+
+
+def search_seconds(cluster: Cluster, table: lockstep.Table, queries: list[str]) -> float:
+    """The CPU time of one search, summed over the nodes, once caches are warm."""
+
+    def search() -> None:
+        for words in queries:
+            table.query(text=words, select=["id"])
+
+    search()
+    return sum(cpu_spent(cluster, search)) / len(queries)
+
+
+def shard_costs(texts: list[str]) -> list[Row]:
+    report.progress("measuring shards")
     with Cluster() as cluster, lockstep.Client(cluster.urls) as client:
-        pids = [node.process.pid for node in cluster.nodes]
-        empty = [memory_bytes(pid) for pid in pids]
-        table = client.table("idle")
-        table.create({"id": "int64"}, key="id", shards=IDLE_SHARDS)
-        table.upsert({"id": np.arange(100 * IDLE_SHARDS)})
-        time.sleep(5)
-        before = [cpu_seconds(pid) for pid in pids]
-        time.sleep(IDLE_SECONDS)
-        share = max(cpu_seconds(pid) - start for pid, start in zip(pids, before, strict=True)) / IDLE_SECONDS
-        memory = max(memory_bytes(pid) - start for pid, start in zip(pids, empty, strict=True)) / IDLE_SHARDS
+
+        def idle_share() -> float:
+            time.sleep(3)
+            return max(cpu_spent(cluster, lambda: time.sleep(IDLE_SECONDS))) / IDLE_SECONDS
+
+        def footprint() -> tuple[int, int]:
+            node = cluster.nodes[0]
+            return memory_bytes(node.process.pid, "RssAnon"), (node.data_dir / "catalog").stat().st_size
+
+        empty_share, empty = idle_share(), footprint()
+        table = loaded(client, texts[: 10 * IDLE_SHARDS], IDLE_SHARDS)
+        share = idle_share()
+        heap, catalog = ((now - before) / IDLE_SHARDS for now, before in zip(footprint(), empty, strict=True))
+        search = search_seconds(cluster, table, text_data.queries(texts, 300)) / IDLE_SHARDS
     return [
-        (f"three idle nodes with {IDLE_SHARDS} shards: the busiest node's share of a core", f"{share:.1%}"),
-        ("resident memory for each idle replica", f"{memory / 2**10:.0f} KiB"),
+        (f"three idle nodes, the busiest one's share of a core: no shards; {IDLE_SHARDS} shards", f"{empty_share:.1%}; {share:.1%}"),
+        ("for each small shard: heap on a node; catalog", f"{heap / 2**10:.0f} KiB; {catalog:.0f} bytes"),
+        ("for each small shard: CPU time of a search", f"{search * 1e6:.0f} µs"),
+    ]
+
+
+def row_costs(texts: list[str]) -> list[Row]:
+    report.progress("measuring rows")
+    with Cluster(size=1) as cluster, lockstep.Client(cluster.urls) as client:
+        (node,), table = cluster.nodes, client.table("gcide")
+        (load,) = cpu_spent(cluster, lambda: loaded(client, texts, 1))
+        stored = table.describe()["layout"][0]["bytes"]
+        node.kill()
+        node.start()
+        node.wait_ready()
+        search = search_seconds(cluster, table, text_data.queries(texts, 2000))
+        heap = memory_bytes(node.process.pid, "RssAnon")
+    rows, text = len(texts), sum(len(each.encode()) for each in texts)
+    return [
+        (f"one shard of {rows:,} rows, for each row: text; stored", f"{text / rows:.0f} bytes; {stored / rows:.0f} bytes"),
+        ("that shard, for each row: CPU time to load, index and compact", f"{load / rows * 1e6:.0f} µs"),
+        (
+            "that shard: CPU time of a search; its node's heap after a restart and searches",
+            f"{search * 1e6:.0f} µs; {heap / 2**20:.0f} MiB",
+        ),
     ]
 
 
 def main() -> None:
     arguments = report.parser(__doc__).parse_args()
     texts = text_data.entries()
-    report.show("operations", ["measure", "result"], [*grow(texts), *backup(texts), *idle()], arguments.publish)
+    rows = [row for measure in (grow, backup, shard_costs, row_costs) for row in measure(texts)]
+    report.show("operations", ["measure", "result"], rows, arguments.publish)
 
 
 if __name__ == "__main__":
