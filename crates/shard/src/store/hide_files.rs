@@ -65,6 +65,10 @@ pub fn load(file: &Blob, generations: &[Generation]) -> Result<(), Corrupt> {
         if recent.clone().map(|hide| hide.row).chain(settled.max()).any(|row| row as usize >= found.source.rows()) {
             return Err(file.corrupt(format!("it hides a row that {} lacks", section.generation)));
         }
+        let goes_back = recent.clone().next().is_some_and(|first| found.source.hides.counts(first.position).later > 0);
+        if goes_back || !recent.clone().is_sorted_by_key(|hide| hide.position) {
+            return Err(file.corrupt(format!("its hides of {} are out of order", section.generation)));
+        }
         found.source.hides.settle(&settled);
         found.source.hides.extend(recent);
     }
