@@ -85,6 +85,23 @@ def test_a_large_matrix_is_split_and_scanned_back(client):
     np.testing.assert_array_equal(np.concatenate(chunks), matrix)
 
 
+def test_the_rows_of_a_key_apply_in_order_across_requests(client):
+    table = create(client, {"id": "int64", "n": "int64", "s": "string"})
+    # Each row is a request. Sent together, the smaller and later ones would overtake.
+    sizes = [7 << 20, 7 << 20, 3 << 20, 3 << 20, 3 << 20]
+    result = table.upsert({"id": [1] * 5, "n": range(5), "s": ["x" * size for size in sizes]})
+    assert result.versions == sorted(set(result.versions)) and table.get([{"id": 1}], select=["n"])[0]["n"] == 4
+
+
+def test_a_late_refusal_says_how_many_rows_were_written(client):
+    table = create(client, {"id": "int64", "emb": lockstep.Vector(256)})
+    matrix = np.ones((16_000, 256))
+    matrix[8005, 0] = np.inf
+    with pytest.raises(lockstep.InvalidArgument, match=r"first 8000 rows.*op 5") as refusal:
+        table.upsert({"id": range(16_000), "emb": matrix})
+    assert (refusal.value.outcome, table.query(filter="id < 12000", count=True).total) == ("unknown", 8000)
+
+
 def test_a_patch_sets_only_what_each_row_names(client):
     table = create(client, {"id": "int64", "a": "int64", "b": "int64"})
     table.upsert({"id": [1, 2, 3], "a": [1, 1, 1], "b": [1, 1, 1]})
@@ -166,6 +183,8 @@ def test_asyncio(cluster):
             table = client.table(next(_names))
             await table.create({"id": "int64"}, key="id")
             await asyncio.gather(*(table.upsert([{"id": key}]) for key in range(25)))
+            await table.add_column("s", "string")
+            assert len((await table.upsert({"id": range(4), "s": ["x" * (3 << 20)] * 4})).statuses) == 4
             with pytest.raises(lockstep.InvalidArgument):
                 await table.query(filter="id =")
             return [row["id"] async for page in table.pages(limit=10) for row in page], [

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from difflib import get_close_matches
 from typing import Any, TypeAlias
@@ -28,6 +28,7 @@ _ARROW_TYPES = {
     pb.COLUMN_TYPE_TIMESTAMP: pa.timestamp("us", "UTC"),
     pb.COLUMN_TYPE_STRING_LIST: pa.list_(pa.string()),
 }
+_KEY_TYPES = (pa.bool_(), pa.int64(), pa.string(), pa.binary(), pa.timestamp("us", "UTC"))
 # A row that was read may be written back as it is.
 _REPLY_FIELDS = {"_version", "_score", "_distance", "_highlights"}
 
@@ -42,6 +43,12 @@ def encode(rows: pa.Table) -> bytes:
 
 def decode(stream: bytes) -> pa.Table:
     return pa.ipc.open_stream(stream).read_all()
+
+
+def has_distinct_keys(rows: pa.Table, key: Sequence[str]) -> bool:
+    """False too if a key column is not in a table's own type, since the server may then make two values one."""
+    is_exact = all(name in rows.column_names and rows[name].type in _KEY_TYPES for name in key)
+    return is_exact and len(rows) == len(set(zip(*rows.select(key).to_pydict().values(), strict=True)))
 
 
 def is_columnar(data: Data) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 import grpc
 
 from . import _admin, _reads, _writes
-from ._calls import DEFAULT_URL, Emit, Nodes, Receive, Send, Sleep, Steps, T
+from ._calls import DEFAULT_URL, Emit, Nodes, Receive, Send, Sleep, Steps, T, Together
 from ._errors import from_rpc
 from ._handles import ClientHandle, TableHandle
 from ._results import Page, Rows
@@ -23,7 +23,7 @@ async def _advance(nodes: Nodes, steps: Steps[T]) -> tuple[Emit | None, Any]:
     try:
         step = next(steps)
         while True:
-            result = None
+            result: Any = None
             try:
                 match step:
                     case Send(method="Scan"):
@@ -34,6 +34,8 @@ async def _advance(nodes: Nodes, steps: Steps[T]) -> tuple[Emit | None, Any]:
                         result = await step.stream.read() or None
                     case Sleep():
                         await asyncio.sleep(step.seconds)
+                    case Together():
+                        result = [end[1] for end in await asyncio.gather(*(_advance(nodes, one) for one in step.operations))]
                     case Emit():
                         return step, None
             except grpc.RpcError as failure:

@@ -64,7 +64,14 @@ class Emit:
     item: Any
 
 
-Steps: TypeAlias = Generator[Send | Receive | Sleep | Emit, Any, T]
+@dataclass(frozen=True)
+class Together:
+    """Runs operations at the same time, and gives the list of their results."""
+
+    operations: Sequence["Steps[Any]"]
+
+
+Steps: TypeAlias = Generator[Send | Receive | Sleep | Emit | Together, Any, T]
 
 
 class Nodes:

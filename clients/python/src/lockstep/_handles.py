@@ -17,6 +17,7 @@ class TableHandle:
         self.name = name
         self._nodes = nodes
         self._columns: Columns | None = None
+        self._key: list[str] = []
 
     def __repr__(self) -> str:
         return f"<table {self.name}>"
@@ -25,6 +26,7 @@ class TableHandle:
 def described(table: TableHandle) -> Steps[pb.DescribeTableResponse]:
     reply: pb.DescribeTableResponse = yield from call(table._nodes, "DescribeTable", pb.DescribeTableRequest(table=table.name))
     table._columns = {column.name: column for column in reply.definition.columns}
+    table._key = list(reply.definition.key)
     return reply
 
 

@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import wraps
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import grpc
 
 from . import _admin, _reads, _writes
-from ._calls import DEFAULT_URL, Emit, Nodes, Receive, Send, Sleep, Steps, T
+from ._calls import DEFAULT_URL, Emit, Nodes, Receive, Send, Sleep, Steps, T, Together
 from ._errors import from_rpc
 from ._handles import ClientHandle, TableHandle
 from ._results import Page, Rows
@@ -23,7 +24,7 @@ def _advance(nodes: Nodes, steps: Steps[T]) -> tuple[Emit | None, Any]:
     try:
         step = next(steps)
         while True:
-            result = None
+            result: Any = None
             try:
                 match step:
                     case Send():
@@ -32,6 +33,11 @@ def _advance(nodes: Nodes, steps: Steps[T]) -> tuple[Emit | None, Any]:
                         result = next(step.stream, None)
                     case Sleep():
                         time.sleep(step.seconds)
+                    case Together(operations=[only]):
+                        result = [_advance(nodes, only)[1]]
+                    case Together():
+                        with ThreadPoolExecutor(len(step.operations)) as threads:
+                            result = [end[1] for end in threads.map(partial(_advance, nodes), step.operations)]
                     case Emit():
                         return step, None
             except grpc.RpcError as failure:

@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from ._arrow import Data, by_column, encode, is_columnar, to_table
-from ._calls import Steps, call
+from ._arrow import Data, by_column, encode, has_distinct_keys, is_columnar, to_table
+from ._calls import Steps, Together, call
 from ._definitions import enum_names
 from ._errors import LockstepError
 from ._handles import TableHandle, with_columns
@@ -18,6 +18,7 @@ from ._values import micros, parameters
 from .v1 import lockstep_pb2 as pb
 
 _REQUEST_BYTES, _REQUEST_ROWS = 4 << 20, 20_000
+_IN_FLIGHT = 4
 _STATUSES = enum_names(pb.OpStatus.DESCRIPTOR)
 
 
@@ -86,7 +87,7 @@ def write(
 
 
 def upsert(table: TableHandle, rows: Data) -> Steps[WriteResult]:
-    """Replaces whole rows. Many rows go as several requests, in order."""
+    """Replaces whole rows. Many rows go as several requests; the last row of a key wins."""
     return _in_batches(table, rows, lambda _: [])
 
 
@@ -118,22 +119,42 @@ def delete_where(
 def _in_batches(table: TableHandle, rows: Data, ops: Callable[[range], Sequence[pb.Op]]) -> Steps[WriteResult]:
     data = by_column(rows)
 
+    def attempt(arrow: pa.Table, numbers: range) -> Steps[Any]:
+        """Gives a failure as its result, so that the requests beside it are waited for."""
+        batch = encode(arrow.slice(numbers.start, len(numbers)))
+        request = pb.WriteRequest(table=table.name, rows=batch, ops=ops(numbers), request_id=uuid.uuid4().hex)
+        try:
+            return (yield from call(table._nodes, "Write", request))
+        except LockstepError as error:
+            return error
+
     def send(columns: Mapping[str, pb.Column]) -> Steps[WriteResult]:
         arrow, result = to_table(data, columns), WriteResult()
-        for numbers in _batches(arrow, range(len(arrow))):
-            batch = encode(arrow.slice(numbers.start, len(numbers)))
-            request = pb.WriteRequest(table=table.name, rows=batch, ops=ops(numbers), request_id=uuid.uuid4().hex)
-            try:
-                reply = yield from call(table._nodes, "Write", request)
-            except LockstepError as error:
-                if numbers.start:
-                    message = f"{numbers.start} rows were written; then, counting ops from there: {error.message}"
-                    raise type(error)(message, "unknown") from None
-                raise
-            _add_reply(result, reply).after = reply.after if len(numbers) == len(arrow) else None
+        for group in _groups(arrow, table._key):
+            replies = yield Together([attempt(arrow, numbers) for numbers in group])
+            for numbers, reply in zip(group, replies, strict=True):
+                if isinstance(reply, LockstepError):
+                    raise _after_rows(reply, numbers.start)
+                _add_reply(result, reply).after = reply.after if len(numbers) == len(arrow) else None
         return result
 
     return with_columns(table, send)
+
+
+def _after_rows(error: LockstepError, written: int) -> LockstepError:
+    if not written:
+        return error
+    return type(error)(f"the first {written} rows were written; then, counting ops from there: {error.message}", "unknown")
+
+
+def _groups(arrow: pa.Table, key: Sequence[str]) -> Iterable[list[range]]:
+    """Batches that may be sent together, as they share no key. The first goes alone, so that a wrong type writes nothing."""
+    batches = list(_batches(arrow, range(len(arrow))))
+    if batches:
+        yield batches[:1]
+    for first in range(1, len(batches), _IN_FLIGHT):
+        group = batches[first : first + _IN_FLIGHT]
+        yield from [group] if has_distinct_keys(arrow[group[0].start : group[-1].stop], key) else ([batch] for batch in group)
 
 
 def _batches(arrow: pa.Table, numbers: range) -> Iterable[range]:
