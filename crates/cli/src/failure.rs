@@ -5,11 +5,10 @@ use std::process::ExitCode;
 
 use lockstep_model::{Code, Error, Outcome};
 
-use crate::output::printable;
+use crate::output::{ReaderLeft, printable};
 
 pub fn report(error: &anyhow::Error) -> ExitCode {
-    // The reader of a pipe has had enough, as `head` does.
-    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+    if error.is::<ReaderLeft>() {
         return ExitCode::SUCCESS;
     }
     let mut stderr = io::stderr().lock();

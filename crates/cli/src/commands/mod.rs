@@ -8,6 +8,7 @@ mod keyed;
 mod node;
 mod query;
 mod table;
+mod write;
 
 use std::fmt::Display;
 use std::path::PathBuf;
@@ -56,6 +57,8 @@ enum Command {
     Contains(Remote<keyed::ContainsArgs>),
     /// Delete rows by key or by filter
     Delete(Remote<keyed::DeleteArgs>),
+    /// Send mixed or conditional ops as one request
+    Write(Remote<write::WriteArgs>),
     /// Write a table to a Parquet, Arrow or JSON Lines file
     Export(Remote<export::ExportArgs>),
     /// Create, list, describe, change and drop tables
@@ -135,6 +138,7 @@ impl Cli {
             Command::Get(remote) => remote.run(keyed::get),
             Command::Contains(remote) => remote.run(keyed::contains),
             Command::Delete(remote) => remote.run(keyed::delete),
+            Command::Write(remote) => remote.run(write::run),
             Command::Export(remote) => remote.run(export::run),
             Command::Table(remote) => remote.run(table::table),
             Command::Column(remote) => remote.run(table::column),

@@ -1,6 +1,7 @@
 //! Asks each replica the same questions, prints the answers side by side, and fails if any bit differs.
 
 use anyhow::{Result, ensure};
+use arrow_array::RecordBatch;
 use lockstep_client::Client;
 use lockstep_model::{DISTANCE_COLUMN, QueryReply, QueryRequest, ReadOptions, SCORE_COLUMN};
 use lockstep_proto::json::Rows;
@@ -52,10 +53,14 @@ pub async fn compare(client: &Client, replicas: &[&str], key: &[String], questio
     print(&format!("\n{}\n", grid.render()))?;
 
     for (question, replies) in questions.iter().zip(&answers) {
-        // Arrow compares floats by their bits.
-        ensure!(replies.iter().all(|reply| reply.rows == replies[0].rows), "the replicas differ on {}", question.label);
+        ensure!(agree(replies.iter().map(|reply| &reply.rows)), "the replicas differ on {}", question.label);
     }
     print(&format!("{} gave the same rows, in the same order, with the same bits.\n", replicas.join(", ")))
+}
+
+/// Arrow compares floats by their bits.
+fn agree<'a>(answers: impl IntoIterator<Item = &'a RecordBatch>) -> bool {
+    Vec::from_iter(answers).windows(2).all(|pair| pair[0] == pair[1])
 }
 
 /// Each row as its key, then its score or distance in full.
@@ -69,4 +74,22 @@ fn hits(reply: &QueryReply, key: &[String]) -> Result<Vec<String>> {
         hits.push(cells.collect::<Result<Vec<_>>>()?.join(" "));
     }
     Ok(hits)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow_array::Float64Array;
+
+    use super::*;
+
+    #[test]
+    fn one_bit_on_any_replica_is_a_difference() {
+        let answer = |score| {
+            RecordBatch::try_from_iter([(SCORE_COLUMN, Arc::new(Float64Array::from(vec![score])) as _)]).unwrap()
+        };
+        assert!(agree(&[0.5, 0.5, 0.5].map(answer)));
+        assert!(!agree(&[0.5, 0.5, 0.5_f64.next_up()].map(answer)) && !agree(&[-0.0, 0.0, 0.0].map(answer)));
+    }
 }

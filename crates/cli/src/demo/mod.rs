@@ -11,7 +11,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use arrow_array::cast::AsArray;
 use arrow_array::types::Float32Type;
-use arrow_array::{Array, RecordBatch, UInt32Array};
+use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::take::take;
 use lockstep_client::Client;
 use lockstep_model::{
@@ -27,6 +27,10 @@ use crate::output::{count, print, printable};
 
 const TABLE: &str = "demo";
 const HITS: u64 = 3;
+const LEGEND: &str = "\
+The replicas now store the same rows differently. A generation is a set of files on disk, and a hidden
+row is an overwritten or deleted one that is still in them. Each hit below is a key, then its score or distance.
+";
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  lockstep demo\n  lockstep demo products.csv --key sku --text title --keep")]
@@ -107,6 +111,7 @@ async fn show(mut args: DemoArgs) -> Result<(Nodes, Vec<Question>)> {
     step(format!("Overwrote {} and deleted {deleted}; flushing n2 and compacting n3 only", count(overwritten, "row")))?;
     client.flush(TABLE, Some(NAMES[1])).await?;
     client.compact(TABLE, Some(NAMES[2])).await?;
+    print(LEGEND)?;
     compare(&client, &nodes.running(), &sample.spec.key, &questions).await?;
 
     let layout = client.describe_table(TABLE).await?.layout;

@@ -1,10 +1,10 @@
 //! A file or a pipe to load: its compression, its format, and a way to read it more than once.
 
 use std::fs::File;
-use std::io::{self, Cursor, Read, Seek};
+use std::io::{self, Cursor, IsTerminal, Read, Seek};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use indicatif::ProgressBar;
 
 use super::encoding::Utf8Reader;
@@ -51,6 +51,7 @@ enum Body {
 impl Input {
     /// `-` is standard input.
     pub fn open(path: &Path, options: &ReadOptions) -> Result<Self> {
+        ensure!(path != "-" || !io::stdin().is_terminal(), "name a file to load, or pipe one in");
         let name = if path == "-" { "standard input".into() } else { path.display().to_string() };
         Self::examine(name.clone(), path, options).context(name)
     }
@@ -80,6 +81,10 @@ impl Input {
         Ok(())
     }
 
+    pub fn is_stream(&self) -> bool {
+        matches!(self.body, Body::Stream(_))
+    }
+
     /// The bytes that a read adds to its progress bar, if they are known.
     pub fn size(&self) -> Option<u64> {
         Some(self.file().ok()??.metadata().ok()?.len())
@@ -103,7 +108,7 @@ impl Input {
 
     /// An error of `sink` comes back as it is; one of the file gets the file's name.
     pub fn read(&mut self, options: &ReadOptions, progress: &ProgressBar, sink: Sink) -> Result<Traits> {
-        let (mut sink_failed, is_stream) = (false, matches!(self.body, Body::Stream(_)));
+        let (mut sink_failed, is_stream) = (false, self.is_stream());
         let result = self.read_body(options, progress, &mut |event| match event {
             Event::Waiting if !is_stream => Ok(()),
             event => sink(event).inspect_err(|_| sink_failed = true),

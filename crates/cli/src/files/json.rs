@@ -110,6 +110,11 @@ fn emit(line: u64, record: &[u8], sink: Sink) -> Result<()> {
             Err(error) => {
                 let message = error.to_string();
                 let cause = message.rsplit_once(" at line ").map_or(message.as_str(), |(cause, _)| cause);
+                let line_at_fault = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+                let rest = line_at_fault.get(error.column().saturating_sub(1)..).unwrap_or_default();
+                // Python's `json` module writes these by default.
+                let is_not_finite = rest.starts_with("NaN") || rest.starts_with("Infinity");
+                let cause = if is_not_finite { "JSON has no NaN or Infinity, so write null" } else { cause };
                 let origin = Origin { line: line + (error.line() as u64).saturating_sub(1), ..origin };
                 sink(Event::Broken(origin, format!("not a JSON object: {cause}, at column {}", error.column())))
             }
@@ -210,6 +215,13 @@ mod tests {
         let read = read("{\"id\": \n{\"id\": 2}\n[3]\n{\"id\": 4}\n");
         assert!(read[0].starts_with("1! not a JSON object") && read[2].starts_with("3! not a JSON object"));
         assert_eq!([&read[1], &read[3]], ["2: id=2", "4: id=4"]);
+    }
+
+    #[test]
+    fn a_number_that_is_not_finite_is_named() {
+        for number in ["NaN", "Infinity", "-Infinity"] {
+            assert!(read(&format!("{{\"é\": {number}}}\n"))[0].contains("write null"), "{number}");
+        }
     }
 
     #[test]

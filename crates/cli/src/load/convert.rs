@@ -7,6 +7,7 @@ use lockstep_model::rows::check_json;
 use lockstep_model::{ColumnType, quoted, timestamp};
 
 use crate::files::{Cell, json};
+use crate::spelling::number::{Number, undecorated};
 use crate::spelling::{self, Style};
 
 /// A value of a column's type. `Int` serves timestamps too, and `Text` JSON.
@@ -58,8 +59,8 @@ pub fn convert<'a>(cell: &'a Cell, ty: ColumnType, style: Style) -> Result<Datum
         }
         (_, T::String) => Some(Datum::Text(cell.to_text())),
         (_, T::Bool) => spelling::any_bool(cell.to_text().trim()).map(Datum::Bool),
-        (_, T::Int64) => numbers.number(cell.to_text().trim())?.and_then(|number| number.whole()).map(Datum::Int),
-        (_, T::Float64) => numbers.number(cell.to_text().trim())?.and_then(|number| number.float()).map(Datum::Float),
+        (_, T::Int64) => read_number(&cell.to_text(), numbers, |number| number.whole())?.map(Datum::Int),
+        (_, T::Float64) => read_number(&cell.to_text(), numbers, |number| number.float())?.map(Datum::Float),
         (_, T::Timestamp) => style.date(cell.to_text().trim())?.map(Datum::Int),
         (_, T::Binary) => BASE64_STANDARD.decode(&*cell.to_text()).ok().map(|bytes| Datum::Binary(bytes.into())),
         (_, T::StringList) => serde_json::from_str(&cell.to_text()).ok().map(Datum::Strings),
@@ -81,6 +82,13 @@ pub fn convert<'a>(cell: &'a Cell, ty: ColumnType, style: Style) -> Result<Datum
         };
         format!("expected {ty}{spelled}, found {}", quoted(&cell.to_text()))
     })
+}
+
+fn read_number<T>(text: &str, style: Style, value: fn(Number) -> Option<T>) -> Result<Option<T>, String> {
+    match style.number(text.trim())? {
+        Some(number) => Ok(value(number)),
+        None => undecorated(text).map_or(Ok(None), |plain| Ok(style.number(&plain)?.and_then(value))),
+    }
 }
 
 /// Numbers in a list, or in text as JSON, pgvector and NumPy print them. All must be finite as f32.

@@ -44,6 +44,8 @@ pub struct Evidence {
     values: u64,
     odd_values: u64,
     first_odd: Option<(u64, String)>,
+    /// The first value that is a number only if the column is said to hold numbers, such as `$5`.
+    first_amount: Option<(u64, String)>,
 }
 
 impl Evidence {
@@ -59,6 +61,7 @@ impl Evidence {
             values: 0,
             odd_values: 0,
             first_odd: None,
+            first_amount: None,
         }
     }
 
@@ -104,6 +107,11 @@ impl Evidence {
         }
         if text.starts_with(['[', '{']) && json::is_valid(text) {
             return self.read_json(text) | JSON;
+        }
+        if let Some(plain) = number::undecorated(text) {
+            self.first_amount.get_or_insert_with(|| (line, text.to_owned()));
+            self.read_text(&plain, line);
+            return 0;
         }
         let Some(date) = date::parse(text) else {
             self.odd_values += 1;
@@ -152,7 +160,7 @@ impl Evidence {
 
     /// Why the column is text, if most of its values are not.
     pub fn surprise(&self) -> Option<String> {
-        let (line, text) = self.first_odd.as_ref()?;
+        let (line, text) = self.first_odd.as_ref().or(self.first_amount.as_ref())?;
         (self.odd_values <= ODD_VALUES && 2 * self.odd_values < self.values)
             .then(|| format!("line {line} has {}", quoted(text)))
     }

@@ -191,6 +191,12 @@ impl Plan {
 }
 
 fn survey(input: &mut Input, args: &LoadArgs, key: &[String], sequence: Option<&str>) -> Result<Survey> {
+    if input.is_stream() && args.is_change_stream() {
+        note(format!(
+            "{}: reading to its end first; only JSON into an existing table is written as it arrives",
+            input.name
+        ));
+    }
     input.keep()?;
     let survey = Survey::of(input, args, key, sequence, &progress("reading", input.size(), BYTES))?;
     if survey.traits.guessed_windows_1252 {

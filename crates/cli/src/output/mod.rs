@@ -7,7 +7,7 @@ mod grid;
 use std::borrow::Cow;
 use std::io::{self, IsTerminal, Write};
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -71,11 +71,23 @@ impl Output {
     }
 }
 
+/// The reader of standard output has had enough, as `head` does. Any other broken pipe is a failure.
+#[derive(Debug)]
+pub struct ReaderLeft;
+
+impl std::fmt::Display for ReaderLeft {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("standard output was closed")
+    }
+}
+
 /// Unlike `print!`, this does not panic when the pipe is closed.
 pub fn print(text: &str) -> Result<()> {
     let mut stdout = io::stdout().lock();
-    stdout.write_all(text.as_bytes())?;
-    Ok(stdout.flush()?)
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => bail!(ReaderLeft),
+        result => result.context("cannot write to standard output"),
+    }
 }
 
 /// JSON escapes only the first 32 control characters, so for a terminal the others are escaped here.

@@ -18,6 +18,7 @@ pub struct Number<'a>(Cow<'a, str>);
 pub const EXACT_INTEGERS: u64 = 1 << 53;
 /// The most digits that a printed float64 needs.
 const FLOAT_DIGITS: usize = 17;
+const LONGEST_AMOUNT: usize = 64;
 
 impl Number<'_> {
     /// The value, if it is written without a fraction.
@@ -82,6 +83,23 @@ pub fn parse(text: &str, mark: DecimalMark) -> Option<Number<'_>> {
     plain.extend(whole.chars().filter(char::is_ascii_digit));
     plain.extend([if whole.len() < mantissa.len() { "." } else { "" }, fraction, exponent]);
     Some(Number(plain.into()))
+}
+
+/// The plain spelling of an amount such as `$5`, `(3)`, `3-` or `１２`, which is a number only in a column of numbers.
+pub fn undecorated(text: &str) -> Option<String> {
+    const CURRENCIES: [char; 5] = ['$', '€', '£', '¥', '₹'];
+    const FULL_WIDTH: std::ops::RangeInclusive<u32> = 0xFF01..=0xFF5E;
+    if text.len() > LONGEST_AMOUNT || text.bytes().any(|byte| byte.is_ascii_alphabetic()) {
+        return None;
+    }
+    let narrow = |c: char| if FULL_WIDTH.contains(&c.into()) { char::from((u32::from(c) - 0xFEE0) as u8) } else { c };
+    let text: String = text.chars().map(narrow).collect();
+    let bare = |text| str::trim_matches(text, |c: char| c.is_whitespace() || CURRENCIES.contains(&c));
+    let amount = bare(&text);
+    let bracketed = || amount.strip_prefix('(')?.strip_suffix(')');
+    let unsigned = amount.strip_prefix('-').or_else(|| amount.strip_suffix('-')).or_else(bracketed);
+    let plain = unsigned.map_or_else(|| amount.to_owned(), |unsigned| format!("-{}", bare(unsigned)));
+    [DecimalMark::Point, DecimalMark::Comma].iter().any(|&mark| parse(&plain, mark).is_some()).then_some(plain)
 }
 
 fn split_sign(text: &str) -> (bool, &str) {
