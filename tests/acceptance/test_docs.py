@@ -1,12 +1,13 @@
 """Runs the examples of the manual against a real node, and compares what they print with what it shows."""
 
+import os
 import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from harness import Node
+from harness import BINARY, Node
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 DEFAULT_ADDRESS = "127.0.0.1:7400"
@@ -25,14 +26,15 @@ def node(tmp_path):
         running.kill()
 
 
-@pytest.mark.parametrize("page", ["api.md", "querying.md", "consistency.md"])
-def test_examples_print_what_the_page_shows(node, page):
+@pytest.mark.parametrize("page", ["api.md", "querying.md", "consistency.md", "loading.md", "command-line.md"])
+def test_examples_print_what_the_page_shows(node, page, tmp_path):
     examples = EXAMPLE.findall((DOCS / page).read_text())
     assert examples
     # One shell runs them all, since later examples use the variables of earlier ones.
     script = "".join(f"{commands}echo '{END.strip()}'\n" for commands, _ in examples)
     script = script.replace(DEFAULT_ADDRESS, node.address)
-    shell = subprocess.run(["bash", "-euo", "pipefail", "-c", script],
+    environment = {**os.environ, "PATH": f"{Path(BINARY).parent}:{os.environ['PATH']}", "LOCKSTEP_URL": f"http://{node.address}"}
+    shell = subprocess.run(["bash", "-euo", "pipefail", "-c", script], cwd=tmp_path, env=environment,
                            capture_output=True, text=True, timeout=120, check=False)
     for (commands, expected), printed in zip(examples, shell.stdout.split(END), strict=False):
         assert printed == expected, commands + shell.stderr
