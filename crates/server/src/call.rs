@@ -4,15 +4,18 @@
 //! an alias, a listing or a backup. Its role was checked before the request's body was read.
 
 use std::borrow::Cow;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
+use arrow_array::RecordBatch;
 use lockstep_model::{
     AggregateReply, AggregateRequest, BackupInfo, ClusterStatus, Code, ContainsRequest, Error, GetReply, GetRequest,
     QueryReply, QueryRequest, Result, ScanRequest, SnapshotInfo, Table, TableChange, TableDescription, TableSpec,
     TableSummary, VerifyReport, WriteReply, WriteRequest, quoted,
 };
 use lockstep_node::{Node, Scan};
+use parking_lot::Mutex;
 
+use crate::admission::{Admission, Claim, SMALL_BYTES};
 use crate::tokens::Grant;
 
 /// Parsing or encoding this much takes about a millisecond.
@@ -27,6 +30,8 @@ pub fn compute<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
 pub struct Call {
     node: Node,
     grant: Grant,
+    admission: Arc<Admission>,
+    claim: Mutex<Option<Claim>>,
     pub notes: Notes,
 }
 
@@ -49,8 +54,22 @@ fn denied(name: &str) -> Error {
 }
 
 impl Call {
-    pub fn new(node: Node, grant: Grant) -> Self {
-        Self { node, grant, notes: Notes::default() }
+    pub fn new(node: Node, grant: Grant, admission: Arc<Admission>) -> Self {
+        Self { node, grant, admission, claim: Mutex::default(), notes: Notes::default() }
+    }
+
+    /// Counts the rows of a large reply against the node's bounds, before encoding doubles them.
+    fn claim(&self, rows: &RecordBatch) -> Result<()> {
+        // This is quick, and counts a buffer again for each column that shares it.
+        if rows.get_array_memory_size() > SMALL_BYTES {
+            let sizes = rows.columns().iter().map(|column| column.to_data().get_slice_memory_size());
+            *self.claim.lock() = Some(self.admission.claim(sizes.sum::<Result<usize, _>>()?)?);
+        }
+        Ok(())
+    }
+
+    pub fn take_claim(&self) -> Option<Claim> {
+        self.claim.lock().take()
     }
 
     /// Takes out of an error the hint at a similar name, which could be that of a table outside the grant.
@@ -100,7 +119,8 @@ impl Call {
         table: &str,
         build: impl Fn(&Table) -> Result<GetRequest> + Send + Sync,
     ) -> Result<GetReply> {
-        self.node.get(&self.table(table).await?, build).await
+        let reply = self.node.get(&self.table(table).await?, build).await?;
+        self.claim(&reply.rows).map(|()| reply)
     }
 
     pub async fn contains(
@@ -119,12 +139,14 @@ impl Call {
             (None, Some(_)) => "vector",
             (Some(_), Some(_)) => "hybrid",
         });
-        self.node.query(&self.table(table).await?, request).await
+        let reply = self.node.query(&self.table(table).await?, request).await?;
+        self.claim(&reply.rows).map(|()| reply)
     }
 
     pub async fn aggregate(&self, table: &str, request: AggregateRequest) -> Result<AggregateReply> {
         note(&self.notes.filter, request.filter.as_deref());
-        self.node.aggregate(&self.table(table).await?, request).await
+        let reply = self.node.aggregate(&self.table(table).await?, request).await?;
+        self.claim(&reply.rows).map(|()| reply)
     }
 
     pub async fn scan(&self, table: &str, request: ScanRequest) -> Result<Scan> {

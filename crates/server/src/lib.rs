@@ -1,10 +1,12 @@
 //! Lockstep's front ends: gRPC and HTTP/JSON on one port.
 //!
 //! A request goes one way, whatever its protocol. `listener` accepts its connection. `gate` finds its
-//! `operation`, checks who sent it, reads its body within bounds, and measures it. `grpc` or `http` decodes it
-//! and hands it to `call`, which applies the token's table limits and asks the node.
+//! `operation`, checks who sent it, reads its body within the bounds of `admission`, and measures it. `grpc`
+//! or `http` decodes it and hands it to `call`, which applies the token's table limits and asks the node.
 
+mod admission;
 mod call;
+mod coalesce;
 mod console;
 mod gate;
 mod grpc;

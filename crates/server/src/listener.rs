@@ -17,7 +17,9 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
+use crate::coalesce::coalesced;
 use crate::gate::Gate;
 use crate::tls::Tls;
 
@@ -102,7 +104,15 @@ impl Listener {
         }
     }
 
-    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> io::Result<()> {
+    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Send + 'static) -> io::Result<()> {
+        let (stream, sending) = coalesced(stream);
+        let sending = AbortOnDropHandle::new(tokio::spawn(sending));
+        let ended = self.exchange(stream).await;
+        timeout(PATIENCE, sending).await???;
+        ended
+    }
+
+    async fn exchange(&self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> io::Result<()> {
         let used = AtomicBool::new(false);
         let service = service_fn(|request| {
             used.store(true, Ordering::Relaxed);

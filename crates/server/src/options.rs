@@ -101,7 +101,7 @@ pub(crate) struct ResourceOptions {
     #[arg(long, env = "LOCKSTEP_MAX_REQUESTS", value_name = "N", default_value_t = 512)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub max_requests: u32,
-    /// Bytes of requests and replies held at once; more are refused as overloaded
+    /// Bytes of requests held at once, and a quarter of those of replies; more are refused as overloaded
     #[arg(long, env = "LOCKSTEP_MAX_INFLIGHT_BYTES", value_name = "BYTES", default_value = "128MiB")]
     #[arg(value_parser = size)]
     pub max_inflight_bytes: u64,

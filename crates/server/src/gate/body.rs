@@ -15,9 +15,9 @@ use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::body::Body;
 
-use super::admission::Ticket;
 use super::frame;
 use super::target::Target;
+use crate::admission::Ticket;
 use crate::operation::Kind;
 
 /// How long a body may pause, and how long a refused one is read before the reply.

@@ -5,7 +5,6 @@
 //! and every failure is in the contract's shape. Dropping a request's future, which the connection does when
 //! its client goes away, ends the work.
 
-mod admission;
 mod body;
 mod browser;
 mod frame;
@@ -36,10 +35,10 @@ use tonic_health::server::HealthService;
 use tower::ServiceExt;
 use tracing::Instrument;
 
-use self::admission::Admission;
 use self::body::Upload;
 use self::browser::BrowserGuard;
 use self::target::Target;
+use crate::admission::Admission;
 use crate::call::Call;
 use crate::operation::Kind;
 use crate::options::ServeOptions;
@@ -180,14 +179,14 @@ impl Gate {
         observation: &mut Observation,
     ) -> Result<Response<Body>> {
         let timeout = target.timeout(&head.headers)?;
-        let call = Arc::new(Call::new(self.node()?.clone(), grant));
+        let call = Arc::new(Call::new(self.node()?.clone(), grant, self.admission.clone()));
         observation.call = Some(call.clone());
         let mut ticket = self.admission.ticket();
         let work = async {
             let body = upload.read(&mut ticket).await?;
             match target {
                 Target::Rest(route) => serve_route(route, &call, &head, &body).await,
-                _ => self.serve_rpc(call, head, body).await,
+                _ => self.serve_rpc(call.clone(), head, body).await,
             }
         };
         let response = match timeout {
@@ -197,7 +196,7 @@ impl Gate {
             }),
             None => work.await,
         }?;
-        Ok(response.map(|body| ticket.hold_until_sent(body)))
+        Ok(response.map(|body| ticket.hold_until_sent(body, call.take_claim())))
     }
 
     async fn serve_rpc(&self, call: Arc<Call>, mut head: Parts, message: Bytes) -> Result<Response<Body>> {

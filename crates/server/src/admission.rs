@@ -16,8 +16,8 @@ use tonic::Status;
 use tonic::body::Body;
 
 /// Requests up to this size may use the last eighth of the bytes, so that bulk loads do not starve them.
-const SMALL_BYTES: usize = 64 << 10;
-/// Unsent replies keep small requests out only past this multiple of the limit, so that one slow reader cannot.
+pub const SMALL_BYTES: usize = 64 << 10;
+/// Replies may hold this multiple of the limit. Only past it do they keep small requests out, so one slow reader cannot.
 const REPLY_ALLOWANCE: usize = 4;
 
 pub struct Admission {
@@ -25,7 +25,7 @@ pub struct Admission {
     max_bytes: usize,
     requests: AtomicUsize,
     request_bytes: AtomicUsize,
-    /// Replies exist before their size is known, so they are never refused. They keep new requests out.
+    /// The rows of large replies until they are encoded, and then their bytes until they are written.
     reply_bytes: AtomicUsize,
 }
 
@@ -42,6 +42,16 @@ impl Admission {
 
     pub fn ticket(self: &Arc<Self>) -> Ticket {
         Ticket { admission: self.clone(), bytes: 0, placed: false }
+    }
+
+    /// Makes room for the rows of a reply. Their size is known only once they are read, so they may be read in vain.
+    pub fn claim(self: &Arc<Self>, bytes: usize) -> Result<Claim> {
+        let fits =
+            |held: usize| (held == 0 || (held + bytes) / REPLY_ALLOWANCE <= self.max_bytes).then_some(held + bytes);
+        match self.reply_bytes.try_update(Relaxed, Relaxed, fits) {
+            Ok(_) => Ok(Claim { admission: self.clone(), bytes }),
+            Err(_) => Err(Error::overloaded("the node holds too many bytes of replies; retry later")),
+        }
     }
 
     pub fn report(&self) {
@@ -87,9 +97,9 @@ impl Ticket {
     }
 
     /// Keeps the place until the reply ends, and counts the reply's bytes until they are written.
-    pub fn hold_until_sent(mut self, body: Body) -> Body {
+    pub fn hold_until_sent(mut self, body: Body, rows: Option<Claim>) -> Body {
         self.release_bytes();
-        Body::new(Reply { body, ticket: self })
+        Body::new(Reply { body, ticket: self, rows })
     }
 
     fn release_bytes(&mut self) {
@@ -104,9 +114,23 @@ impl Drop for Ticket {
     }
 }
 
+/// A share of the replies' bytes, given back on drop.
+pub struct Claim {
+    admission: Arc<Admission>,
+    bytes: usize,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.admission.reply_bytes.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
 struct Reply {
     body: Body,
     ticket: Ticket,
+    /// gRPC encodes them only when the connection asks for the first frame.
+    rows: Option<Claim>,
 }
 
 impl HttpBody for Reply {
@@ -115,7 +139,9 @@ impl HttpBody for Reply {
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let polled = Pin::new(&mut self.body).poll_frame(context);
-        polled.map_ok(|frame| frame.map_data(|data| Unsent::count(data, &self.ticket.admission)))
+        let polled = polled.map_ok(|frame| frame.map_data(|data| Unsent::count(data, &self.ticket.admission)));
+        self.rows = None;
+        polled
     }
 
     fn is_end_stream(&self) -> bool {
@@ -128,7 +154,10 @@ impl HttpBody for Reply {
 }
 
 /// Part of a reply, which the connection drops once it is written.
-struct Unsent(Bytes, Arc<Admission>);
+struct Unsent {
+    data: Bytes,
+    _claim: Claim,
+}
 
 impl Unsent {
     fn count(data: Bytes, admission: &Arc<Admission>) -> Bytes {
@@ -136,19 +165,13 @@ impl Unsent {
             return data;
         }
         admission.reply_bytes.fetch_add(data.len(), Relaxed);
-        Bytes::from_owner(Self(data, admission.clone()))
+        Bytes::from_owner(Self { _claim: Claim { admission: admission.clone(), bytes: data.len() }, data })
     }
 }
 
 impl AsRef<[u8]> for Unsent {
     fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl Drop for Unsent {
-    fn drop(&mut self) {
-        self.1.reply_bytes.fetch_sub(self.0.len(), Relaxed);
+        &self.data
     }
 }
 
@@ -183,5 +206,14 @@ mod tests {
         assert!(!fits(100));
         drop((first, second));
         assert!(fits(MIB / 2));
+    }
+
+    #[test]
+    fn a_reply_needs_room_unless_it_is_alone() {
+        let admission = Admission::new(8, 1 << 20);
+        let first = admission.claim(3 * MIB).unwrap();
+        assert!(admission.claim(MIB).is_ok() && admission.claim(2 * MIB).is_err());
+        drop(first);
+        assert!(admission.claim(64 * MIB).is_ok());
     }
 }
