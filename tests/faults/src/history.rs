@@ -81,6 +81,10 @@ impl Recorder {
         (call, reply.ok())
     }
 
+    pub fn successes(&self) -> usize {
+        self.calls.lock().iter().filter(|call| call.succeeded()).count()
+    }
+
     pub fn take_calls(&self) -> Vec<Call> {
         std::mem::take(&mut self.calls.lock())
     }

@@ -37,18 +37,18 @@ struct Options {
     /// One seed, or a range such as 1-200
     #[arg(long, default_value = "1-3", value_parser = seeds)]
     seeds: RangeInclusive<u64>,
-    /// How long each seed's faults go on. A repeated request is only recognised for ten minutes
-    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u64).range(1..=300))]
+    /// Each seed's faults go on for this long, and until --operations have succeeded
+    #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u64).range(1..=run::LONGEST.as_secs()))]
     seconds: u64,
+    /// A seed fails if this many operations do not succeed under its faults, within five minutes
+    #[arg(long, value_name = "N", default_value_t = 5000)]
+    operations: usize,
     /// How many seeds run at once
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     jobs: u16,
     /// The faults to choose from [default: all that the cluster allows]
     #[arg(long, value_delimiter = ',')]
     faults: Vec<Kind>,
-    /// A seed fails if fewer operations than this succeed before the healing
-    #[arg(long, value_name = "N", default_value_t = 500)]
-    least_operations: usize,
     /// Test the cluster of this Compose file, with the binary packed into its image
     #[arg(long, value_name = "FILE", conflicts_with = "jobs")]
     compose: Option<PathBuf>,

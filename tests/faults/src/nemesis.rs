@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use futures::future::join_all;
+use futures::future::try_join_all;
 use lockstep_client::{Code, Error};
 use parking_lot::Mutex;
 use rand::prelude::*;
 use serde::Serialize;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::sync::SetOnce;
+use tokio::time::{sleep, timeout};
 
 use crate::cluster::proxy::{Flow, Passage};
 use crate::cluster::{Action, Cluster, Node, eventually};
@@ -34,17 +35,16 @@ pub struct Nemesis<'a> {
 }
 
 impl Nemesis<'_> {
-    /// Starts no fault after `deadline`.
-    pub async fn run(&self, lanes: Vec<Vec<Planned>>, deadline: Instant) -> Result<()> {
-        join_all(lanes.into_iter().map(|lane| self.run_lane(lane, deadline))).await.into_iter().collect()
+    /// Starts no fault once `enough` is set.
+    pub async fn run(&self, lanes: Vec<Vec<Planned>>, enough: &SetOnce<()>) -> Result<()> {
+        try_join_all(lanes.into_iter().map(|lane| self.run_lane(lane, enough))).await.map(drop)
     }
 
-    async fn run_lane(&self, lane: Vec<Planned>, deadline: Instant) -> Result<()> {
+    async fn run_lane(&self, lane: Vec<Planned>, enough: &SetOnce<()>) -> Result<()> {
         for planned in lane {
-            if Instant::now() + planned.rest >= deadline {
+            if timeout(planned.rest, enough.wait()).await.is_ok() {
                 break;
             }
-            sleep(planned.rest).await;
             let start = self.recorder.now();
             if let Some(detail) = self.inject(&planned).await? {
                 self.faults.lock().push(Fault { kind: planned.kind, start, end: self.recorder.now(), detail });
@@ -142,7 +142,7 @@ impl Nemesis<'_> {
                 }
             })
         };
-        let done = join_all(workload::TABLES.map(rewrite)).await.into_iter().collect::<Result<Vec<bool>>>()?;
+        let done = try_join_all(workload::TABLES.map(rewrite)).await?;
         Ok(done.contains(&true).then_some(name))
     }
 

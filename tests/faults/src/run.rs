@@ -12,7 +12,8 @@ use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use rand::prelude::*;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::sync::SetOnce;
+use tokio::time::{Instant, sleep};
 
 use crate::cluster::{Cluster, eventually};
 use crate::history::{Call, Micros, Recorder};
@@ -24,6 +25,8 @@ use crate::workload::registers::Registers;
 use crate::workload::{self, Session, Workload};
 use crate::{Options, report, schedule};
 
+/// The most time under faults. A repeated request is recognised for only ten minutes.
+pub const LONGEST: Duration = Duration::from_secs(300);
 /// Long enough to ride out some elections, and short enough that many requests are cut off midway.
 const PATIENCE_UNDER_FAULTS: Duration = Duration::from_millis(1500);
 const PATIENCE_IN_CALM: Duration = Duration::from_secs(12);
@@ -80,7 +83,7 @@ pub async fn run(options: Arc<Options>, seed: u64) -> Result<Verdict> {
         workloads.registers.check(&mut findings);
         workloads.ledger.check(&mut findings);
         workloads.documents.check(&mut findings);
-        check_calls(&calls, healed, options.least_operations, &mut findings);
+        check_calls(&calls, healed, options.operations, &mut findings);
 
         let mut counts = BTreeMap::new();
         faults.iter().for_each(|fault| *counts.entry(fault.kind).or_default() += 1);
@@ -129,11 +132,17 @@ impl Run<'_> {
     }
 
     async fn inject_faults(&self) -> Result<()> {
-        let span = Duration::from_secs(self.options.seconds);
-        let deadline = Instant::now() + span;
+        let (began, enough) = (Instant::now(), SetOnce::new());
+        let wait_for_enough = async {
+            sleep(Duration::from_secs(self.options.seconds)).await;
+            while self.recorder.successes() < self.options.operations && began.elapsed() < LONGEST {
+                sleep(Duration::from_millis(100)).await;
+            }
+            Ok(enough.set(())?)
+        };
         let nemesis = Nemesis { cluster: self.cluster, recorder: self.recorder, faults: self.faults };
-        let injected = nemesis.run(schedule::plan(self.seed, &self.options.faults, span), deadline).await;
-        sleep_until(deadline).await;
+        let schedule = schedule::plan(self.seed, &self.options.faults, LONGEST);
+        let injected = tokio::try_join!(nemesis.run(schedule, &enough), wait_for_enough).map(drop);
         *self.healed.lock() = Some(self.recorder.now());
         injected
     }
@@ -184,7 +193,7 @@ fn check_calls(calls: &[Call], healed: Micros, least_operations: usize, findings
     }
     for table in workload::TABLES {
         let count = succeeded().filter(|call| call.workload == table).count();
-        if count < least_operations / 20 {
+        if count < least_operations / 50 {
             findings.violation(Check::Conclusive, format!("only {count} operations on {table} succeeded under faults"));
         }
     }

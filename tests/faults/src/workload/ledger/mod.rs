@@ -104,7 +104,7 @@ impl Record {
             (0..3, _) => self.insert(),
             (3, Some(_)) if !is_doomed(batch) => Choice::Write(batch, Step::Delete),
             (3..5, _) => Choice::Write(batch, Step::Insert),
-            (5, Some((step, token))) => Choice::ReadAfter(batch, *step, token.clone()),
+            (5, Some((step, token))) if !is_doomed(batch) => Choice::ReadAfter(batch, *step, token.clone()),
             _ => Choice::Read(account_of(batch)),
         }
     }
