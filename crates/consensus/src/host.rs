@@ -120,6 +120,8 @@ impl Host {
             runtime: Handle::current(),
         });
         let (weak, closed) = (Arc::downgrade(&host), transport.local.closed.clone());
+        let reacting = ticker::react_to_losses(weak.clone(), transport.local.clone());
+        tokio::spawn(closed.clone().run_until_cancelled_owned(reacting));
         *host.listening.lock() = Some(transport::serve(transport, listener, Arc::new(weak.clone()))?);
         tokio::spawn(closed.clone().run_until_cancelled_owned(ticker::beat(weak.clone(), heartbeat)));
         tokio::spawn(closed.run_until_cancelled_owned(ticker::trim(weak, heartbeat)));

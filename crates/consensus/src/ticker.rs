@@ -10,7 +10,7 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 use crate::GroupId;
 use crate::group::Replica;
 use crate::host::Inner;
-use crate::transport::{Lane, Link};
+use crate::transport::{Lane, Link, Local};
 
 /// Logs are trimmed once in this many heartbeats.
 const TRIM_TICKS: u32 = 5;
@@ -36,6 +36,15 @@ pub async fn beat(host: Weak<Inner>, period: Duration) {
             let (replicas, claims) = shared.map(|&(replica, (claim, _))| (replica.clone(), claim)).unzip();
             tokio::spawn(ping(link, replicas, claims));
         }
+    }
+}
+
+/// Lets the followers of a killed node campaign without waiting for the next beat.
+pub async fn react_to_losses(host: Weak<Inner>, local: Arc<Local>) {
+    loop {
+        local.peer_lost.notified().await;
+        let Some(host) = host.upgrade() else { return };
+        host.replicas().iter().for_each(Replica::review);
     }
 }
 

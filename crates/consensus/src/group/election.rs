@@ -108,7 +108,7 @@ impl Replica {
     }
 
     /// Publishes who leads, and starts a campaign if nobody does.
-    pub(super) fn review(self: &Arc<Self>) {
+    pub fn review(self: &Arc<Self>) {
         let mut contact = self.contact.lock();
         let standing = self.standing(&mut contact);
         let vote = contact.vote.map(|vote| vote.leader_id);

@@ -139,7 +139,9 @@ impl Link {
                     }
                 }
                 Err(error) => {
-                    self.set_down(error);
+                    if !matches!(self.set_down(error), State::Down(_)) {
+                        local.peer_lost.notify_one();
+                    }
                     tokio::select! {
                         () = sleep(local.redial) => {}
                         () = self.redial.notified() => {}

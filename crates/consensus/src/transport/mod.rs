@@ -18,6 +18,7 @@ use bytes::Bytes;
 use lockstep_model::NodeId;
 use lockstep_proto::peer::{self as pb, frame, request};
 use parking_lot::RwLock;
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tonic::transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
 
@@ -58,6 +59,8 @@ pub struct Local {
     pub node: NodeId,
     pub cluster: RwLock<Option<ClusterId>>,
     pub closed: CancellationToken,
+    /// Told when a peer can no longer be dialled.
+    pub peer_lost: Notify,
     tls: Option<(ClientTlsConfig, ServerTlsConfig)>,
     redial: Duration,
     dial_timeout: Duration,
@@ -74,6 +77,7 @@ impl Transport {
             node: config.node,
             cluster: RwLock::new(None),
             closed: CancellationToken::new(),
+            peer_lost: Notify::new(),
             tls: config.tls.as_ref().map(load_tls).transpose()?,
             redial: config.heartbeat,
             dial_timeout: config.peer_timeout,

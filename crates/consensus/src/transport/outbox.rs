@@ -5,8 +5,9 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
+use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::{Context, Poll, Waker};
 
 use bytes::BytesMut;
 use futures::Stream;
@@ -22,7 +23,7 @@ const MAX_BYTES: usize = 2 << 30;
 const FRAME_BYTES: usize = 128;
 
 pub struct Outbox {
-    keeps_order: bool,
+    lane: Lane,
     queues: Mutex<Queues>,
 }
 
@@ -38,7 +39,7 @@ struct Queues {
 
 impl Outbox {
     pub fn new(lane: Lane) -> Arc<Self> {
-        Arc::new(Self { keeps_order: lane == Lane::Log, queues: Mutex::default() })
+        Arc::new(Self { lane, queues: Mutex::default() })
     }
 
     pub fn push(&self, frame: Frame) -> Result<(), &'static str> {
@@ -50,7 +51,7 @@ impl Outbox {
             return Err("more than 2 GiB would be waiting to be sent");
         }
         queues.bytes += FRAME_BYTES + frame.body.len();
-        if self.keeps_order || frame.body.len() <= SLICE_BYTES {
+        if self.lane == Lane::Log || frame.body.len() <= SLICE_BYTES {
             queues.in_order.push_back(frame);
         } else {
             queues.in_turns.push_back(frame);
@@ -78,22 +79,38 @@ impl Outbox {
     }
 
     pub fn packets(self: Arc<Self>, local: Arc<Local>) -> impl Stream<Item = Packet> {
-        futures::stream::poll_fn(move |context| {
-            let mut queues = self.queues.lock();
-            let frames = queues.take_frames();
-            if !frames.is_empty() {
-                Poll::Ready(Some(Packet { cluster: local.cluster.read().map(|cluster| cluster.0), frames }))
-            } else if queues.closed {
-                Poll::Ready(None)
-            } else {
-                queues.reader = Some(context.waker().clone());
-                Poll::Pending
-            }
+        futures::stream::unfold((self, local), |(outbox, local)| async {
+            let frames = outbox.next_frames().await?;
+            let cluster = local.cluster.read().map(|cluster| cluster.0);
+            Some((Packet { cluster, frames }, (outbox, local)))
         })
+    }
+
+    async fn next_frames(&self) -> Option<Vec<Frame>> {
+        loop {
+            poll_fn(|context| self.queues.lock().poll_filled(context)).await?;
+            // A woken task runs next, so without this each request's call would get a system call of its own.
+            if self.lane == Lane::Calls {
+                tokio::task::yield_now().await;
+            }
+            let frames = self.queues.lock().take_frames();
+            if !frames.is_empty() {
+                return Some(frames);
+            }
+        }
     }
 }
 
 impl Queues {
+    /// `None` once closed.
+    fn poll_filled(&mut self, context: &Context<'_>) -> Poll<Option<()>> {
+        if self.closed || !self.in_order.is_empty() || !self.in_turns.is_empty() {
+            return Poll::Ready((!self.closed).then_some(()));
+        }
+        self.reader = Some(context.waker().clone());
+        Poll::Pending
+    }
+
     fn take_frames(&mut self) -> Vec<Frame> {
         let (mut frames, mut bytes) = (Vec::new(), 0);
         while bytes < SLICE_BYTES

@@ -52,6 +52,17 @@ async fn client(group: Group, list: Arc<List>, history: Arc<Mutex<History>>) {
     }
 }
 
+fn start_clients(cluster: &Cluster, node: usize, history: &Arc<Mutex<History>>) -> JoinSet<()> {
+    (0..2).map(|_| client(cluster.group(node), cluster.list(node), history.clone())).collect()
+}
+
+async fn stop_clients(clients: &mut JoinSet<()>, seed: u64) {
+    clients.abort_all();
+    while let Some(ended) = clients.join_next().await {
+        assert!(ended.unwrap_err().is_cancelled(), "seed {seed}: a client panicked");
+    }
+}
+
 async fn run(seed: u64) {
     let mut rng = StdRng::seed_from_u64(seed);
     let mut cluster = Cluster::new(3, |config| {
@@ -61,10 +72,8 @@ async fn run(seed: u64) {
     })
     .await;
     cluster.found(GROUP, &[0, 1, 2]).await;
-    let (history, mut clients) = (Arc::new(Mutex::new(History::default())), JoinSet::new());
-    for node in [0, 0, 1, 1, 2, 2] {
-        clients.spawn(client(cluster.group(node), cluster.list(node), history.clone()));
-    }
+    let history = Arc::new(Mutex::new(History::default()));
+    let mut clients = [0, 1, 2].map(|node| start_clients(&cluster, node, &history));
     for _ in 0..30 {
         let (node, pause) = (rng.random_range(0..3), Duration::from_millis(rng.random_range(0..250)));
         let other = (node + rng.random_range(1..3)) % 3;
@@ -74,11 +83,13 @@ async fn run(seed: u64) {
                     cluster.host(node).shutdown().await;
                 }
                 cluster.kill(node).await;
+                // Their handles would keep the log open, which no client of a killed process can.
+                stop_clients(&mut clients[node], seed).await;
                 sleep(pause / 2).await;
                 cluster.list(other).request_flush();
                 sleep(pause).await;
                 cluster.boot(node).await;
-                clients.spawn(client(cluster.group(node), cluster.list(node), history.clone()));
+                clients[node] = start_clients(&cluster, node, &history);
             }
             2 => {
                 let _frozen = cluster.freeze(node).await;
@@ -94,9 +105,8 @@ async fn run(seed: u64) {
     cluster.heal();
     let before = history.lock().acknowledged.len();
     until("writes to resume", || (history.lock().acknowledged.len() > before + 20).then_some(())).await;
-    clients.abort_all();
-    while let Some(ended) = clients.join_next().await {
-        assert!(ended.unwrap_err().is_cancelled(), "seed {seed}: a client panicked");
+    for of_node in &mut clients {
+        stop_clients(of_node, seed).await;
     }
 
     let lists = [cluster.read(0).await, cluster.read(1).await, cluster.read(2).await];
