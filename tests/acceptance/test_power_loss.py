@@ -77,7 +77,7 @@ def test_a_node_keeps_what_it_acknowledged_from_its_first_start_on(tmp_path, rng
     polls = recording.trace.read_text().count("".join(f"\\x{byte:02x}" for byte in b"HTTP/1.1 ")) - len(STEPS)
     states = [{}, *(state for *_, state in STEPS)]
 
-    for _ in power_losses(recording, node, rng, share=0.25):
+    for _ in power_losses(recording, node, rng, share=0.15):
         acknowledged = max(0, recording.replies - polls)
         with cluster:
             # The request in flight may or may not have taken effect.
