@@ -16,9 +16,9 @@ from harness import BINARY, Cluster, eventually, text_index, vector_index
 from wire import Rpc, cpu_seconds, fetch, half_sent, ipc, metric, peak_mebibytes, refusal, samples
 
 MIB = 1 << 20
-ROWS = 400_000
+ROWS = 200_000
 # No row passes, and only testing each clause on each row shows that.
-COSTLY = " OR ".join(f"body LIKE '%absent_{i}%'" for i in range(1000))
+COSTLY = " OR ".join(f"body LIKE '%absent_{i}%'" for i in range(2000))
 
 
 def test_bytes_in_flight_are_bounded_and_small_requests_still_pass(tmp_path):
@@ -146,26 +146,48 @@ def replies(cluster):
     return counts
 
 
-@pytest.mark.parametrize("workload, read", [("churn", "query"), ("a", "get")])
-def test_at_ten_times_the_sustainable_rate_nodes_shed_load_and_keep_their_leaders(own_cluster, workload, read):
-    nodes = own_cluster.nodes
+def elections(cluster):
+    return sum(metric(node, "lockstep_raft_elections_total") for node in cluster.nodes)
 
-    def bench(*arguments):
-        command = [Path(BINARY).with_name("lockstep-bench"), workload, "--url", ",".join(f"http://{node.address}" for node in nodes),
-                   "--rows", "5000", "--shards", "3", "--json", "--no-retries", "--keep", *arguments]
-        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
-    def elections():
-        return sum(metric(node, "lockstep_raft_elections_total") for node in nodes)
+def assert_unharmed(cluster, table, elected):
+    assert {code for _, code in replies(cluster)} == {"ok", "overloaded"}
+    assert elections(cluster) == elected
+    assert max(map(peak_mebibytes, cluster.nodes)) < 512
+    assert cluster.nodes[0].call("POST", f"/v1/tables/{table}/verify")["status"] == "identical"
 
-    sustainable = json.loads(bench("--table", "calm", "--seconds", "2").communicate()[0])["run"]["per_second"]
-    calm = replies(own_cluster)
-    with bench("--table", "flood", "--seconds", "6", "--rate", str(int(10 * sustainable)), "--concurrency", "3000") as flood:
+
+def test_at_ten_times_the_sustainable_rate_a_node_sheds_load_and_keeps_its_leaders(tmp_path):
+    """The searches are costly, so that one thread can send ten times as many as are served."""
+    with Cluster(tmp_path, flags=["--max-requests", "64"]) as cluster, Rpc(cluster.nodes[0]) as rpc:
+        table = cluster.create({"id": "int64", "body": "string"}, shards=3)
+        table.upsert({"id": i, "body": "some words that every row has"} for i in range(10_000))
+        search = Rpc.encode("Query", table=table.name, filter=" OR ".join(COSTLY.split(" OR ")[:250]))
+        write = Rpc.encode("Write", table=table.name, rows=ipc(id=[0], body=["changed"]))
+        query, upsert = (rpc.channel.unary_unary(f"/lockstep.v1.Lockstep/{method}").future for method in ("Query", "Write"))
+
+        def send(number):
+            return query(search) if number % 4 else upsert(write)
+
+        started = time.monotonic()
+        assert not any(call.exception() for call in [send(number) for number in range(40)])
+        pause = (time.monotonic() - started) / 40 / 10
+        elected, started, calls = elections(cluster), time.monotonic(), []
+        for number in range(1500):
+            time.sleep(max(0, started + number * pause - time.monotonic()))
+            calls.append(send(number))
+        assert {call.code().name for call in calls} == {"OK", "RESOURCE_EXHAUSTED"}
+        assert_unharmed(cluster, table.name, elected)
+
+
+def test_a_flood_of_small_requests_on_every_node_is_shed_too(own_cluster):
+    """The load generator shares the machine, so it sends as many as it can, and fewer than it is asked to."""
+    urls = ",".join(f"http://{node.address}" for node in own_cluster.nodes)
+    command = [Path(BINARY).with_name("lockstep-bench"), "churn", "--url", urls, "--table", "flood", "--keep", "--rows", "5000",
+               "--shards", "3", "--rate", "1000000", "--concurrency", "3000", "--seconds", "5", "--no-retries", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as flood:
         # The new table's groups have had their first elections by the time that it is read.
-        eventually(lambda: replies(own_cluster)[read, "ok"] > calm[read, "ok"], 120)
-        elected = elections()
-        run = json.loads(flood.communicate()[0])["run"]
-    assert {code for _, code in replies(own_cluster) - calm} == {"ok", "overloaded"}, run
-    assert (run["wrong"], elections()) == (0, elected)
-    assert max(map(peak_mebibytes, nodes)) < 512
-    assert nodes[0].call("POST", "/v1/tables/flood/verify")["status"] == "identical"
+        eventually(lambda: replies(own_cluster)["query", "ok"], 120)
+        elected = elections(own_cluster)
+        assert json.loads(flood.communicate()[0])["run"]["wrong"] == 0
+    assert_unharmed(own_cluster, "flood", elected)
