@@ -183,6 +183,7 @@ def test_a_closed_pipe_ends_a_command_quietly(notes, command):
     (["get", "notes", "one"], "expected int64"),
     (["export", "notes", "notes.xlsx"], ".parquet"),
     (["load", "notes", "absent.csv"], "absent.csv"),
+    (["load", "notes.csv"], "TABLE FILE"),
     (["table", "alter", "notes"], "--replicas"),
 ])
 def test_an_error_says_what_to_do_next(notes, command, advice):

@@ -180,6 +180,13 @@ def test_a_file_that_was_cut_short_is_a_failure(loader, name, content):
     assert name in loader.refusal(name, content)
 
 
+def test_a_tsv_that_never_quotes_needs_its_flag(loader):
+    content = 'id\ttitle\n1\t"Hello" she said\n2\t"open\n'
+    assert "--no-quotes" in loader.refusal("titles.tsv", content)
+    loader.load("titles.tsv", content, "--no-quotes")
+    assert [row["title"] for row in loader.rows()] == ['"Hello" she said', '"open']
+
+
 def test_a_dry_run_prints_a_definition_and_changes_nothing(loader):
     definition = loader.load("rows.csv", FORMATS["csv"], "--text", "name", "--dry-run")
     loader.assert_no_table()
@@ -261,6 +268,13 @@ def test_a_patch_keeps_the_columns_that_it_does_not_name(loader):
     loader.load("rows.csv", FORMATS["csv"])
     loader.load("prices.csv", "id,price,gone\n1,9,no\n2,,yes\n3,4,\n", "--patch", "--delete-when", "gone")
     assert loader.rows() == [{"id": 1, "name": "Zoë", "price": 9}, {"id": 3, "name": None, "price": 4}]
+
+
+def test_a_misspelt_marker_of_deletes_is_noticed(loader):
+    assert '"opp"' in loader.refusal("log.csv", "id,op\n1,delete\n", "--delete-when", "opp=delete")
+    loader.assert_no_table()
+    # In JSON, only the deletes may have the field.
+    assert b'"opp"' in loader.run("log.jsonl", '{"id": 1, "op": "delete"}', "--delete-when", "opp=delete").stderr
 
 
 def plain_event(position, key, name):

@@ -33,6 +33,9 @@ fn advice(error: &Error) -> [Option<&'static str>; 2] {
         Code::Unauthenticated => Some("give a token with LOCKSTEP_TOKEN or --token"),
         Code::PermissionDenied => Some("use a token with a wider role, or one that covers this table"),
         Code::NotFound if error.message.contains("unknown table") => Some("`lockstep table list` shows the tables"),
+        Code::InvalidArgument if ["no text index", "no vector index"].iter().any(|it| error.message.contains(it)) => {
+            Some("add one with `lockstep index create TABLE text COLUMN`, or `... vector COLUMN`")
+        }
         Code::SnapshotExpired => Some("run it again; for longer reads, use `lockstep snapshot create` and --snapshot"),
         Code::Overloaded => Some("try again with fewer clients at once"),
         Code::DiskFull => Some("free disk space on the nodes, or delete rows and run `lockstep compact`"),

@@ -7,7 +7,7 @@ use std::io::{Cursor, Read};
 use anyhow::{Result, bail, ensure};
 use lockstep_model::quoted;
 
-use super::delimited::Record;
+use super::delimited::{Dialect, Record};
 use super::lines::Lines;
 use super::{Cell, Event, Field, Sink};
 use crate::spelling::{column_name, same_name};
@@ -38,6 +38,9 @@ pub struct CsvOptions {
     /// Read the fields that a short row lacks as NULL
     #[arg(long)]
     pub short_rows: bool,
+    /// Read double quotes as text, as in TSV files that never quote a field
+    #[arg(long)]
+    pub no_quotes: bool,
     /// Keep the spaces around fields that have no quotes
     #[arg(long)]
     pub keep_spaces: bool,
@@ -47,6 +50,12 @@ pub struct CsvOptions {
     /// Names that the header is expected to hold. They tell it from the lines above it.
     #[arg(skip)]
     pub expected: Vec<String>,
+}
+
+impl CsvOptions {
+    fn dialect(&self, delimiter: u8) -> Dialect {
+        Dialect { delimiter, quotes: !self.no_quotes }
+    }
 }
 
 fn delimiter(text: &str) -> Result<u8, String> {
@@ -69,9 +78,9 @@ pub fn read(mut text: impl Read, options: &CsvOptions, sink: Sink) -> Result<Lay
     text.by_ref().take(SAMPLE_BYTES).read_to_end(&mut sample)?;
     let layout = find_layout(&sample, options)?;
     let mut lines = after(Cursor::new(sample).chain(text), layout.skipped)?;
-    let mut record = Record::default();
+    let (mut record, dialect) = (Record::default(), options.dialect(layout.delimiter));
     let mut headings = options.columns.clone();
-    if headings.is_empty() && record.read(&mut lines, layout.delimiter)? {
+    if headings.is_empty() && record.read(&mut lines, dialect)? {
         match record.fields(true) {
             Ok(fields) => headings.extend(fields.map(|field| field.trim().to_owned())),
             Err(why) => bail!("the header on line {} is broken: {why}", record.origin().line),
@@ -84,7 +93,7 @@ pub fn read(mut text: impl Read, options: &CsvOptions, sink: Sink) -> Result<Lay
 
     // The last records are held back until it is known that they are the last.
     let mut held = VecDeque::new();
-    while record.read(&mut lines, layout.delimiter)? {
+    while record.read(&mut lines, dialect)? {
         held.push_back(std::mem::take(&mut record));
         if held.len() > options.footer.map_or(1, usize::from) {
             record = held.pop_front().unwrap_or_default();
@@ -196,7 +205,7 @@ fn find_layout(sample: &[u8], options: &CsvOptions) -> Result<Layout> {
     let mut best = None;
     for &delimiter in stated.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref) {
         let (mut lines, mut record, mut rows) = (after(sample, skipped)?, Record::default(), Vec::new());
-        while rows.len() < SAMPLE_RECORDS && record.read(&mut lines, delimiter)? {
+        while rows.len() < SAMPLE_RECORDS && record.read(&mut lines, options.dialect(delimiter))? {
             let fields = record.fields(true).map(|fields| fields.map(Cow::into_owned).collect());
             rows.push((record.origin().line, fields.unwrap_or_default()));
         }

@@ -10,6 +10,8 @@ use std::ops::Range;
 use super::Origin;
 use super::lines::{Lines, RECORD_BYTES, is_code_fence, text_of};
 
+const NO_QUOTES: &str = "--no-quotes reads quotes as text";
+
 #[derive(Default)]
 pub struct Record {
     line: u64,
@@ -23,9 +25,16 @@ struct Span {
     quoted: bool,
 }
 
+#[derive(Clone, Copy)]
+pub struct Dialect {
+    pub delimiter: u8,
+    /// Whether a double quote may enclose a field.
+    pub quotes: bool,
+}
+
 impl Record {
     /// Reads the next record that holds anything into `self`, and says whether there was one.
-    pub fn read(&mut self, lines: &mut Lines<impl Read>, delimiter: u8) -> io::Result<bool> {
+    pub fn read(&mut self, lines: &mut Lines<impl Read>, dialect: Dialect) -> io::Result<bool> {
         loop {
             self.text.clear();
             self.spans.clear();
@@ -33,7 +42,7 @@ impl Record {
                 return Ok(false);
             }
             self.line = lines.count;
-            self.fault = self.split(lines, delimiter)?;
+            self.fault = self.split(lines, dialect)?;
             let blank = self.spans.iter().all(|span| self.text[span.range.clone()].trim_ascii().is_empty());
             if self.fault.is_some() || !(blank || is_code_fence(&self.text)) {
                 return Ok(true);
@@ -42,14 +51,16 @@ impl Record {
     }
 
     /// Finds the fields, reading more lines while a quote is open. Gives what is wrong, if anything.
-    fn split(&mut self, lines: &mut Lines<impl Read>, delimiter: u8) -> io::Result<Option<String>> {
+    fn split(&mut self, lines: &mut Lines<impl Read>, dialect: Dialect) -> io::Result<Option<String>> {
+        let Dialect { delimiter, quotes } = dialect;
         let padding = |text: &[u8]| text.iter().take_while(|&&byte| byte == b' ' && byte != delimiter).count();
         let mut at = 0;
         loop {
             let opening = at + padding(&self.text[at..]);
-            if self.text.get(opening) == Some(&b'"') {
+            if quotes && self.text.get(opening) == Some(&b'"') {
                 let Some(closing) = self.closing_quote(opening + 1, lines)? else {
-                    return Ok(Some(format!("the quote that opens field {} is never closed", self.spans.len() + 1)));
+                    let field = self.spans.len() + 1;
+                    return Ok(Some(format!("the quote that opens field {field} is never closed; {NO_QUOTES}")));
                 };
                 self.spans.push(Span { range: opening + 1..closing, quoted: true });
                 at = closing + 1 + padding(&self.text[closing + 1..]);
@@ -65,7 +76,7 @@ impl Record {
                 Some(_) => {
                     let field = self.spans.len();
                     return Ok(Some(format!(
-                        "field {field} goes on after its closing quote; write a quote inside quotes twice"
+                        "field {field} goes on after its closing quote; write a quote inside quotes twice; {NO_QUOTES}"
                     )));
                 }
             }

@@ -18,7 +18,7 @@ mod rejects;
 mod rows;
 mod survey;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use lockstep_client::Client;
 use lockstep_model::{Code, OpResult, Position, Table, TableChange, TableId, TableSpec, check_name, quoted};
 use serde::Serialize;
@@ -36,6 +36,7 @@ use survey::Survey;
 use crate::commands::definition::print_definition;
 use crate::files::{Input, InputFormat};
 use crate::output::{Format, Output, count, note, print, progress};
+use crate::spelling::same_name;
 
 const BYTES: &str = "{bytes} at {bytes_per_sec}";
 
@@ -77,7 +78,8 @@ pub async fn load(client: &Client, args: LoadArgs) -> Result<Summary> {
 
 impl Plan {
     async fn make(client: &Client, mut args: LoadArgs) -> Result<Self> {
-        check_name("table", &args.table)?;
+        check_name("table", &args.table)
+            .map_err(|error| anyhow!("{error}; the order is `lockstep load TABLE FILE`"))?;
         let mut inputs = args.files.iter().map(|path| Input::open(path, &args.read)).collect::<Result<Vec<_>>>()?;
         let existing = match client.describe_table(&args.table).await {
             Ok(table) => Some(table.definition),
@@ -211,11 +213,25 @@ fn survey(input: &mut Input, args: &LoadArgs, key: &[String], sequence: Option<&
 
 /// Refuses, before anything is written, a field without a column and a column without a settled style.
 fn check_surveys(args: &LoadArgs, spec: &TableSpec, surveys: &[Survey]) -> Result<()> {
-    for survey in surveys {
+    for survey in surveys.iter().filter(|survey| !survey.columns.is_empty()) {
+        check_markers(args, survey)?;
         for column in &survey.columns {
             let place = rows::place(args, spec, &column.name).map_err(|why| anyhow!("{}: {why}", survey.file))?;
             place.map_or(Ok(()), |index| survey.check_settled(column, spec.columns[index].ty, args.style()))?;
         }
+    }
+    Ok(())
+}
+
+/// A misspelt `--delete-when` would turn every delete into an upsert.
+fn check_markers(args: &LoadArgs, survey: &Survey) -> Result<()> {
+    let is_absent = |name: &&str| {
+        args.column_of(name).is_some_and(|name| !survey.columns.iter().any(|column| same_name(&column.name, name)))
+    };
+    for name in args.delete_when.iter().map(|marker| marker.column.as_str()).filter(is_absent) {
+        let absence = format!("{}: no record has {}, which --delete-when names", survey.file, quoted(name));
+        ensure!(!survey.has_header, absence);
+        note(absence);
     }
     Ok(())
 }

@@ -16,6 +16,8 @@ pub struct Survey {
     pub file: String,
     pub columns: Vec<Evidence>,
     pub traits: Traits,
+    /// Whether the file lists its columns, so that one which is not among them is in no record.
+    pub has_header: bool,
     /// The first record that could not be read, as a message.
     pub first_broken: Option<String>,
 }
@@ -35,6 +37,7 @@ impl Survey {
         survey.traits = input.read(&args.read, progress, &mut |event| {
             let (origin, change) = match event {
                 Event::Columns { columns, .. } if !args.debezium => {
+                    survey.has_header = !columns.is_empty();
                     for (name, stated) in columns {
                         survey.column(args, name)?.inspect(|&index| survey.columns[index].stated = *stated);
                     }

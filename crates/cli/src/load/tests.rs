@@ -80,8 +80,8 @@ fn what_is_ambiguous_names_its_line_and_the_flag_that_settles_it() {
 #[test]
 fn amounts_are_text_until_their_column_is_said_to_hold_numbers() {
     assert_eq!(column(',', "$5|(3)", "").unwrap(), r#"string "$5" "(3)""#);
-    let read = column(',', "$1,234.5|-$2|$-3|(4)|5-|6 €|７．５|$1,234", "--type x=float64").unwrap();
-    assert_eq!(read, "float64 1234.5 -2.0 -3.0 -4.0 -5.0 6.0 7.5 1234.0");
+    let read = column(',', "$1,234.5|-$2|$-3|(4)|5-|6 €|７．５|$1,234|8 000", "--type x=float64").unwrap();
+    assert_eq!(read, "float64 1234.5 -2.0 -3.0 -4.0 -5.0 6.0 7.5 1234.0 8000.0");
     for (cell, cause) in [("$1,234", "--decimal"), ("5%", "expected"), ("5 kg", "expected"), ("(-5)", "expected")] {
         assert!(column(',', cell, "--type x=float64").unwrap_err().to_string().contains(cause), "{cell}");
     }

@@ -85,7 +85,7 @@ pub fn parse(text: &str, mark: DecimalMark) -> Option<Number<'_>> {
     Some(Number(plain.into()))
 }
 
-/// The plain spelling of an amount such as `$5`, `(3)`, `3-` or `１２`, which is a number only in a column of numbers.
+/// The plain spelling of an amount such as `$5`, `(3)`, `3-`, `1 234` or `１２`: a number only in a column of numbers.
 pub fn undecorated(text: &str) -> Option<String> {
     const CURRENCIES: [char; 5] = ['$', '€', '£', '¥', '₹'];
     const FULL_WIDTH: std::ops::RangeInclusive<u32> = 0xFF01..=0xFF5E;
@@ -99,6 +99,7 @@ pub fn undecorated(text: &str) -> Option<String> {
     let bracketed = || amount.strip_prefix('(')?.strip_suffix(')');
     let unsigned = amount.strip_prefix('-').or_else(|| amount.strip_suffix('-')).or_else(bracketed);
     let plain = unsigned.map_or_else(|| amount.to_owned(), |unsigned| format!("-{}", bare(unsigned)));
+    let plain = plain.replace(' ', "\u{a0}");
     [DecimalMark::Point, DecimalMark::Comma].iter().any(|&mark| parse(&plain, mark).is_some()).then_some(plain)
 }
 
