@@ -60,7 +60,7 @@ def test_the_compose_cluster_passes_with_its_network_cut(tmp_path):
 ])
 def test_a_planted_bug_is_caught(tmp_path, planted, bug, faults, check):
     for seed in (3, 6, 9, 12, 15):
-        result, [verdict] = run(tmp_path, planted, "--seeds", str(seed), "--faults", faults, "--seconds", "6", "--operations", "500", bug=bug)
+        result, [verdict] = run(tmp_path, planted, "--seeds", str(seed), "--faults", faults, "--seconds", "6", "--requests", "500", bug=bug)
         if check in {violation["check"] for violation in verdict["violations"]}:
             assert result.returncode == 1
             return
@@ -68,5 +68,5 @@ def test_a_planted_bug_is_caught(tmp_path, planted, bug, faults, check):
 
 
 def test_the_planted_build_passes_with_no_bug_chosen(tmp_path, planted):
-    result, _ = run(tmp_path, planted, "--seeds", "3", "--faults", "partition,delay,kill-all,kill,compact,flush", "--operations", "500")
+    result, _ = run(tmp_path, planted, "--seeds", "3", "--faults", "partition,delay,kill-all,kill,compact,flush", "--requests", "500")
     assert result.returncode == 0, result.stdout

@@ -37,12 +37,12 @@ struct Options {
     /// One seed, or a range such as 1-200
     #[arg(long, default_value = "1-3", value_parser = seeds)]
     seeds: RangeInclusive<u64>,
-    /// Each seed's faults go on for this long, and until --operations have succeeded
+    /// Each seed's faults go on for this long, and until --requests have succeeded
     #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u64).range(1..=run::LONGEST.as_secs()))]
     seconds: u64,
-    /// A seed fails if this many operations do not succeed under its faults, within five minutes
-    #[arg(long, value_name = "N", default_value_t = 5000)]
-    operations: usize,
+    /// A seed fails if this many requests do not succeed under its faults, within five minutes
+    #[arg(long, value_name = "N", default_value_t = 2000)]
+    requests: usize,
     /// How many seeds run at once
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     jobs: u16,

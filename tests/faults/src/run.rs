@@ -83,12 +83,12 @@ pub async fn run(options: Arc<Options>, seed: u64) -> Result<Verdict> {
         workloads.registers.check(&mut findings);
         workloads.ledger.check(&mut findings);
         workloads.documents.check(&mut findings);
-        check_calls(&calls, healed, options.operations, &mut findings);
+        check_calls(&calls, healed, options.requests, &mut findings);
 
         let mut counts = BTreeMap::new();
         faults.iter().for_each(|fault| *counts.entry(fault.kind).or_default() += 1);
         let unanswered = calls.iter().filter(|call| !call.succeeded()).count();
-        let verdict = Verdict { seed, faults: counts, unanswered, findings };
+        let verdict = Verdict { seed, faults: counts, answered: calls.len() - unanswered, unanswered, findings };
         fs::write(dir.join("report.html"), report::seed_page(&verdict, &faults, &calls, healed))?;
         if verdict.passed() && !options.keep {
             remove_if_present(&dir.join("data"))?;
@@ -135,7 +135,7 @@ impl Run<'_> {
         let (began, enough) = (Instant::now(), SetOnce::new());
         let wait_for_enough = async {
             sleep(Duration::from_secs(self.options.seconds)).await;
-            while self.recorder.successes() < self.options.operations && began.elapsed() < LONGEST {
+            while self.recorder.successes() < self.options.requests && began.elapsed() < LONGEST {
                 sleep(Duration::from_millis(100)).await;
             }
             Ok(enough.set(())?)
@@ -178,7 +178,7 @@ impl Run<'_> {
     }
 }
 
-fn check_calls(calls: &[Call], healed: Micros, least_operations: usize, findings: &mut Findings) {
+fn check_calls(calls: &[Call], healed: Micros, least_requests: usize, findings: &mut Findings) {
     for call in calls {
         if let Some(error) = call.error.as_ref().filter(|error| !workload::is_expected(call, error)) {
             findings
@@ -186,15 +186,14 @@ fn check_calls(calls: &[Call], healed: Micros, least_operations: usize, findings
         }
     }
     let succeeded = || calls.iter().filter(|call| call.succeeded() && call.end < healed);
-    if succeeded().count() < least_operations {
+    if succeeded().count() < least_requests {
         let count = succeeded().count();
-        findings
-            .violation(Check::Conclusive, format!("{count} operations succeeded under faults, not {least_operations}"));
+        findings.violation(Check::Conclusive, format!("{count} requests succeeded under faults, not {least_requests}"));
     }
     for table in workload::TABLES {
         let count = succeeded().filter(|call| call.workload == table).count();
-        if count < least_operations / 50 {
-            findings.violation(Check::Conclusive, format!("only {count} operations on {table} succeeded under faults"));
+        if count < least_requests / 50 {
+            findings.violation(Check::Conclusive, format!("only {count} requests on {table} succeeded under faults"));
         }
     }
 }

@@ -42,7 +42,7 @@ impl Check {
         (Self::ExpectedErrors, "Every error is one that a fault explains"),
         (Self::NoCrash, "No node panics or exits by itself"),
         (Self::Recovery, "After healing, writes resume and verify says identical"),
-        (Self::Conclusive, "Enough operations succeeded, and every check finished"),
+        (Self::Conclusive, "Enough requests succeeded, and every check finished"),
     ];
 }
 
@@ -54,7 +54,7 @@ pub struct Violation {
 
 #[derive(Debug, Default, Serialize)]
 pub struct Findings {
-    /// The successful requests whose replies a checker examined.
+    /// The successful operations that a checker examined. A request to the registers is one for each of its keys.
     pub checked: usize,
     pub violations: Vec<Violation>,
 }
@@ -78,6 +78,7 @@ impl Findings {
 pub struct Verdict {
     pub seed: u64,
     pub faults: BTreeMap<Kind, usize>,
+    pub answered: usize,
     /// The requests that failed, or whose outcome is unknown.
     pub unanswered: usize,
     #[serde(flatten)]

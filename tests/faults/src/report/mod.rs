@@ -34,12 +34,15 @@ impl Summary {
         }
         let faults: Vec<_> = faults.iter().map(|(kind, count)| format!("{count} {}", kind.name())).collect();
         let seeds = self.0.iter().map(|verdict| {
-            let Verdict { seed, unanswered, findings, .. } = verdict;
-            let numbers = [verdict.fault_count(), findings.checked, *unanswered, findings.violations.len()];
+            let Verdict { seed, answered, unanswered, findings, .. } = verdict;
+            let numbers = [verdict.fault_count(), findings.checked, *answered, *unanswered, findings.violations.len()];
             let cells = [format!("<a href='seed-{seed}/report.html'>{seed}</a>"), badge(verdict.passed())];
             cells.into_iter().chain(numbers.map(|number| number.to_string())).collect()
         });
-        let seeds = table(&["seed", "result", "faults", "checked operations", "unanswered", "violations"], seeds);
+        let seeds = table(
+            &["seed", "result", "faults", "checked operations", "answered requests", "unanswered", "violations"],
+            seeds,
+        );
         let body = format!("<p>{self}.</p><p>Faults: {}.</p>{seeds}", faults.join(", "));
         std::fs::write(dir.join("index.html"), page("Lockstep under faults", self.passed(), &body))?;
         Ok(std::fs::write(dir.join("summary.json"), serde_json::to_vec(&self.0)?)?)
@@ -50,8 +53,11 @@ impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sum = |count: fn(&Verdict) -> usize| self.0.iter().map(count).sum::<usize>();
         let (checked, violations) = (sum(|it| it.findings.checked), sum(|it| it.findings.violations.len()));
-        let (seeds, faults) = (self.0.len(), sum(Verdict::fault_count));
-        write!(f, "{seeds} seeds, {faults} faults, {checked} checked operations, {violations} violations")
+        let (seeds, faults, requests) = (self.0.len(), sum(Verdict::fault_count), sum(|it| it.answered));
+        write!(
+            f,
+            "{seeds} seeds, {faults} faults, {requests} answered requests, {checked} checked operations, {violations} violations"
+        )
     }
 }
 

@@ -1,4 +1,5 @@
-//! Clients contend for a few keys with get, upsert, delete and `if_version`.
+//! Clients contend for a few keys with get, upsert, delete and `if_version`. A request reads or writes several keys,
+//! often in different shards, and is an operation in the history of each.
 //!
 //! A key is retired after some operations, or a few of unknown outcome, so that its check stays quick.
 
@@ -18,7 +19,8 @@ use crate::history::Call;
 use crate::verdict::Findings;
 
 pub const TABLE: &str = "registers";
-const LIVE_KEYS: usize = 4;
+const LIVE_KEYS: usize = 16;
+const KEYS_PER_REQUEST: usize = 8;
 const OPERATIONS_PER_KEY: usize = 200;
 const UNKNOWNS_PER_KEY: usize = 3;
 
@@ -74,23 +76,28 @@ struct State {
 }
 
 impl State {
-    fn choose(&mut self, rng: &mut StdRng) -> (usize, Request) {
+    /// Only reads or only writes, of distinct keys.
+    fn choose(&mut self, rng: &mut StdRng) -> Vec<(usize, Request)> {
         let has_room = |it: &Register| it.operations.len() < OPERATIONS_PER_KEY && it.unknowns < UNKNOWNS_PER_KEY;
         self.live.retain(|&key| has_room(&self.registers[key]));
         while self.live.len() < LIVE_KEYS {
             self.live.push(self.registers.len());
             self.registers.push(Register::default());
         }
-        let key = self.live[rng.random_range(0..LIVE_KEYS)];
+        let (reads, count) = (rng.random_bool(0.6), rng.random_range(1..=KEYS_PER_REQUEST));
+        self.live.shuffle(rng);
+        let keys = self.live[..count].to_vec();
+        keys.into_iter().map(|key| (key, if reads { Request::Get } else { self.write(key, rng) })).collect()
+    }
+
+    fn write(&mut self, key: usize, rng: &mut StdRng) -> Request {
         let seen = self.registers[key].last_seen;
-        let request = match rng.random_range(0..20) {
-            0..12 => Request::Get,
-            12..15 => self.upsert(None),
-            15..18 => self.upsert(Some(seen)),
-            18 if seen > 0 => Request::Delete { if_version: Some(seen) },
+        match rng.random_range(0..8) {
+            0..3 => self.upsert(None),
+            3..6 => self.upsert(Some(seen)),
+            6 if seen > 0 => Request::Delete { if_version: Some(seen) },
             _ => Request::Delete { if_version: None },
-        };
-        (key, request)
+        }
     }
 
     fn upsert(&mut self, if_version: Option<u64>) -> Request {
@@ -116,20 +123,18 @@ impl Workload for Registers {
     }
 
     async fn step(&self, session: &mut Session<'_>) -> bool {
-        let (key, request) = self.0.lock().choose(&mut session.rng);
-        self.perform(session, &session.node(), key, request).await.succeeded()
+        let requests = self.0.lock().choose(&mut session.rng);
+        self.perform(session, &session.node(), requests).await.succeeded()
     }
 
     async fn conclude(&self, session: &mut Session<'_>) -> Result<()> {
-        let (session, keys) = (&*session, self.0.lock().registers.len());
-        for key in 0..keys {
-            let node = session.cluster.member(key);
-            insist("reads resume", || self.perform(session, &node, key, Request::Get)).await?;
-            let upsert = || {
-                let request = self.0.lock().upsert(None);
-                self.perform(session, &node, key, request)
-            };
-            insist("writes resume", upsert).await?;
+        let (session, keys): (_, Vec<usize>) = (&*session, (0..self.0.lock().registers.len()).collect());
+        for (place, keys) in keys.chunks(KEYS_PER_REQUEST).enumerate() {
+            let node = session.cluster.member(place);
+            let reads = || keys.iter().map(|&key| (key, Request::Get)).collect();
+            insist("reads resume", || self.perform(session, &node, reads())).await?;
+            let writes = || keys.iter().map(|&key| (key, self.0.lock().upsert(None))).collect();
+            insist("writes resume", || self.perform(session, &node, writes())).await?;
         }
         Ok(())
     }
@@ -142,46 +147,61 @@ impl Workload for Registers {
 }
 
 impl Registers {
-    async fn perform(&self, session: &Session<'_>, node: &Node, key: usize, request: Request) -> Call {
-        let (call, reply) = session.recorder.call(TABLE, node, send(node, key as i64, request)).await;
-        let register = &mut self.0.lock().registers[key];
-        match (request, reply) {
-            (Request::Delete { .. }, Some(Reply::Applied { .. })) | (_, Some(Reply::Absent)) => register.last_seen = 0,
-            (_, Some(Reply::Row { version, .. } | Reply::Applied { version })) => register.last_seen = version,
-            (_, Some(Reply::Conflict)) => {}
-            (Request::Get, None) => return call,
-            (_, None) => register.unknowns += 1,
+    async fn perform(&self, session: &Session<'_>, node: &Node, requests: Vec<(usize, Request)>) -> Call {
+        let (call, replies) = session.recorder.call(TABLE, node, send(node, &requests)).await;
+        let mut state = self.0.lock();
+        for (at, (key, request)) in requests.into_iter().enumerate() {
+            let (register, reply) = (&mut state.registers[key], replies.as_ref().map(|replies| replies[at]));
+            match (request, reply) {
+                (Request::Delete { .. }, Some(Reply::Applied { .. })) | (_, Some(Reply::Absent)) => {
+                    register.last_seen = 0
+                }
+                (_, Some(Reply::Row { version, .. } | Reply::Applied { version })) => register.last_seen = version,
+                (_, Some(Reply::Conflict)) => {}
+                (Request::Get, None) => continue,
+                (_, None) if !call.may_have_applied() => continue,
+                (_, None) => register.unknowns += 1,
+            }
+            register.operations.push(Operation { call: call.clone(), request, reply });
         }
-        register.operations.push(Operation { call: call.clone(), request, reply });
         call
     }
 }
 
-async fn send(node: &Node, key: i64, request: Request) -> Result<Reply, Error> {
-    let keys = integers([("key", vec![key])]);
-    let (op, rows) = match request {
-        Request::Get => {
-            let reply =
-                node.client.get(TABLE, GetRequest { keys, select: None, options: ReadOptions::default() }).await?;
-            return match cells(&reply.rows)?.concat()[..] {
-                [] => Ok(Reply::Absent),
-                [Value::Int(found), Value::Int(value), Value::Int(version)] if found == key => {
-                    Ok(Reply::Row { value, version: version as u64 })
-                }
-                _ => Err(malformed(reply)),
-            };
-        }
-        Request::Upsert { value, if_version } => (
-            Op::Upsert { if_version: if_version.map(Position) },
-            integers([("key", vec![key]), ("value", vec![value])]),
-        ),
-        Request::Delete { if_version } => (Op::Delete { if_version: if_version.map(Position) }, keys),
+/// Gives one reply for each request.
+async fn send(node: &Node, requests: &[(usize, Request)]) -> Result<Vec<Reply>, Error> {
+    let keys: Vec<i64> = requests.iter().map(|&(key, _)| key as i64).collect();
+    let as_write = |&(_, request): &(usize, Request)| match request {
+        Request::Get => None,
+        Request::Upsert { value, if_version } => Some((Op::Upsert { if_version: if_version.map(Position) }, value)),
+        Request::Delete { if_version } => Some((Op::Delete { if_version: if_version.map(Position) }, 0)),
     };
-    let reply = node.client.write(TABLE, write_request(vec![op], rows)).await?;
-    match reply.results[..] {
-        [OpResult::Applied(Position(version))] => Ok(Reply::Applied { version }),
-        [OpResult::NotFound] => Ok(Reply::Absent),
-        [OpResult::Conflict] => Ok(Reply::Conflict),
-        _ => Err(malformed(reply)),
-    }
+    let (ops, values): (Vec<Op>, Vec<i64>) = requests.iter().filter_map(as_write).unzip();
+    let replies = if ops.is_empty() { get(node, keys).await? } else { write(node, ops, keys, values).await? };
+    if replies.len() == requests.len() { Ok(replies) } else { Err(malformed(replies)) }
+}
+
+async fn get(node: &Node, keys: Vec<i64>) -> Result<Vec<Reply>, Error> {
+    let request = GetRequest { keys: integers([("key", keys.clone())]), select: None, options: ReadOptions::default() };
+    let reply = node.client.get(TABLE, request).await?;
+    let mut rows = cells(&reply.rows)?.into_iter();
+    let one = |(key, &found): (i64, &bool)| match found.then(|| rows.next().unwrap_or_default()).as_deref() {
+        None => Ok(Reply::Absent),
+        Some(&[Value::Int(own), Value::Int(value), Value::Int(version)]) if own == key => {
+            Ok(Reply::Row { value, version: version as u64 })
+        }
+        Some(other) => Err(malformed(other)),
+    };
+    keys.into_iter().zip(&reply.found).map(one).collect()
+}
+
+async fn write(node: &Node, ops: Vec<Op>, keys: Vec<i64>, values: Vec<i64>) -> Result<Vec<Reply>, Error> {
+    let reply = node.client.write(TABLE, write_request(ops, integers([("key", keys), ("value", values)]))).await?;
+    let one = |result: OpResult| match result {
+        OpResult::Applied(Position(version)) => Ok(Reply::Applied { version }),
+        OpResult::NotFound => Ok(Reply::Absent),
+        OpResult::Conflict => Ok(Reply::Conflict),
+        other => Err(malformed(other)),
+    };
+    reply.results.into_iter().map(one).collect()
 }
