@@ -12,7 +12,7 @@ from typing import Any
 import report
 from nodes import BINARY, ROOT
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "lockstep-bench"
+CACHE = Path(os.environ.get("LOCKSTEP_BENCH_CACHE", Path.home() / ".cache" / "lockstep-bench"))
 TABLE = "/v1/tables/bench"
 TEXT_TABLE = {
     "columns": [{"name": "id", "type": "int64"}, {"name": "body", "type": "string"}],

@@ -56,7 +56,9 @@ def main() -> None:
         ratio = f"{compacted / hidden:.2f}× the latency"
         rows.append([label, f"{hidden:,.0f}/s", f"compacted {compacted:,.0f}/s", ratio, f"≤ {HIDDEN_TARGET}×"])
     ours, theirs = (figures["load_seconds"][side] for side in ("lockstep", "tantivy"))
-    rows.append([f"load {figures['rows']:,} rows into one segment", f"{ours:.2f} s", f"tantivy {theirs:.2f} s", f"{theirs / ours:.2f}× as fast", ""])
+    rows.append(
+        [f"load {figures['rows']:,} rows into one segment", f"{ours:.2f} s", f"tantivy {theirs:.2f} s", f"{theirs / ours:.2f}× as fast", ""]
+    )
     report.show("text", ["work", "Lockstep", "beside", "ratio", "target"], rows, arguments.publish)
     if arguments.publish:
         report.plot("text", bars)
