@@ -31,7 +31,9 @@ impl Replica {
         };
         let log = open_log(store, id, node, &start, durable.last_log_id).await?;
         let machine = Machine::new(machine, durable.last_log_id.index().unwrap_or(0));
-        let network = Network { transport: context.transport.clone(), group: id, log: log.clone() };
+        let awaited = watch::Sender::new(0);
+        let network =
+            Network { transport: context.transport.clone(), group: id, log: log.clone(), awaited: awaited.clone() };
         let applier = Applier::new(machine.clone(), durable);
         let raft = Raft::new(node.0, Arc::new(raft::settings()), network, log.clone(), applier).await;
         let raft = raft.map_err(|fatal| {
@@ -55,6 +57,7 @@ impl Replica {
             log,
             machine,
             readers,
+            awaited,
             loans: Default::default(),
             copiers: Default::default(),
             gate: Default::default(),

@@ -116,6 +116,8 @@ pub(crate) struct Replica {
     /// Proposals share it. A hand-over takes it whole, so that the successor can catch up.
     gate: RwLock<()>,
     readers: mpsc::Sender<read::Reader>,
+    /// On the leader, the highest read index that a follower was given.
+    awaited: watch::Sender<u64>,
     /// The log is over its size and this group pins its oldest files.
     is_pinning: AtomicBool,
     /// Cancelled when Raft stops, for any reason.

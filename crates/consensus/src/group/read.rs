@@ -99,6 +99,9 @@ impl Replica {
     /// The leader's half of a round. `witness` is the asking member, and whom it had voted for.
     pub async fn confirm_commit(&self, witness: Option<(NodeId, LeaderId)>, quickest: &mut Option<u64>) -> Option<u64> {
         let (leader, index, membership) = self.commit_as_leader()?;
+        if witness.is_some() {
+            self.awaited.send_if_modified(|awaited| std::mem::replace(awaited, index.max(*awaited)) < index);
+        }
         let membership = membership.membership();
         let mut loyal = vec![self.node()];
         loyal.extend(witness.filter(|&(_, voted_for)| voted_for <= leader).map(|(node, _)| node.0));

@@ -18,6 +18,8 @@ use openraft::raft::{
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use openraft::{EmptyNode, RaftNetworkFactory};
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
 
 use super::{LogId, Snapshot, SnapshotData, Types, Vote, wire};
 use crate::log::GroupLog;
@@ -27,6 +29,8 @@ use crate::{CallError, GroupId};
 /// Appends in flight to one follower. A short window makes entries that arrive meanwhile share a message.
 const WINDOW: usize = 4;
 const WINDOW_BYTES: usize = 8 << 20;
+/// How long the news of a commit waits for the next append to carry it, unless a read needs it sooner.
+const COMMIT_DELAY: Duration = Duration::from_millis(5);
 /// How long a stream waits for a peer that is down. It holds up purging, so it must give up now and then.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -35,6 +39,8 @@ pub struct Network {
     pub transport: Arc<Transport>,
     pub group: GroupId,
     pub log: GroupLog,
+    /// The highest index that a read on a follower is waiting to apply.
+    pub awaited: watch::Sender<u64>,
 }
 
 #[derive(Clone)]
@@ -124,7 +130,8 @@ impl NetStreamAppend<Types> for Client {
     where
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
-        let pipeline = Pipeline { client: self, input: input.fuse(), connection: None, sent: VecDeque::new() };
+        let (input, sent) = (input.fuse(), VecDeque::new());
+        let pipeline = Pipeline { client: self, input, connection: None, sent, told: None, held: None };
         let acks = stream::unfold(Some(pipeline), |pipeline| async {
             let mut pipeline = pipeline?;
             let acked = pipeline.next().await.transpose()?.map_err(|error| Unreachable::new(&error).into());
@@ -140,6 +147,10 @@ struct Pipeline<'a, S> {
     input: Fuse<S>,
     connection: Option<Arc<Connection>>,
     sent: VecDeque<Sent>,
+    /// The commit index in the last append that was sent, once one has been.
+    told: Option<u64>,
+    /// An append that only announces a commit, and when it is due. The next append says as much, and replaces it.
+    held: Option<(AppendEntriesRequest<Types>, Instant)>,
 }
 
 struct Sent {
@@ -164,22 +175,33 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
             let bytes: usize = self.sent.iter().map(|sent| sent.bytes).sum();
             let has_room = !self.input.is_done() && self.sent.len() < WINDOW && bytes < WINDOW_BYTES;
             let oldest = async { Some((&mut self.sent.front_mut()?.reply).await) };
-            tokio::select! {
+            let released = async {
+                let (told, due) = (self.told?, self.held.as_ref()?.1);
+                timeout_at(due, network.awaited.subscribe().wait_for(|&awaited| awaited > told)).await.ok();
+                self.held.take()
+            };
+            let (append, may_wait) = tokio::select! {
                 biased;
-                Some(append) = self.input.next(), if has_room => {
-                    // The follower may apply up to here before the leader does; reads must not lag it.
-                    network.log.note_committed(append.leader_commit);
-                    let frame = raft_frame(network.group, Kind::Append(wire::put_append(&append)));
-                    let last = append.entries.last().map(|entry| entry.log_id).or(append.prev_log_id);
-                    let bytes = frame.body.len();
-                    self.sent.push_back(Sent { reply: connection.call(frame), previous: append.prev_log_id, last, bytes });
-                }
+                Some(append) = self.input.next(), if has_room => (append, self.told.is_some()),
                 Some(reply) = oldest => {
                     let appended: pb::Appended = wire::decode(reply?)?;
                     return self.sent.pop_front().map(|sent| sent.outcome(appended)).transpose();
                 }
+                Some((append, _)) = released => (append, false),
                 else => return Ok(None),
+            };
+            // The follower may apply up to here before the leader does; reads must not lag it.
+            network.log.note_committed(append.leader_commit);
+            let due = self.held.take().map_or_else(|| Instant::now() + COMMIT_DELAY, |(_, due)| due);
+            if may_wait && append.entries.is_empty() {
+                self.held = Some((append, due));
+                continue;
             }
+            self.told = Some(append.leader_commit.map_or(0, |id| id.index));
+            let frame = raft_frame(network.group, Kind::Append(wire::put_append(&append)));
+            let last = append.entries.last().map(|entry| entry.log_id).or(append.prev_log_id);
+            let bytes = frame.body.len();
+            self.sent.push_back(Sent { reply: connection.call(frame), previous: append.prev_log_id, last, bytes });
         }
     }
 }
