@@ -34,11 +34,26 @@ _REPLY_FIELDS = {"_version", "_score", "_distance", "_highlights"}
 
 
 def encode(rows: pa.Table) -> bytes:
+    return bytes(_stream(rows))
+
+
+def serialise_with_rows(request: pb.WriteRequest, rows: pa.Table) -> bytes:
+    """Fields may come in any order, so the rows are appended: one copy of them, where protobuf would make four."""
+    stream = _stream(rows)
+    length_delimited = 2
+    tag = pb.WriteRequest.ROWS_FIELD_NUMBER << 3 | length_delimited
+    return b"".join([request.SerializeToString(), _varint(tag), _varint(len(stream)), stream])
+
+
+def _stream(rows: pa.Table) -> memoryview:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, rows.schema) as writer:
         writer.write_table(rows.combine_chunks())
-    encoded: bytes = sink.getvalue().to_pybytes()
-    return encoded
+    return memoryview(sink.getvalue())
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
 def decode(stream: bytes) -> pa.Table:

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 import grpc
 
 from . import _admin, _reads, _writes
-from ._calls import DEFAULT_URL, Emit, Nodes, Receive, Send, Sleep, Steps, T, Together
+from ._calls import DEFAULT_URL, IN_FLIGHT, Emit, Nodes, Receive, Send, Sleep, Steps, T, Together
 from ._errors import from_rpc
 from ._handles import ClientHandle, TableHandle
 from ._results import Page, Rows
@@ -35,7 +35,7 @@ async def _advance(nodes: Nodes, steps: Steps[T]) -> tuple[Emit | None, Any]:
                     case Sleep():
                         await asyncio.sleep(step.seconds)
                     case Together():
-                        result = [end[1] for end in await asyncio.gather(*(_advance(nodes, one) for one in step.operations))]
+                        result = await _together(nodes, step.operations)
                     case Emit():
                         return step, None
             except grpc.RpcError as failure:
@@ -46,6 +46,16 @@ async def _advance(nodes: Nodes, steps: Steps[T]) -> tuple[Emit | None, Any]:
             step = steps.throw(error)
     except StopIteration as end:
         return None, end.value
+
+
+async def _together(nodes: Nodes, operations: Sequence[Steps[Any]]) -> list[Any]:
+    slots = asyncio.Semaphore(IN_FLIGHT)
+
+    async def run(operation: Steps[Any]) -> Any:
+        async with slots:
+            return (await _advance(nodes, operation))[1]
+
+    return await asyncio.gather(*map(run, operations))
 
 
 def _awaitable(operation: Callable[Concatenate[Handle, P], Steps[T]]) -> Callable[Concatenate[Handle, P], Coroutine[Any, Any, T]]:

@@ -21,6 +21,7 @@ from .v1 import lockstep_pb2 as pb
 T = TypeVar("T")
 
 DEFAULT_URL = "http://127.0.0.1:7400"
+IN_FLIGHT = 4
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -41,7 +42,7 @@ class Send:
 
     node: int
     method: str
-    request: Message
+    request: Message | bytes
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Emit:
 
 @dataclass(frozen=True)
 class Together:
-    """Runs operations at the same time, and gives the list of their results."""
+    """Starts operations in order, with `IN_FLIGHT` of them running at a time, and gives the list of their results."""
 
     operations: Sequence["Steps[Any]"]
 
@@ -98,7 +99,8 @@ class Nodes:
         channel = self.channels[send.node]
         kind = channel.unary_stream if send.method == "Scan" else channel.unary_unary
         reply = getattr(pb, f"{send.method}Response")
-        method = kind(f"/lockstep.v1.Lockstep/{send.method}", type(send.request).SerializeToString, reply.FromString)
+        serialise = None if isinstance(send.request, bytes) else type(send.request).SerializeToString
+        method = kind(f"/lockstep.v1.Lockstep/{send.method}", serialise, reply.FromString)
         return method(send.request, metadata=self._metadata)
 
 
@@ -120,7 +122,7 @@ class Retries:
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
 
-def call(nodes: Nodes, method: str, request: Message, *, removes: bool = False) -> Steps[Any]:
+def call(nodes: Nodes, method: str, request: Message | bytes, *, removes: bool = False) -> Steps[Any]:
     """Sends a request that is safe to repeat. If it `removes` something, a repeat may find that already gone."""
     retries, may_have_run = Retries(nodes), False
     while True:

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 import grpc
 
 from . import _admin, _reads, _writes
-from ._calls import DEFAULT_URL, Emit, Nodes, Receive, Send, Sleep, Steps, T, Together
+from ._calls import DEFAULT_URL, IN_FLIGHT, Emit, Nodes, Receive, Send, Sleep, Steps, T, Together
 from ._errors import from_rpc
 from ._handles import ClientHandle, TableHandle
 from ._results import Page, Rows
@@ -36,7 +36,7 @@ def _advance(nodes: Nodes, steps: Steps[T]) -> tuple[Emit | None, Any]:
                     case Together(operations=[only]):
                         result = [_advance(nodes, only)[1]]
                     case Together():
-                        with ThreadPoolExecutor(len(step.operations)) as threads:
+                        with ThreadPoolExecutor(IN_FLIGHT) as threads:
                             result = [end[1] for end in threads.map(partial(_advance, nodes), step.operations)]
                     case Emit():
                         return step, None

@@ -1,5 +1,6 @@
 """Writes. Each request has an id, so sending it again after a failure never applies it twice."""
 
+import math
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ._arrow import Data, by_column, encode, has_distinct_keys, is_columnar, to_table
+from ._arrow import Data, by_column, encode, has_distinct_keys, is_columnar, serialise_with_rows, to_table
 from ._calls import Steps, Together, call
 from ._definitions import enum_names
 from ._errors import LockstepError
@@ -18,7 +19,7 @@ from ._values import micros, parameters
 from .v1 import lockstep_pb2 as pb
 
 _REQUEST_BYTES, _REQUEST_ROWS = 4 << 20, 20_000
-_IN_FLIGHT = 4
+_GROUP_BATCHES = 64
 _STATUSES = enum_names(pb.OpStatus.DESCRIPTOR)
 
 
@@ -119,19 +120,23 @@ def delete_where(
 def _in_batches(table: TableHandle, rows: Data, ops: Callable[[range], Sequence[pb.Op]]) -> Steps[WriteResult]:
     data = by_column(rows)
 
-    def attempt(arrow: pa.Table, numbers: range) -> Steps[Any]:
-        """Gives a failure as its result, so that the requests beside it are waited for."""
-        batch = encode(arrow.slice(numbers.start, len(numbers)))
-        request = pb.WriteRequest(table=table.name, rows=batch, ops=ops(numbers), request_id=uuid.uuid4().hex)
+    def attempt(arrow: pa.Table, numbers: range, failed: list[int]) -> Steps[Any]:
+        """Gives a failure as its result, so that the requests beside it are waited for. Later ones are not sent."""
+        if any(start < numbers.start for start in failed):
+            return None
+        head = pb.WriteRequest(table=table.name, ops=ops(numbers), request_id=uuid.uuid4().hex)
+        request = serialise_with_rows(head, arrow.slice(numbers.start, len(numbers)))
         try:
             return (yield from call(table._nodes, "Write", request))
         except LockstepError as error:
+            failed.append(numbers.start)
             return error
 
     def send(columns: Mapping[str, pb.Column]) -> Steps[WriteResult]:
         arrow, result = to_table(data, columns), WriteResult()
         for group in _groups(arrow, table._key):
-            replies = yield Together([attempt(arrow, numbers) for numbers in group])
+            failed: list[int] = []
+            replies = yield Together([attempt(arrow, numbers, failed) for numbers in group])
             for numbers, reply in zip(group, replies, strict=True):
                 if isinstance(reply, LockstepError):
                     raise _after_rows(reply, numbers.start)
@@ -152,18 +157,22 @@ def _groups(arrow: pa.Table, key: Sequence[str]) -> Iterable[list[range]]:
     batches = list(_batches(arrow, range(len(arrow))))
     if batches:
         yield batches[:1]
-    for first in range(1, len(batches), _IN_FLIGHT):
-        group = batches[first : first + _IN_FLIGHT]
+    for first in range(1, len(batches), _GROUP_BATCHES):
+        group = batches[first : first + _GROUP_BATCHES]
         yield from [group] if has_distinct_keys(arrow[group[0].start : group[-1].stop], key) else ([batch] for batch in group)
 
 
 def _batches(arrow: pa.Table, numbers: range) -> Iterable[range]:
-    """Halves `numbers` until each part fits a request, so that a few large rows cannot make one too large."""
-    if len(numbers) > _REQUEST_ROWS or (len(numbers) > 1 and arrow.slice(numbers.start, len(numbers)).nbytes > _REQUEST_BYTES):
-        yield from _batches(arrow, numbers[: len(numbers) // 2])
-        yield from _batches(arrow, numbers[len(numbers) // 2 :])
-    elif numbers:
+    """Splits `numbers` evenly, and again wherever a few large rows leave a part too large for a request."""
+    if not numbers:
+        return
+    fitting = min(_REQUEST_ROWS, max(1, len(numbers) * _REQUEST_BYTES // max(1, arrow.slice(numbers.start, len(numbers)).nbytes)))
+    if fitting >= len(numbers):
         yield numbers
+        return
+    rows = math.ceil(len(numbers) / math.ceil(len(numbers) / fitting))
+    for first in range(0, len(numbers), rows):
+        yield from _batches(arrow, numbers[first : first + rows])
 
 
 def _op_message(op: Upsert | Patch | Delete | DeleteWhere, sent: Mapping[str, Any]) -> pb.Op:
@@ -180,8 +189,8 @@ def _op_message(op: Upsert | Patch | Delete | DeleteWhere, sent: Mapping[str, An
 
 
 def _add_reply(result: WriteResult, reply: pb.WriteResponse) -> WriteResult:
-    for op in reply.results:
-        result.statuses.append(_STATUSES.get(op.status, "unknown"))
-        result.versions.append(op.version or None)
-        result.deleted += op.deleted
+    ops = list(reply.results)
+    result.statuses += [_STATUSES.get(op.status, "unknown") for op in ops]
+    result.versions += [op.version or None for op in ops]
+    result.deleted += sum(op.deleted for op in ops)
     return result
