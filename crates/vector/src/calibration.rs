@@ -28,6 +28,15 @@ pub struct Budget {
     pub shortlist: usize,
 }
 
+impl Budget {
+    /// About how many rows could be measured in the time that this search takes.
+    pub fn cost(&self, demand: &Demand) -> usize {
+        // Rows that fail the filter lie among the candidates, and are estimated with them.
+        let estimates = self.candidates as f64 * demand.rows as f64 / demand.matches.max(1) as f64;
+        self.shortlist.saturating_add((estimates / ESTIMATES_PER_MEASUREMENT) as usize)
+    }
+}
+
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Calibration {
     pub sample_rows: usize,
@@ -58,9 +67,8 @@ impl Calibration {
         // More candidates bring more rows whose estimates flatter them.
         let shortlist = self.read_curve(neighbours, |need| need.shortlist)? * density * demand.effort.sqrt();
         let shortlist = (shortlist * demand.overfetch).max(k).ceil();
-        let estimates = candidates * demand.rows as f64 / matches;
-        let is_cheaper = estimates / ESTIMATES_PER_MEASUREMENT + shortlist < matches;
-        is_cheaper.then_some(Budget { candidates: candidates as usize, shortlist: shortlist as usize })
+        let budget = Budget { candidates: candidates as usize, shortlist: shortlist as usize };
+        (budget.cost(demand) < demand.matches).then_some(budget)
     }
 
     /// Follows a power law between the two nearest measurements, or past the end of the curve.

@@ -93,8 +93,11 @@ impl Cells {
     /// The cell of a point that is already relative to the origin.
     pub fn nearest(&self, point: &Narrow) -> u32 {
         let ranks = self.ranks(point, Cost::SquaredDistance);
-        let lowest = ranks.iter().copied().min();
-        ranks.iter().position(|&rank| Some(rank) == lowest).unwrap_or(0) as u32
+        let lowest = ranks.iter().fold(u32::MAX, |lowest, &rank| lowest.min(rank));
+        // Looking through whole groups without stopping early is what vectorises.
+        let holds_lowest = |group: &[u32; GROUP]| group.iter().fold(false, |found, &rank| found | (rank == lowest));
+        let start = GROUP * ranks.as_chunks().0.iter().position(holds_lowest).unwrap_or(0);
+        (start + ranks[start..].iter().position(|&rank| rank == lowest).unwrap_or(0)) as u32
     }
 
     /// Every cell, the most promising for `query` first. Cells are sorted as they are asked for.
@@ -119,12 +122,14 @@ impl Cells {
 
     /// For each cell, bits that sort as its centroid's cost does. Terms common to all are left out.
     fn ranks(&self, point: &Narrow, cost: Cost) -> Vec<u32> {
-        let mut products = vec![0; self.count()];
-        kernels().centroid_products(&point.values, &self.values, &mut products);
+        let mut ranks = vec![0; self.count()];
+        kernels().centroid_products(&point.values, &self.values, bytemuck::cast_slice_mut(&mut ranks));
         let length_weight = if cost == Cost::SquaredDistance { 1.0 } else { 0.0 };
-        let rank = |((product, step), half_square): ((i32, &f32), &f32)| {
-            sortable(length_weight * half_square - (product - ZERO * point.sum) as f32 * point.step * step)
-        };
-        products.into_iter().zip(&self.steps).zip(&self.half_squares).map(rank).collect()
+        let (offset, point_step) = (ZERO * point.sum, point.step);
+        for ((rank, step), half_square) in ranks.iter_mut().zip(&self.steps).zip(&self.half_squares) {
+            let product = (*rank as i32).wrapping_sub(offset) as f32 * point_step * step;
+            *rank = sortable(length_weight * half_square - product);
+        }
+        ranks
     }
 }

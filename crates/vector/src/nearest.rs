@@ -55,11 +55,17 @@ impl<'a> Nearest<'a> {
             if let Some((_, later)) = rows.get(number + ROWS_AHEAD) {
                 request(later);
             }
-            debug_assert_eq!(vector.len(), self.ruler.dimensions());
-            let distance = self.ruler.measure(vector, self.bound);
-            if distance <= self.bound {
-                self.keep(Neighbour { distance, address });
-            }
+            self.offer_cached(address, vector);
+        }
+    }
+
+    /// Offers a row whose vector is in the CPU's cache.
+    #[inline]
+    pub(crate) fn offer_cached(&mut self, address: Address, vector: &[f32]) {
+        debug_assert_eq!(vector.len(), self.ruler.dimensions());
+        let distance = self.ruler.measure(vector, self.bound);
+        if distance <= self.bound {
+            self.keep(Neighbour { distance, address });
         }
     }
 

@@ -85,11 +85,17 @@ impl Quantizer {
 
 /// With the width known, the compiler turns this into shuffles.
 fn transpose<const WIDTH: usize>(point: &[f32]) -> Vec<Lane> {
-    let mut lanes = Vec::with_capacity(point.len().div_ceil(GROUP) + WIDTH);
-    for values in point.chunks(GROUP * WIDTH) {
-        let mut group = [[0.0; WIDTH]; GROUP];
-        group.as_flattened_mut()[..values.len()].copy_from_slice(values);
-        lanes.extend((0..WIDTH).map(|dimension| group.map(|subspace| subspace[dimension])));
+    let mut lanes = vec![[0.0; GROUP]; point.len().div_ceil(GROUP * WIDTH) * WIDTH];
+    let (whole, _) = point.as_chunks::<WIDTH>().0.as_chunks::<GROUP>();
+    for (group, lanes) in whole.iter().zip(lanes.as_chunks_mut::<WIDTH>().0) {
+        for dimension in 0..WIDTH {
+            for subspace in 0..GROUP {
+                lanes[dimension][subspace] = group[subspace][dimension];
+            }
+        }
+    }
+    for (at, &value) in point[whole.len() * GROUP * WIDTH..].iter().enumerate() {
+        lanes[whole.len() * WIDTH + at % WIDTH][at / WIDTH] = value;
     }
     lanes
 }

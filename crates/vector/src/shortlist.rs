@@ -58,6 +58,7 @@ impl Codebook {
                 break;
             }
         }
+        prefetch_start(visits.first().map_or(&[][..], |(_, first)| first.blocks));
         let mut scan = Scan::new(self.quantizer.lookup_table(&query, self.cost()), budget.shortlist);
         for (number, (source, cell)) in visits.iter().enumerate() {
             let next = visits.get(number + 1).map_or(&[][..], |(_, next)| next.blocks);
@@ -67,38 +68,50 @@ impl Codebook {
     }
 }
 
+fn prefetch_start(blocks: &[u8]) {
+    prefetch(&blocks[..blocks.len().min(BYTES_AHEAD)]);
+}
+
 /// Keeps the rows with the lowest estimates, and all that tie with the last of them.
-struct Scan {
+struct Scan<'a> {
     kernels: &'static Kernels,
     table: AlignedBytes,
     wanted: usize,
-    kept: Vec<(u16, Address)>,
+    /// Every row that was promising in its time. Most are beaten before their number must be fetched from memory.
+    seen: Vec<(&'a CodedSource<'a>, &'a [u8; 4])>,
+    /// An estimate above a place in `seen`.
+    kept: Vec<u64>,
     /// No row with a higher estimate can be chosen.
     limit: u16,
     prune_at: usize,
 }
 
-impl Scan {
+const PLACE_BITS: u32 = u64::BITS - u16::BITS;
+
+impl<'a> Scan<'a> {
     fn new(table: AlignedBytes, wanted: usize) -> Self {
         let wanted = wanted.max(1);
-        let (kept, prune_at) = (Vec::with_capacity(256), wanted.saturating_mul(2));
-        Self { kernels: kernels(), table, wanted, kept, limit: u16::MAX, prune_at }
+        let (seen, kept, prune_at) = (Vec::with_capacity(256), Vec::with_capacity(256), wanted.saturating_mul(2));
+        Self { kernels: kernels(), table, wanted, seen, kept, limit: u16::MAX, prune_at }
     }
 
-    /// `next` is what will be scanned after this cell. The CPU cannot guess that jump, so it is told.
-    fn visit(&mut self, source: &CodedSource, cell: &Cell, next: &[u8]) {
-        let CodedSource { number: source, mask, .. } = *source;
-        prefetch(&next[..next.len().min(BYTES_AHEAD)]);
+    /// `next` is what will be scanned after this cell. Each block is requested while the one before is scanned.
+    fn visit(&mut self, source: &'a CodedSource, cell: &Cell<'a>, next: &[u8]) {
+        prefetch_start(next);
         let mut estimates = [0; BLOCK_ROWS];
         for (number, block) in cell.blocks.chunks_exact(self.table.len()).enumerate() {
+            let later = cell.blocks.get((number + 1) * block.len()..(number + 2) * block.len());
+            prefetch(later.unwrap_or(&next[..next.len().min(block.len())]));
             let mut promising = self.kernels.estimate(&self.table, block, self.limit, &mut estimates);
             while promising != 0 {
                 let slot = promising.trailing_zeros() as usize;
                 promising &= promising - 1;
                 // The slots of neighbouring cells fall outside `rows`, on either side.
-                let row = cell.rows.get((number * BLOCK_ROWS + slot).wrapping_sub(cell.skipped));
-                if let Some(row) = row.map(|row| u32::from_le_bytes(*row)).filter(|&row| mask.contains(row)) {
-                    self.kept.push((estimates[slot], Address { source, row }));
+                if let Some(row) = cell.rows.get((number * BLOCK_ROWS + slot).wrapping_sub(cell.skipped))
+                    && (!source.hides_rows || source.mask.contains(u32::from_le_bytes(*row)))
+                {
+                    self.kept.push(u64::from(estimates[slot]) << PLACE_BITS | self.seen.len() as u64);
+                    self.seen.push((source, row));
                 }
             }
             if self.kept.len() >= self.prune_at {
@@ -109,16 +122,22 @@ impl Scan {
 
     fn prune(&mut self) {
         if self.kept.len() > self.wanted {
-            self.limit = self.kept.select_nth_unstable_by_key(self.wanted - 1, |&(estimate, _)| estimate).1.0;
-            self.kept.retain(|&(estimate, _)| estimate <= self.limit);
-            self.prune_at = 2 * self.kept.len();
+            let limit = *self.kept.select_nth_unstable(self.wanted - 1).1 >> PLACE_BITS;
+            self.kept.retain(|kept| kept >> PLACE_BITS <= limit);
+            (self.limit, self.prune_at) = (limit as u16, 2 * self.kept.len());
         }
     }
 
     fn finish(mut self) -> Vec<Address> {
         self.prune();
-        self.kept.sort_unstable_by_key(|&(estimate, _)| estimate);
-        self.kept.into_iter().map(|(_, address)| address).collect()
+        self.kept.sort_unstable();
+        let address = |kept: &u64| {
+            let (source, row) = self.seen[(kept % (1 << PLACE_BITS)) as usize];
+            let row = u32::from_le_bytes(*row);
+            // Malformed codes could name any row.
+            source.mask.contains(row).then_some(Address { source: source.number, row })
+        };
+        self.kept.iter().filter_map(address).collect()
     }
 }
 

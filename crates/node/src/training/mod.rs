@@ -21,7 +21,6 @@ pub(crate) use self::peer::serve_peer;
 use self::step::{Step, Survey, next_step};
 use crate::Node;
 use crate::catalog::{Change, TableRecord};
-use crate::node::blocking;
 
 const IDLE_POLL: Duration = Duration::from_secs(1);
 const BUSY_POLL: Duration = Duration::from_millis(200);
@@ -56,6 +55,19 @@ pub(crate) async fn run_background(node: Node) {
         let is_busy = patience.values().any(|waits| waits.pending_since.is_some());
         tokio::time::sleep(if is_busy { BUSY_POLL } else { IDLE_POLL }).await;
     }
+}
+
+/// Training keeps several cores busy, so it runs on threads of a lower priority than requests have.
+async fn behind_requests<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let (sender, outcome) = tokio::sync::oneshot::channel();
+    let thread = std::thread::Builder::new().name("lockstep-train".into()).spawn(move || {
+        // Elsewhere this would lower the whole process.
+        #[cfg(target_os = "linux")]
+        rustix::process::nice(5).ok();
+        sender.send(work()).ok();
+    });
+    thread.map_err(|error| Error::internal(format!("cannot start a thread: {error}")))?;
+    outcome.await.map_err(|_| Error::internal("the training thread failed"))?
 }
 
 /// Decides when a step is taken, never which. Losing it costs only time.
@@ -120,7 +132,8 @@ impl<'a> Job<'a> {
         let counts = try_join_all(self.subjects().map(|subject| subject.count_vectors())).await?;
         let trained_rows: u64 = counts.iter().sum();
         let (metric, dimensions, sample) = (self.metric, self.dimensions, self.sample(&counts).await?);
-        let codebook = blocking(move || lockstep_vector::train(metric, dimensions, sample, trained_rows)).await?;
+        let codebook =
+            behind_requests(move || lockstep_vector::train(metric, dimensions, sample, trained_rows)).await?;
 
         let (table, index) = (self.record.table.id, self.index.id);
         let info = CodebookInfo { epoch, cells: codebook.cell_count() as u32, trained_rows, rows_written };

@@ -95,10 +95,9 @@ pub(super) fn nearest_words(point: &[Lane], words: &[Lane], code: &mut [u8]) {
 pub(super) fn lookup_table(point: &[Lane], words: &[Lane], cost: Cost, table: &mut [u8]) {
     let subspaces = table.len() / WORDS;
     let width = point.len() / (subspaces / GROUP);
-    let mut groups = Vec::with_capacity(subspaces / GROUP);
+    let mut groups = vec![[[0.0; GROUP]; WORDS]; subspaces / GROUP];
     let (mut widest, mut range_sums) = ([0.0; GROUP], [0.0; GROUP]);
-    for (point, words) in point.chunks_exact(width).zip(words.chunks_exact(width * WORDS)) {
-        let mut group = [[0.0; GROUP]; WORDS];
+    for ((point, words), group) in point.chunks_exact(width).zip(words.chunks_exact(width * WORDS)).zip(&mut groups) {
         let (mut low, mut high) = ([f32::INFINITY; GROUP], [f32::NEG_INFINITY; GROUP]);
         for (slot, word) in group.iter_mut().zip(words.chunks_exact(width)) {
             *slot = match cost {
@@ -115,23 +114,29 @@ pub(super) fn lookup_table(point: &[Lane], words: &[Lane], cost: Cost, table: &m
             widest[lane] = if range > widest[lane] { range } else { widest[lane] };
             range_sums[lane] += range;
         }
-        groups.push((group, low));
+        for costs in group {
+            for lane in 0..GROUP {
+                costs[lane] -= low[lane];
+            }
+        }
     }
     let widest = widest.into_iter().fold(0.0, f32::max);
     // Rounding adds at most a half to each subspace's entry.
     let room = f64::from(u16::MAX) - subspaces as f64;
     let fitting = room / range_sums.into_iter().map(f64::from).sum::<f64>();
     let scale = if widest < NEGLIGIBLE { 0.0 } else { (255.0 / widest).min(fitting as f32) };
-    for ((group, low), table) in groups.iter().zip(table.as_chunks_mut::<{ GROUP * WORDS }>().0) {
-        let mut bytes = [[0; GROUP]; WORDS];
-        for (bytes, costs) in bytes.iter_mut().zip(group) {
+    for (group, table) in groups.iter().zip(table.as_chunks_mut::<{ GROUP * WORDS }>().0) {
+        // Four words of a subspace share an integer, which leaves a quarter as much to transpose.
+        let mut fours = [[0_u32; GROUP]; WORDS / 4];
+        for (word, costs) in group.iter().enumerate() {
             for lane in 0..GROUP {
-                bytes[lane] = round_to_byte((costs[lane] - low[lane]) * scale);
+                fours[word / 4][lane] |= u32::from(round_to_byte(costs[lane] * scale)) << (word % 4 * 8);
             }
         }
+        let table = table.as_chunks_mut::<4>().0;
         for lane in 0..GROUP {
-            for word in 0..WORDS {
-                table[lane * WORDS + word] = bytes[word][lane];
+            for four in 0..WORDS / 4 {
+                table[lane * WORDS / 4 + four] = fours[four][lane].to_le_bytes();
             }
         }
     }

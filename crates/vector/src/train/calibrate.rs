@@ -3,8 +3,9 @@
 //! A neighbour is lost if its cell is not visited, or if its estimate misses the shortlist. Each
 //! limit is set to lose 1% of them, which leaves recall at 0.98 or more on the held-out queries.
 
-use lockstep_model::{Blob, Corrupt, Error, Result};
+use lockstep_model::{Blob, Corrupt, Error, Metric, Result};
 
+use super::parallel;
 use crate::calibration::{Calibration, Need};
 use crate::kernel::{BLOCK_ROWS, kernels};
 use crate::{Address, Codebook, Codes, Encoder, Nearest, Neighbour};
@@ -12,7 +13,7 @@ use crate::{Address, Codebook, Codes, Encoder, Nearest, Neighbour};
 const NEIGHBOUR_COUNTS: [usize; 5] = [1, 3, 10, 40, 200];
 const SHARE_FOUND: f64 = 0.99;
 /// Exact search takes all queries through this much of the sample at a time, while it is cached.
-const CACHED_BYTES: usize = 256 << 10;
+const CACHED_BYTES: usize = 24 << 10;
 
 /// The smallest budget that finds one neighbour of one query.
 struct Reach {
@@ -44,12 +45,18 @@ pub(super) fn measure(codebook: &Codebook, points: &[&[f32]], queries: &[&[f32]]
 }
 
 fn exact_neighbours(codebook: &Codebook, points: &[&[f32]], queries: &[&[f32]], k: usize) -> Vec<Vec<Neighbour>> {
+    // Points are unit vectors under cosine, where L2 ranks the same and can cut its sums short.
+    let metric = if codebook.metric == Metric::Cosine { Metric::L2 } else { codebook.metric };
     let rows: Vec<_> = (0..).map(|row| Address { source: 0, row }).zip(points.iter().copied()).collect();
-    let mut searches: Vec<Nearest> = queries.iter().map(|query| Nearest::new(codebook.metric, query, k)).collect();
-    for rows in rows.chunks(CACHED_BYTES.div_ceil(size_of_val(points[0]))) {
-        searches.iter_mut().for_each(|search| search.offer(rows));
-    }
-    searches.into_iter().map(Nearest::finish).collect()
+    parallel::map_shares(queries, |queries| {
+        let mut searches: Vec<Nearest> = queries.iter().map(|query| Nearest::new(metric, query, k)).collect();
+        for rows in rows.chunks(CACHED_BYTES.div_ceil(size_of_val(points[0]))) {
+            for search in &mut searches {
+                rows.iter().for_each(|&(address, point)| search.offer_cached(address, point));
+            }
+        }
+        searches.into_iter().map(Nearest::finish).collect()
+    })
 }
 
 fn reaches(
@@ -61,7 +68,9 @@ fn reaches(
     let mut encoder = Encoder::new(codebook);
     (0..).zip(points).for_each(|(row, point)| encoder.push(row, point));
     let codes = Codes::open(codebook, Blob::in_memory(encoder.finish()))?;
-    queries.iter().zip(truths).map(|(query, truth)| reaches_of(codebook, &codes, points.len(), query, truth)).collect()
+    let cases: Vec<_> = queries.iter().zip(truths).collect();
+    let reaches = parallel::map(&cases, |(query, truth)| reaches_of(codebook, &codes, points.len(), query, truth));
+    reaches.into_iter().collect()
 }
 
 fn reaches_of(

@@ -4,11 +4,14 @@
 
 use rand::prelude::*;
 
+use super::parallel;
 use crate::cells::{Cells, Narrow};
 use crate::kernel::WORDS;
 use crate::quantizer::Quantizer;
 
-const CELL_ROUNDS: usize = 12;
+const CELL_ROUNDS: usize = 10;
+/// These first rounds only find rough places, which half of the points can tell.
+const ROUGH_ROUNDS: usize = 4;
 const WORD_ROUNDS: usize = 16;
 /// Sixteen words are settled by far fewer points than the cells need.
 const WORD_POINTS: usize = 4096;
@@ -16,28 +19,46 @@ const WORD_POINTS: usize = 4096;
 /// `points` are in random order, and there are at least `count` of them.
 pub(super) fn cells(points: &[&[f32]], count: usize, rng: &mut StdRng) -> Cells {
     let origin = mean(points);
-    let points: Vec<Narrow> = points.iter().map(|point| Narrow::relative(point, &origin)).collect();
+    let points = parallel::map(points, |point| Narrow::relative(point, &origin));
     let centroid_at = |point: &Narrow| point.values().take(origin.len()).collect::<Vec<f32>>();
     let mut centroids: Vec<Vec<f32>> = points[..count].iter().map(centroid_at).collect();
+    let mut members = vec![Members { count: 0, sums: vec![0.0; origin.len()] }; count];
+    let mut homes: Vec<Option<usize>> = vec![None; points.len()];
     for round in 1..=CELL_ROUNDS {
         let cells = Cells::new(&origin, &centroids);
-        let mut sizes = vec![0_u32; count];
-        centroids.iter_mut().for_each(|centroid| centroid.fill(0.0));
-        for point in &points {
-            let cell = cells.nearest(point) as usize;
-            sizes[cell] += 1;
-            centroids[cell].iter_mut().zip(point.values()).for_each(|(sum, value)| *sum += value);
-        }
-        for (centroid, size) in centroids.iter_mut().zip(sizes) {
-            // A centroid stuck on an outlier is wasted. A random point most likely splits a large cell.
-            if size == 0 || (size <= 2 && round <= CELL_ROUNDS / 2) {
-                *centroid = centroid_at(&points[rng.random_range(0..points.len())]);
-            } else {
-                centroid.iter_mut().for_each(|sum| *sum /= size as f32);
+        let used = if round <= ROUGH_ROUNDS { &points[..points.len() / 2] } else { &points };
+        let nearest = parallel::map(used, |point| cells.nearest(point) as usize);
+        // Few points move after the first rounds, so the sums are corrected and not made anew.
+        for ((point, home), cell) in used.iter().zip(&mut homes).zip(nearest) {
+            if *home != Some(cell) {
+                home.replace(cell).into_iter().for_each(|left| members[left].add(point, -1));
+                members[cell].add(point, 1);
             }
+        }
+        for (centroid, Members { count, sums }) in centroids.iter_mut().zip(&members) {
+            // A centroid stuck on an outlier is wasted. A random point most likely splits a large cell.
+            *centroid = if *count == 0 || (*count <= 2 && round <= CELL_ROUNDS / 2) {
+                centroid_at(&points[rng.random_range(0..points.len())])
+            } else {
+                sums.iter().map(|sum| (sum / f64::from(*count)) as f32).collect()
+            };
         }
     }
     Cells::new(&origin, &centroids)
+}
+
+/// The points of one cell.
+#[derive(Clone)]
+struct Members {
+    count: i32,
+    sums: Vec<f64>,
+}
+
+impl Members {
+    fn add(&mut self, point: &Narrow, times: i32) {
+        self.count += times;
+        self.sums.iter_mut().zip(point.values()).for_each(|(sum, value)| *sum += f64::from(times) * f64::from(value));
+    }
 }
 
 fn mean(points: &[&[f32]]) -> Vec<f32> {

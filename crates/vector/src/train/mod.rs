@@ -4,6 +4,9 @@
 
 mod calibrate;
 mod kmeans;
+mod parallel;
+
+use std::borrow::Cow;
 
 use lockstep_model::{Error, Metric, Result};
 use rand::prelude::*;
@@ -35,8 +38,9 @@ pub fn train(metric: Metric, dimensions: usize, mut sample: Vec<f32>, table_rows
         return Err(Error::internal(format!("cannot train on {values} values: it takes {needed}")));
     }
     for vector in sample.chunks_exact_mut(dimensions) {
-        let point = point_of(metric, vector).into_owned();
-        vector.copy_from_slice(&point);
+        if let Cow::Owned(point) = point_of(metric, vector) {
+            vector.copy_from_slice(&point);
+        }
     }
     let mut rng = StdRng::seed_from_u64(table_rows);
     let mut points: Vec<&[f32]> = sample.chunks_exact(dimensions).collect();
