@@ -39,6 +39,7 @@ pub struct Reader {
     position: Position,
     parts: Arc<[Part]>,
     cancel: Cancel,
+    hurried: bool,
 }
 
 /// A row among a reader's parts. Replicas differ, so it never leaves the reader and never breaks a tie.
@@ -68,12 +69,19 @@ pub struct Changes {
 impl Reader {
     pub(crate) fn new(view: Arc<View>, table: Arc<Table>, position: Position) -> Result<Self, Corrupt> {
         let parts = Part::all(&view, Family::Rows, position)?.into();
-        Ok(Self { view, table, position, parts, cancel: Cancel::default() })
+        Ok(Self { view, table, position, parts, cancel: Cancel::default(), hurried: false })
     }
 
     #[must_use]
     pub fn with_cancel(mut self, cancel: Cancel) -> Self {
         self.cancel = cancel;
+        self
+    }
+
+    /// A reader that gives up, as if cancelled, where a read would begin long work.
+    #[must_use]
+    pub(crate) fn hurried(mut self) -> Self {
+        self.hurried = true;
         self
     }
 
@@ -114,6 +122,11 @@ impl Reader {
     /// Long loops call this once for each block or so.
     pub(crate) fn check_cancelled(&self) -> Result<(), ReadError> {
         if self.cancel.is_cancelled() { Err(ReadError::Cancelled) } else { Ok(()) }
+    }
+
+    /// Comes before work that may take more than about a millisecond.
+    pub(crate) fn check_unhurried(&self) -> Result<(), ReadError> {
+        if self.hurried { Err(ReadError::Cancelled) } else { Ok(()) }
     }
 
     /// The node's cache.

@@ -24,6 +24,7 @@ mod write;
 
 use std::num::NonZero;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use tokio::runtime::{Handle, RuntimeFlavor};
@@ -41,13 +42,15 @@ const SEARCHES_PER_CORE: usize = 4;
 
 pub(crate) struct State {
     searches: Arc<Semaphore>,
+    last_search_was_quick: AtomicBool,
     leases: leases::Leases,
 }
 
 impl Default for State {
     fn default() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-        Self { searches: Arc::new(Semaphore::new(SEARCHES_PER_CORE * cores)), leases: leases::Leases::default() }
+        let searches = Arc::new(Semaphore::new(SEARCHES_PER_CORE * cores));
+        Self { searches, last_search_was_quick: false.into(), leases: leases::Leases::default() }
     }
 }
 

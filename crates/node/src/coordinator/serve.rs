@@ -3,7 +3,8 @@
 //! Invariant: a step is answered only under the schema version that it was planned for.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use lockstep_model::{Error, Position, SchemaVersion, ShardId, TableId, codec};
@@ -22,6 +23,7 @@ use crate::replica::Replica;
 /// Looking up this many keys takes less time than handing them to another thread.
 const INLINE_KEYS: usize = 32;
 const INLINE_MESSAGE_BYTES: usize = 256 << 10;
+const QUICK_SEARCH: Duration = Duration::from_millis(2);
 const SCHEMA_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Which rows a step reads.
@@ -93,7 +95,7 @@ impl Opened {
         let reply = if is_quick(&read) {
             span.in_scope(|| self.reader.read(&read))
         } else {
-            self.read_on_a_search_thread(node, read).instrument(span).await
+            self.read_where_it_is_quickest(node, read).instrument(span).await
         };
         if let (Some(lease), Ok(ShardReply::Chunk(chunk))) = (moment.lease, &reply)
             && chunk.last
@@ -101,6 +103,20 @@ impl Opened {
             node.coordinator().leases.release(lease, moment.shard);
         }
         reply.map_err(|error| failure(&self.replica, error))
+    }
+
+    /// Waking another thread takes as long as a brief search. But one that waits for the disk would hold up this
+    /// thread's other tasks, so searches stay here only while the last one was quick.
+    async fn read_where_it_is_quickest(&self, node: &Node, read: Arc<ShardRead>) -> Result<ShardReply, ReadError> {
+        let ShardRead::Search(search) = &*read else { return self.read_on_a_search_thread(node, read).await };
+        let (was_quick, started) = (&node.coordinator().last_search_was_quick, Instant::now());
+        let brief = if was_quick.load(Relaxed) { self.reader.search_if_brief(search)? } else { None };
+        let reply = match brief {
+            Some(reply) => reply,
+            None => self.read_on_a_search_thread(node, read).await?,
+        };
+        was_quick.store(started.elapsed() < QUICK_SEARCH, Relaxed);
+        Ok(reply)
     }
 
     async fn read_on_a_search_thread(&self, node: &Node, read: Arc<ShardRead>) -> Result<ShardReply, ReadError> {

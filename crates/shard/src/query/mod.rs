@@ -7,6 +7,7 @@
 //! Invariant: zone maps and indexes change what a read costs, never what it answers.
 
 mod aggregate;
+mod brief;
 mod digest;
 mod exact_sum;
 mod facets;

@@ -22,6 +22,11 @@ pub use self::sample::{count_vectors, sample_vectors};
 use crate::query;
 use crate::{ReadError, Reader, RowAddress, Source};
 
+/// A search that measures this many values, or does as much work in other ways, is not brief.
+const LONG_SEARCH_VALUES: usize = 1 << 20;
+/// What finding and keeping a row costs beside its values, counted as values.
+const ROW_OVERHEAD: usize = 128;
+
 /// The first `k` by (distance, key), or all the matches if there are fewer.
 pub(crate) struct Neighbours {
     pub rows: Vec<(RowAddress, f64)>,
@@ -58,7 +63,12 @@ pub(crate) fn nearest(
 
     let codes = reader.codebook(request.index).filter(|_| !request.exact).map(|stored| CodesIndex::new(stored, &index));
     let budget = codes.as_ref().map(|codes| codes.codebook().map(|codebook| codebook.plan(&demand))).transpose()?;
-    match codes.zip(budget.flatten()) {
+    let budget = budget.flatten();
+    let cost = budget.map_or(demand.matches, |budget| budget.cost(&demand));
+    if cost.saturating_mul(index.dimensions + ROW_OVERHEAD) >= LONG_SEARCH_VALUES {
+        reader.check_unhurried()?;
+    }
+    match codes.zip(budget) {
         Some((codes, budget)) => {
             search.offer_shortlist(&codes, &request.near, budget)?;
             search.work.indexes.push(index.name.to_owned());

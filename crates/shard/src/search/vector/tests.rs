@@ -91,9 +91,9 @@ impl Query {
         Self { near: point(rng), k: rng.random_range(1..40), one_in: *[1, 1, 3, 200].choose(rng).unwrap(), effort }
     }
 
-    fn ask(&self, reader: &Reader) -> Hits {
+    fn search(&self) -> Search {
         let (exact, effort) = (self.effort.is_none(), self.effort.unwrap_or(1.0));
-        let search = Search {
+        Search {
             filter: (self.one_in > 1)
                 .then(|| FilterText { sql: format!("id % {} = 0", self.one_in), params: Params::new() }),
             ranking: Ranking::Vector(Nearest { index: INDEX, near: self.near.clone(), exact, effort, overfetch: 1.0 }),
@@ -102,11 +102,19 @@ impl Query {
             limit: self.k,
             count: false,
             facets: Vec::new(),
-        };
-        match reader.read(&ShardRead::Search(Box::new(search))).unwrap() {
+        }
+    }
+
+    /// Also holds the brief way to the same hits, whenever it gives any.
+    fn ask(&self, reader: &Reader) -> Hits {
+        let hits = |reply| match reply {
             ShardReply::Hits(hits) => hits,
             other => panic!("a search gave {other:?}"),
-        }
+        };
+        let brief = reader.search_if_brief(&self.search()).unwrap().map(hits);
+        let whole = hits(reader.read(&ShardRead::Search(Box::new(self.search()))).unwrap());
+        assert!(brief.is_none_or(|brief| brief.hits == whole.hits), "{self:?}");
+        whole
     }
 
     fn answer(&self, reader: &Reader) -> Vec<(Key, f64)> {
@@ -218,6 +226,22 @@ fn a_staged_codebook_is_encoded_in_the_background_and_not_used() {
     case.fixture.flush();
     case.fixture.reopen(case.fixture.files.clone());
     assert_eq!(query.ask(&case.fixture.reader()).hits, before.hits);
+}
+
+#[test]
+fn a_search_is_brief_only_if_it_measures_few_rows_and_builds_nothing() {
+    let mut rng = StdRng::seed_from_u64(0);
+    let mut case = Case::new(Metric::L2, 256);
+    case.upsert((0..9000).map(|id| (id, Some(point(&mut rng)))).collect());
+    let query = Query { near: point(&mut rng), k: 10, one_in: 1, effort: Some(1.0) };
+    let is_brief =
+        |case: &Case, query: &Query| case.fixture.reader().search_if_brief(&query.search()).unwrap().is_some();
+    assert!(!is_brief(&case, &query), "every row is measured");
+    assert!(is_brief(&case, &Query { near: query.near.clone(), one_in: 200, ..query }));
+    case.switch_on(1, &case.train(Metric::L2));
+    assert!(!is_brief(&case, &query), "no row is encoded");
+    query.ask(&case.fixture.reader());
+    assert!(is_brief(&case, &query));
 }
 
 #[test]

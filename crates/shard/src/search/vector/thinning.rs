@@ -4,7 +4,8 @@
 //! masked, so it changes the cost of a search and nothing else.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use lockstep_model::{Blob, Position};
 use lockstep_vector::Codes;
@@ -23,6 +24,8 @@ pub(super) struct OpenCodes {
     pub all: Codes,
     /// The searches that would have gained from a fresh copy.
     slowed_searches: AtomicU64,
+    /// How many of them make the next copy due.
+    copy_at: AtomicU64,
 }
 
 /// Codes that hold every visible row, and how many rows they were made from.
@@ -36,19 +39,26 @@ pub(super) struct Scannable {
 
 impl OpenCodes {
     pub fn new(all: Codes) -> Self {
-        Self { all, slowed_searches: AtomicU64::new(0) }
+        Self { all, slowed_searches: AtomicU64::new(0), copy_at: AtomicU64::new(SEARCHES_BEFORE_FIRST_COPY) }
     }
 
     /// Each copy waits twice as long as the last, so neither steady writes nor evictions make copying a burden.
-    fn is_copy_due(&self) -> bool {
-        let slowed = self.slowed_searches.fetch_add(1, Ordering::Relaxed) + 1;
-        slowed >= SEARCHES_BEFORE_FIRST_COPY && slowed.is_power_of_two()
+    fn claims_a_copy(&self, reader: &Reader) -> Result<bool, ReadError> {
+        let (slowed, due) = (self.slowed_searches.fetch_add(1, Relaxed) + 1, self.copy_at.load(Relaxed));
+        if slowed < due {
+            return Ok(false);
+        }
+        reader.check_unhurried()?;
+        Ok(self.copy_at.compare_exchange(due, 2 * slowed, Relaxed, Relaxed).is_ok())
     }
 }
 
 /// The smallest codes at hand that serve `part`.
 pub(super) fn scannable(reader: &Reader, part: &Part, index: &CodesIndex) -> Result<Scannable, ReadError> {
     let (source, position) = (part.source(), reader.position());
+    if !source.sides.has(index.key()) {
+        reader.check_unhurried()?;
+    }
     let open = source.side(index)?;
     let all = Scannable { codes: open.all.clone(), rows: source.rows(), since: Position::ABSENT };
     let is_wasteful = |rows: usize| rows - part.visible() >= (rows / WORTHWHILE_SAVING).max(FEWEST_SAVED_ROWS);
@@ -63,7 +73,7 @@ pub(super) fn scannable(reader: &Reader, part: &Part, index: &CodesIndex) -> Res
         None => all,
     };
     let rows_may_appear = *source.keys.versions().end() > position;
-    if !is_wasteful(best.rows) || rows_may_appear || !open.is_copy_due() {
+    if !is_wasteful(best.rows) || rows_may_appear || !open.claims_a_copy(reader)? {
         return Ok(best);
     }
     let visible = part.mask();
