@@ -21,6 +21,8 @@ const MAGIC: &[u8; 4] = b"LKST";
 const TRAILER_BYTES: usize = 24;
 /// A long file is synced in steps, so that no single sync holds up the log's.
 const SYNC_BYTES: u64 = 16 << 20;
+/// Linux can cache a write of this size as one huge page, which spares scattered reads of the mapping their TLB misses.
+const WRITE_BYTES: usize = 2 << 20;
 
 /// How a manifest names a file.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,7 +46,7 @@ impl FileWriter {
     pub fn create(files: &dyn FileSystem, dir: &Path, name: String) -> Result<Self, StorageError> {
         let path = dir.join(&name);
         let file = files.create(&path).map_err(|error| StorageError::io(&path, &error))?;
-        let out = BufWriter::with_capacity(4 * PAGE_BYTES, file);
+        let out = BufWriter::with_capacity(WRITE_BYTES, file);
         Ok(Self { name, path, out, bytes: 0, page: Xxh3::new(), checksums: Vec::new() })
     }
 
