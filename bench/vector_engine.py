@@ -14,7 +14,7 @@ import numpy as np
 import report
 import vector_data
 from vector_data import DataSet
-from vector_race import Comparison, Entrant, Judge, Result, Setting, Store, race, seconds_of, show, shuffled, tuned
+from vector_race import Comparison, Entrant, Judge, Result, Setting, Store, race, show, shuffled, tuned
 from vector_systems import FaissFastScan, Hnswlib, LanceDb, Lockstep, QdrantEdge, build_engine
 
 DEFAULTS = Setting(breadth=100)
@@ -39,7 +39,7 @@ class Bench:
     def recall(self) -> Iterator[Comparison]:
         name, rows = self.data.name, self.data.rows
         systems = [self.lockstep(), Hnswlib(self.data.metric, self.dimensions), FaissFastScan(self.dimensions)]
-        ours, hnswlib, _ = (seconds_of(system.build, rows) for system in systems)
+        ours, hnswlib, _ = (system.seconds_to_build(rows) for system in systems)
         yield Comparison(f"{name}, loaded until indexed", f"{ours:.2f} s", "hnswlib", f"{hnswlib:.2f} s", hnswlib / ours, 3)
         judge = Judge(rows, self.data.queries)
         [default] = race([Entrant(systems[0], DEFAULTS, judge)])
@@ -56,7 +56,7 @@ class Bench:
         name, metric, queries = self.data.name, self.data.metric, self.data.queries[:SLOW_QUERIES]
         stores: list[Store] = [self.lockstep(), QdrantEdge(self.directory(), metric, self.dimensions), LanceDb(self.directory(), metric)]
         for store in stores:
-            report.progress(f"{store.name} was built in {seconds_of(store.build, self.data.rows):.1f} s")
+            report.progress(f"{store.name} was built in {store.seconds_to_build(self.data.rows):.1f} s")
         judge = Judge(self.data.rows, queries)
         entrants = [tuned(store, judge, 0.95) for store in stores]
         fresh = race(entrants, rounds=3)

@@ -51,6 +51,9 @@ class System(ABC):
     def build(self, rows: Vectors) -> None:
         """Loads the rows under the keys 0, 1, …, and returns once they are indexed."""
 
+    def seconds_to_build(self, rows: Vectors) -> float:
+        return seconds_of(self.build, rows)
+
     @abstractmethod
     def search(self, queries: Vectors, setting: Setting) -> Answers: ...
 

@@ -66,7 +66,8 @@ class LockstepServer(Server):
             vector = {"near": [float(f"{value:.9g}") for value in query.tolist()], "effort": setting.breadth / 100}
             where = {"filter": self.where()} if self.where() else {}
             body = json.dumps({"vector": vector, "select": ["id"], "limit": K, **where}, separators=(",", ":"))
-            return f"POST /v1/tables/items/query HTTP/1.1\r\nhost: {self.node.address}\r\n{JSON_HEADERS}{len(body)}\r\n\r\n{body}".encode()
+            headers = f"host: {self.node.address}\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
+            return f"POST /v1/tables/items/query HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode()
 
         def send(request: bytes) -> bytes:
             connection.sendall(request)
@@ -82,13 +83,11 @@ class LockstepServer(Server):
             return one_at_a_time(requests, send, lambda body: [row["id"] for row in json.loads(body)["rows"]])
 
 
-JSON_HEADERS = "content-type: application/json\r\ncontent-length: "
-
-
 class Pgvector(Server):
     """As its README advises: HNSW built after the load, an index on the filtered column, and iterative scans."""
 
     name = "pgvector"
+    breadths = range(1, 1000)
 
     def __init__(self, port: int, metric: str) -> None:
         import psycopg

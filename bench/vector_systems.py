@@ -25,7 +25,7 @@ class Lockstep(Store):
     depths = (0.7, 1, 1.4, 2)
 
     def __init__(self, engine: Path, directory: Path, metric: str, dimensions: int, auto_compact: bool = True) -> None:
-        self.directory = directory
+        self.directory, self.busy_seconds = directory, 0.0
         self.process = subprocess.Popen([engine], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.call("open", directory=str(directory / "shard"), metric=metric, dimensions=dimensions, auto_compact=auto_compact)
 
@@ -34,7 +34,9 @@ class Lockstep(Store):
         print(json.dumps({"op": op, **fields}), file=self.process.stdin, flush=True)
         if not (reply := self.process.stdout.readline()):
             raise RuntimeError(f"the engine failed on {op}")
-        return json.loads(reply)
+        answer = json.loads(reply)
+        self.busy_seconds += answer.get("seconds", 0)
+        return answer
 
     def close(self) -> None:
         self.process.communicate()
@@ -47,6 +49,12 @@ class Lockstep(Store):
     def build(self, rows: Vectors) -> None:
         self.overwrite(np.arange(len(rows)), rows)
         self.call("index")
+
+    def seconds_to_build(self, rows: Vectors) -> float:
+        """Leaves out handing the rows to the child, since the libraries are given them in memory too."""
+        before = self.busy_seconds
+        self.build(rows)
+        return self.busy_seconds - before
 
     def overwrite(self, keys: Keys, rows: Vectors) -> None:
         self.call("upsert", keys=keys.tolist(), vectors=self.hand_over(rows), batch=WRITE_BATCH)
@@ -134,8 +142,8 @@ class LanceDb(Store):
     """With its default index, IVF_PQ, and the re-rank that it needs to reach the recall."""
 
     name = "LanceDB"
-    breadths = range(1, 65)
-    depths = (5, 20)
+    breadths = range(1, 29)
+    depths = (3, 6, 12, 24)
 
     def __init__(self, directory: Path, metric: str) -> None:
         import lancedb

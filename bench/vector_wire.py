@@ -51,7 +51,7 @@ def main() -> None:
     for data in map(vector_data.load, arguments.data):
         with pgvector(data) as peer, Cluster(size=1) as cluster:
             ours = LockstepServer(cluster.nodes[0], data.metric)
-            report.progress(f"Lockstep loaded and indexed the {data.name} in {seconds_of(ours.build, data.rows):.1f} s")
+            report.progress(f"Lockstep loaded and indexed the {data.name} in {ours.seconds_to_build(data.rows):.1f} s")
             comparisons += [*searches(data, [ours, peer]), overwrites(data, [ours, peer])]
     show("vector-wire", comparisons, arguments.publish)
 

@@ -105,7 +105,8 @@ impl Engine {
 
     /// One whole read, from taking a view to the hits' keys.
     pub fn search(&self, query: &[f32], k: usize, Effort { effort, overfetch }: Effort) -> Result<Vec<Hit>> {
-        let nearest = Nearest { index: self.table.indexes[0].id, near: query.to_vec(), exact: false, effort, overfetch };
+        let nearest =
+            Nearest { index: self.table.indexes[0].id, near: query.to_vec(), exact: false, effort, overfetch };
         let search = Search {
             filter: None,
             ranking: Ranking::Vector(nearest),

@@ -41,10 +41,12 @@ fn main() -> Result<()> {
 }
 
 fn serve(engine: &mut Engine, request: Request) -> Result<Value> {
+    let mut started = Instant::now();
     match request {
         Request::Open { .. } => bail!("the shard is open already"),
         Request::Upsert { keys, vectors, batch } => {
             let vectors = read_floats(&vectors)?;
+            started = Instant::now();
             for (keys, vectors) in keys.chunks(batch).zip(vectors.chunks(batch * engine.dimensions)) {
                 engine.upsert(keys, vectors)?;
             }
@@ -54,7 +56,7 @@ fn serve(engine: &mut Engine, request: Request) -> Result<Value> {
         Request::Compact => engine.compact()?,
         Request::Search { vectors, k, effort, overfetch } => {
             let (queries, effort) = (read_floats(&vectors)?, Effort { effort, overfetch });
-            let started = Instant::now();
+            started = Instant::now();
             let answers = queries.chunks(engine.dimensions).map(|query| engine.search(query, k, effort));
             let answers = answers.collect::<Result<Vec<_>>>()?;
             let seconds = started.elapsed().as_secs_f64();
@@ -62,8 +64,8 @@ fn serve(engine: &mut Engine, request: Request) -> Result<Value> {
             return Ok(json!({ "seconds": seconds, "keys": answers.iter().map(ids).collect::<Vec<_>>() }));
         }
     }
-    let stats = engine.shard.stats();
-    Ok(json!({ "rows": stats.rows, "hidden_rows": stats.hidden_rows, "generations": stats.generations }))
+    let (seconds, stats) = (started.elapsed().as_secs_f64(), engine.shard.stats());
+    Ok(json!({ "seconds": seconds, "rows": stats.rows, "hidden_rows": stats.hidden_rows }))
 }
 
 fn read_floats(path: &Path) -> Result<Vec<f32>> {
