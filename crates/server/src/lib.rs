@@ -4,6 +4,9 @@
 //! `operation`, checks who sent it, reads its body within the bounds of `admission`, and measures it. `grpc`
 //! or `http` decodes it and hands it to `call`, which applies the token's table limits and asks the node.
 
+// Proving that a request's future is `Send` goes through every layer down to Raft.
+#![recursion_limit = "256"]
+
 mod admission;
 mod call;
 mod coalesce;
