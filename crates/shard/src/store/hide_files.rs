@@ -48,8 +48,8 @@ pub fn encode<'a>(generations: impl Iterator<Item = (&'a Generation, Position)>,
     (!sections.is_empty()).then(|| codec::encode(&sections))
 }
 
-/// Applies one file of the chain. It may speak of generations that are gone.
-pub fn load(file: &Blob, generations: &[Generation]) -> Result<(), Corrupt> {
+/// Applies one file of the chain of a manifest at `latest`. It may speak of generations that are gone.
+pub fn load(file: &Blob, generations: &[Generation], latest: Position) -> Result<(), Corrupt> {
     let sections: Vec<Section> =
         codec::decode(file.read(0..file.len())?).map_err(|error| file.corrupt(error.message))?;
     for section in sections {
@@ -66,7 +66,7 @@ pub fn load(file: &Blob, generations: &[Generation]) -> Result<(), Corrupt> {
             return Err(file.corrupt(format!("it hides a row that {} lacks", section.generation)));
         }
         let goes_back = recent.clone().next().is_some_and(|first| found.source.hides.counts(first.position).later > 0);
-        if goes_back || !recent.clone().is_sorted_by_key(|hide| hide.position) {
+        if goes_back || !recent.clone().map(|hide| hide.position).chain([latest]).is_sorted() {
             return Err(file.corrupt(format!("its hides of {} are out of order", section.generation)));
         }
         found.source.hides.settle(&settled);

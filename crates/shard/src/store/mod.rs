@@ -104,7 +104,7 @@ impl Durable {
         let generations = generations.into_iter().map(|files| Generation::open(folder, files));
         let generations = generations.collect::<Result<Vec<_>, _>>()?;
         for file in &hides {
-            hide_files::load(&folder.sealed(file)?, &generations)?;
+            hide_files::load(&folder.sealed(file)?, &generations, state.position)?;
         }
         let buckets = requests.into_iter().map(|file| Ok((file.clone(), Bucket::open(folder.sealed(&file)?)?)));
         let requests = buckets.collect::<Result<_, StorageError>>()?;

@@ -63,3 +63,10 @@ fn a_mutated_cursor_harms_no_replica() {
 fn a_mutated_file_with_fitting_checksums_causes_no_panic() {
     run(&STORED_FILE, 100, |rng, input, _| input.extend([rng.random(), rng.random(), 1 << rng.random_range(0..8)]));
 }
+
+#[test]
+fn a_hide_file_whose_positions_go_back_or_past_the_manifest_is_refused() {
+    for input in [&b"\x07\r\x1c@G\xe5\x04"[..], b"\x07>V\x80", b"\x07\nh\x80"] {
+        assert!(!(STORED_FILE.run)(input));
+    }
+}

@@ -1,4 +1,4 @@
-//! What any bytes must do as a filter, a text query, a cursor or a change to a stored file. `fuzz/` runs these too.
+//! What any bytes must do as a filter, a text query, a cursor or a change to a stored file.
 
 use std::fs;
 use std::sync::LazyLock;
