@@ -12,7 +12,7 @@ import report
 from nodes import Cluster
 
 ROWS, OVERWRITTEN, SKUS = 1_000_000, 0.3, 100_000
-ROUNDS = 15
+ROUNDS = 45
 
 Row = tuple[str, str, str]
 

@@ -97,6 +97,31 @@ def test_a_dropped_column_comes_back_empty(cluster):
         assert table.ids(filter="v IS NULL", replica=replica) == [1, 2], label
 
 
+def test_a_cursor_is_refused_once_its_filter_names_another_column(cluster):
+    table = cluster.create({"id": "int64", "s": "string"})
+    table.upsert({"id": key, "s": "old"} for key in range(6))
+    cursor = table.query(filter="s = 'old'", limit=2)["cursor"]
+    table.call("DELETE", "/columns/s")
+    table.call("POST", "/columns", {"name": "s", "type": "string"})
+    assert refusal(table.query, filter="s = 'old'", limit=2, cursor=cursor).code == "invalid_argument"
+
+
+def test_a_snapshot_cannot_be_older_than_after(cluster):
+    table = cluster.create({"id": "int64"})
+    before = table.query()["snapshot"]
+    after = table.write([{"upsert": {"id": 1}}])["after"]
+    assert refusal(table.query, snapshot=before, after=after).code == "invalid_argument"
+    assert table.ids(snapshot=table.query()["snapshot"], after=after) == [1]
+
+
+def test_a_table_with_a_lost_shard_is_not_described_or_flushed_in_part(own_cluster):
+    indexes = [{"name": path, "kind": "value", "column": "meta", "path": path} for path in "abc"]
+    table = own_cluster.create({"id": "int64", "meta": "json"}, shards=3, replicas=1, indexes=indexes)
+    own_cluster.nodes[2].kill()
+    assert refusal(table.describe).code == "unavailable"
+    assert refusal(table.flush).code == "unavailable"
+
+
 def test_a_table_is_embedded_again_and_its_alias_switched_with_no_failed_request(cluster):
     columns = {"id": "int64", "body": "string"}
     old, new = cluster.create({**columns, "emb": 2}, indexes=[vector_index()]), cluster.create(columns)

@@ -3,7 +3,7 @@
 //! Invariant: a filter that binds cannot fail on any row. What cannot be known from the schema (the kind of
 //! a JSON value, an overflow) makes a result NULL instead.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use lockstep_model::{
@@ -18,10 +18,18 @@ use crate::token::Place;
 
 const FUNCTIONS: [&str; 4] = ["lower", "length", "array_contains", "array_has_any"];
 
-/// The predicate, and the columns that its fields' slots refer to.
-pub(crate) fn bind(table: &Table, params: &Params, node: &Node) -> Result<(Expr, Vec<Column>)> {
-    let mut binder = Binder { table, params, columns: Vec::new(), bound_bytes: 0 };
-    Ok((binder.predicate(node)?, binder.columns))
+/// The predicate, the columns that its fields' slots refer to, and the parameters that it uses.
+pub(crate) fn bind(table: &Table, params: &Params, node: &Node) -> Result<(Expr, Vec<Column>, Bound)> {
+    let mut binder = Binder { table, params, columns: Vec::new(), bound: Bound::default() };
+    Ok((binder.predicate(node)?, binder.columns, binder.bound))
+}
+
+/// The parameters that a filter uses.
+#[derive(Clone, Debug, Default)]
+pub struct Bound {
+    pub names: BTreeSet<String>,
+    /// Each use of a parameter copies it, so a short filter could otherwise fill the memory.
+    pub bytes: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -130,8 +138,7 @@ struct Binder<'a> {
     table: &'a Table,
     params: &'a Params,
     columns: Vec<Column>,
-    /// Each use of a parameter copies it, so a short filter could otherwise fill the memory.
-    bound_bytes: usize,
+    bound: Bound,
 }
 
 impl Binder<'_> {
@@ -181,8 +188,9 @@ impl Binder<'_> {
             let hint = nearest_hint(name, self.params.keys().map(String::as_str));
             return Err(place.error(format!("parameter {} is not in \"params\"{hint}", quoted(name))));
         };
-        self.bound_bytes += bytes_of(value);
-        if self.bound_bytes > limits::REQUEST_BYTES {
+        self.bound.names.insert(name.to_owned());
+        self.bound.bytes += bytes_of(value);
+        if self.bound.bytes > limits::REQUEST_BYTES {
             let cause = format!("with its parameters filled in it has more than {} bytes", limits::REQUEST_BYTES);
             return Err(place.locate(Error::too_large(cause)));
         }

@@ -24,6 +24,7 @@ mod vectorised;
 use arrow_array::ArrayRef;
 use lockstep_model::{Column, Error, Params, Result, RowMask, ShardId, Table, limits};
 
+pub use bind::Bound;
 pub use condition::{Condition, Test, Zone, after_prefix};
 pub use scalar::{Cells, Scalar};
 
@@ -32,6 +33,7 @@ pub struct Filter {
     expr: expr::Expr,
     columns: Vec<Column>,
     condition: Condition,
+    bound: Bound,
 }
 
 impl Filter {
@@ -41,8 +43,8 @@ impl Filter {
             let (length, limit) = (sql.len(), limits::FILTER_BYTES);
             return Err(Error::too_large(format!("the filter has {length} bytes, and the limit is {limit}")));
         }
-        let (expr, columns) = bind::bind(table, params, &parse::parse(sql)?)?;
-        Ok(Self { condition: Condition::of(&expr, &columns), expr, columns })
+        let (expr, columns, bound) = bind::bind(table, params, &parse::parse(sql)?)?;
+        Ok(Self { condition: Condition::of(&expr, &columns), expr, columns, bound })
     }
 
     /// The shards that can hold a match, ascending, or `None` for all of them. Never empty: a filter that
@@ -55,6 +57,10 @@ impl Filter {
     /// The columns that the filter reads, each once.
     pub fn columns(&self) -> &[Column] {
         &self.columns
+    }
+
+    pub fn bound(&self) -> &Bound {
+        &self.bound
     }
 
     /// What statistics and indexes can know about the rows that pass.

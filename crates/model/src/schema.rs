@@ -275,6 +275,10 @@ impl IndexKind {
 }
 
 impl Table {
+    pub fn has_lost_a_column(&self) -> bool {
+        self.columns.len() < self.next_column.0 as usize
+    }
+
     /// The column that a user named, or an error with the nearest name as a hint.
     pub fn column(&self, name: &str) -> Result<&Column> {
         self.columns.iter().find(|column| column.name == name).ok_or_else(|| {

@@ -109,9 +109,10 @@ impl Call {
     pub async fn write(
         &self,
         table: &str,
+        request_id: Option<&str>,
         build: impl Fn(&Table) -> Result<WriteRequest> + Send + Sync,
     ) -> Result<WriteReply> {
-        self.node.write(&self.table(table).await?, build).await
+        self.node.write(&self.table(table).await?, request_id, build).await
     }
 
     pub async fn get(

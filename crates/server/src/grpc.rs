@@ -44,7 +44,7 @@ macro_rules! split {
 methods! {
     write(call, request: WriteRequest) -> v1::WriteResponse {
         let (table, write) = split!(request.rows => WriteRequest);
-        Ok(call.write(&table, |_| Ok(write.clone())).await?.into())
+        Ok(call.write(&table, write.request_id.as_deref(), |_| Ok(write.clone())).await?.into())
     }
 
     get(call, request: GetRequest) -> v1::GetResponse {

@@ -3,6 +3,7 @@
 //! Invariant: parsing is a pure function, so every shard derives the same terms in the same order, and
 //! statistics can travel as plain lists of numbers.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use lockstep_model::{Analyzer, Error, Result, limits};
@@ -79,7 +80,7 @@ impl Query {
         let parts = split_at_quotes(text);
         let mut query = Self { fields: fields.to_vec(), terms: Vec::new(), clauses: Vec::new(), required: Vec::new() };
         // The bytes of `text` behind each clause, and behind each word or phrase that gave no term.
-        let (mut spans, mut stopped) = (Vec::new(), Vec::new());
+        let (mut spans, mut stopped) = (Vec::new(), HashSet::new());
         for (field, &Field { analyzer, weight }) in fields.iter().enumerate() {
             if !(0.0..=MAX_WEIGHT).contains(&weight) {
                 return Err(Error::invalid_argument(format!(
@@ -89,7 +90,7 @@ impl Query {
             let mut terms = Vec::new();
             for unit in analyze(text, &parts, analyzer, syntax.prefix)? {
                 let Some(&(_, first)) = unit.terms.first() else {
-                    stopped.push(unit.span);
+                    stopped.insert(unit.span);
                     continue;
                 };
                 let slot = |(term, position)| Slot { term: intern(&mut terms, term), offset: position - first };
@@ -111,14 +112,14 @@ impl Query {
 
     /// One group for each word or phrase: the clauses that cover it. A keyword clause covers all the words that it
     /// was made from. A stop word of any field is not required, since that field may hold it and cannot tell.
-    fn groups(&self, spans: &[Range<usize>], mut settled: Vec<Range<usize>>) -> Vec<Vec<usize>> {
+    fn groups(&self, spans: &[Range<usize>], mut settled: HashSet<Range<usize>>) -> Vec<Vec<usize>> {
         let only_keywords = self.fields.iter().all(|field| is_keyword(field.analyzer));
         let mut groups = Vec::new();
         for (clause, span) in self.clauses.iter().zip(spans) {
             if (only_keywords || !is_keyword(self.fields[clause.field].analyzer)) && !settled.contains(span) {
                 let covers = |&other: &usize| spans[other].start <= span.start && span.end <= spans[other].end;
                 groups.push((0..spans.len()).filter(covers).collect());
-                settled.push(span.clone());
+                settled.insert(span.clone());
             }
         }
         groups

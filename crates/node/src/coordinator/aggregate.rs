@@ -20,7 +20,7 @@ impl Node {
 async fn run(attempt: Attempt, request: &AggregateRequest) -> Step<AggregateReply> {
     let table = &attempt.table;
     let aggregation = Aggregation::new(table, &request.group_by, &request.metrics)?;
-    let Selection { filter, shards } = Selection::new(table, request.filter.as_deref(), &request.params)?;
+    let Selection { filter, shards, .. } = Selection::new(table, request.filter.as_deref(), &request.params)?;
     if let Some(query) = &request.text {
         text::check(table, query)?;
     }

@@ -3,8 +3,9 @@
 use lockstep_filter::Filter;
 use lockstep_model::rows::check_vector;
 use lockstep_model::{
-    Column, ColumnType, DISTANCE_COLUMN, Error, Facet, Index, IndexId, IndexKind, OrderBy, Params, QueryRequest,
-    Result, SCORE_COLUMN, ShardId, Table, Target, TextQuery, VERSION_COLUMN, VectorQuery, codec, limits, quoted,
+    Column, ColumnId, ColumnType, DISTANCE_COLUMN, Error, Facet, Index, IndexId, IndexKind, OrderBy, Params,
+    QueryRequest, Result, SCORE_COLUMN, ShardId, Table, Target, TextQuery, VERSION_COLUMN, VectorQuery, codec, limits,
+    quoted,
 };
 use lockstep_shard::query::{FilterText, HighlightSpec, Nearest, SortKey, check_facet, check_sortable};
 use lockstep_shard::search::text;
@@ -24,6 +25,8 @@ const MAX_FACETS: usize = 64;
 pub(super) struct Selection {
     pub filter: Option<FilterText>,
     pub shards: Vec<ShardId>,
+    /// What the names in the filter stand for. A name that is dropped and added again is another column.
+    columns: Vec<ColumnId>,
 }
 
 pub(super) struct Plan {
@@ -61,6 +64,7 @@ impl Selection {
             .transpose()?;
         Ok(Self {
             filter: sql.map(|sql| FilterText { sql: sql.to_owned(), params: params.clone() }),
+            columns: compiled.iter().flat_map(Filter::columns).map(|column| column.id).collect(),
             shards: compiled.and_then(|filter| filter.shards(table)).unwrap_or_else(|| table.shard_ids().collect()),
         })
     }
@@ -93,8 +97,9 @@ impl Plan {
         let facets = request.facets.iter().map(|one| facet(table, one).map_err(|error| error.at("facets")));
         let searched = request.text.as_ref().map(|query| text_indexes(table, &query.columns)).transpose()?;
         let highlight = request.highlight.as_ref().map(|columns| highlight(table, columns, request.text.as_ref()));
+        let identity = (&selection.filter, &selection.columns, &request.text, searched, &vector, &order);
         Ok(Self {
-            identity: xxh3_64(&codec::encode(&(&selection.filter, &request.text, searched, &vector, &order))),
+            identity: xxh3_64(&codec::encode(&identity)),
             selection,
             text: request.text.clone(),
             vector,

@@ -61,7 +61,7 @@ impl Node {
 impl Scan {
     async fn start(attempt: Attempt, request: &ScanRequest) -> Step<Self> {
         let (node, table, issuer) = (attempt.node.clone(), attempt.table.clone(), attempt.issuer());
-        let Selection { filter, shards } = Selection::new(&table, request.filter.as_deref(), &request.params)?;
+        let Selection { filter, shards, .. } = Selection::new(&table, request.filter.as_deref(), &request.params)?;
         let reads = Reads {
             filter,
             columns: select(&table, request.select.as_deref(), |_| true)?,

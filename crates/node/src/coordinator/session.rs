@@ -61,7 +61,11 @@ impl Session {
         let mut session =
             Self { attempt, linearizable, only_on, floors, snapshot: None, lease: None, pins: BTreeMap::new() };
         if let Some(snapshot) = &options.snapshot {
-            session.snapshot = Some(session.positions_of(snapshot).await?);
+            let snapshot = session.positions_of(snapshot).await?;
+            if snapshot.iter().any(|(shard, position)| session.floors.get(shard) > Some(position)) {
+                return Err(Error::invalid_argument("\"snapshot\" is older than \"after\"").into());
+            }
+            session.snapshot = Some(snapshot);
         }
         Ok(session)
     }

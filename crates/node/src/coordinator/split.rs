@@ -2,7 +2,7 @@
 //!
 //! Invariant: nothing is proposed unless the whole request is valid, and a shard's ops keep their order.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::take::take_record_batch;
@@ -13,6 +13,9 @@ use lockstep_model::{
     limits, quoted,
 };
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128};
+
+/// What a `delete_where` counts as in each shard, beside its text and its parameters.
+const DELETE_WHERE_BYTES: usize = 256;
 
 /// One shard's share of a request.
 pub(super) struct Part {
@@ -27,6 +30,7 @@ struct Share {
     op_numbers: Vec<usize>,
     ops: Vec<Op>,
     rows: Vec<u32>,
+    param_names: BTreeSet<String>,
 }
 
 /// `own_id` stands in where the client chose none.
@@ -41,13 +45,14 @@ pub(super) fn split(table: &Table, request: WriteRequest, own_id: RequestId) -> 
             shares.len()
         )));
     }
-    let parts = shares.into_iter().map(|(shard, Share { op_numbers, ops, rows: own_rows })| {
+    let parts = shares.into_iter().map(|(shard, Share { op_numbers, ops, rows: own_rows, param_names })| {
         let rows = match own_rows.len() {
             0 => ipc::no_rows(),
             all if all == rows.num_rows() => rows.clone(),
             _ => take_record_batch(&rows, &UInt32Array::from(own_rows))?,
         };
-        let params = if ops.iter().all(Op::takes_row) { Params::new() } else { params.clone() };
+        let params = param_names.into_iter().filter_map(|name| params.get(&name).cloned().map(|value| (name, value)));
+        let params = params.collect();
         let id = client_id.unwrap_or(own_id);
         let mut write = ShardWrite { id, digest: 0, schema: table.version, ops, rows, params, all_or_nothing };
         if client_id.is_some() {
@@ -81,14 +86,18 @@ fn shares(table: &Table, ops: Vec<Op>, rows: &RecordBatch, params: &Params) -> R
     let keys = (rows.num_rows() > 0).then(|| KeyEncoder::new(table, rows)).transpose()?;
     let sequences = table.sequence_column().and_then(|column| rows.column_by_name(&column.name));
     let mut shares = BTreeMap::<ShardId, Share>::new();
-    let (mut row, mut scratch) = (0, Vec::new());
+    let (mut row, mut scratch, mut filter_bytes) = (0, Vec::new(), 0);
     for (number, mut op) in ops.into_iter().enumerate() {
         let at_op = |error: Error| error.at(format_args!("op {number}"));
         if let Op::DeleteWhere { filter, sequence } = &op {
             check_sequence(table, &op, sequence.is_some()).map_err(at_op)?;
-            let shards = Filter::compile(table, filter, params).map_err(at_op)?.shards(table);
-            for shard in shards.unwrap_or_else(|| table.shard_ids().collect()) {
+            let compiled = Filter::compile(table, filter, params).map_err(at_op)?;
+            let shards = compiled.shards(table).unwrap_or_else(|| table.shard_ids().collect());
+            filter_bytes += shards.len() * (DELETE_WHERE_BYTES + filter.len() + compiled.bound().bytes);
+            check_filter_bytes(filter_bytes).map_err(at_op)?;
+            for shard in shards {
                 let share = shares.entry(shard).or_default();
+                share.param_names.extend(compiled.bound().names.iter().cloned());
                 share.op_numbers.push(number);
                 share.ops.push(op.clone());
             }
@@ -106,6 +115,17 @@ fn shares(table: &Table, ops: Vec<Op>, rows: &RecordBatch, params: &Params) -> R
         }
     }
     Ok(shares)
+}
+
+/// Each shard logs its filters and compiles them in apply, which every read waits for.
+fn check_filter_bytes(bytes: usize) -> Result<()> {
+    if bytes > limits::REQUEST_BYTES {
+        return Err(Error::too_large(format!(
+            "with their parameters, and once for each shard that they span, the filters pass {} MiB; send fewer at once",
+            limits::REQUEST_BYTES >> 20
+        )));
+    }
+    Ok(())
 }
 
 fn check_sequence(table: &Table, op: &Op, given: bool) -> Result<()> {

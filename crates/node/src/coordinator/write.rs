@@ -13,6 +13,7 @@ use lockstep_model::{
     WriteReply, WriteRequest,
 };
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::attempt::{Attempt, Failure, Step, TableRef};
 use super::compute;
@@ -28,7 +29,9 @@ struct Progress {
     own_id: RequestId,
     /// Set once a shard may have applied its part. The rest must then go to the same table, even if an alias moves.
     begun_on: OnceLock<TableId>,
-    client_may_have_sent_it: AtomicBool,
+    client_may_have_sent_it: bool,
+    /// A request that the schema refuses now may have been taken before.
+    schema_has_narrowed: AtomicBool,
     written: Mutex<BTreeMap<ShardId, (Position, Vec<OpResult>)>>,
 }
 
@@ -37,19 +40,21 @@ impl Node {
     pub async fn write(
         &self,
         table: &str,
+        request_id: Option<&str>,
         build: impl Fn(&Table) -> Result<WriteRequest> + Send + Sync,
     ) -> Result<WriteReply> {
         let progress = Progress {
             own_id: RequestId(rand::random()),
             begun_on: OnceLock::new(),
-            client_may_have_sent_it: AtomicBool::new(false),
+            client_may_have_sent_it: request_id.is_some(),
+            schema_has_narrowed: AtomicBool::new(false),
             written: Mutex::default(),
         };
         let aim = || {
             (progress.begun_on.get().map_or(TableRef::Name(table), |&id| TableRef::Id(id)), Consistency::Linearizable)
         };
         let (progress, build) = (&progress, &build);
-        let write = |attempt: Attempt| async move { progress.run(&attempt, build(&attempt.table)?).await };
+        let write = |attempt: Attempt| async move { progress.run(attempt, build).await };
         self.attempt(aim, write).await.map_err(|error| {
             let outcome = progress.outcome(&error);
             error.with_outcome(outcome)
@@ -58,14 +63,23 @@ impl Node {
 }
 
 impl Progress {
-    async fn run(&self, attempt: &Attempt, request: WriteRequest) -> Step<WriteReply> {
-        self.client_may_have_sent_it.store(request.request_id.is_some(), Ordering::Relaxed);
+    async fn run(
+        &self,
+        mut attempt: Attempt,
+        build: &(dyn Fn(&Table) -> Result<WriteRequest> + Send + Sync),
+    ) -> Step<WriteReply> {
+        self.schema_has_narrowed.store(attempt.table.has_lost_a_column(), Ordering::Relaxed);
+        let started = Instant::now();
+        let request = build(&attempt.table)?;
         let only_deletes = request.ops.iter().all(|op| matches!(op, Op::Delete { .. } | Op::DeleteWhere { .. }));
         let growth = if only_deletes { Growth::Frees } else { Growth::Adds };
         // A delete_where that no shard can match has deleted nothing; every other op gets a shard's result.
         let mut results = vec![OpResult::Deleted(0); request.ops.len()];
         let heavy = request.rows.get_array_memory_size() > HEAVY_BYTES || request.ops.iter().any(|op| !op.takes_row());
         let mut parts = compute(heavy, || split(&attempt.table, request, self.own_id))?;
+        // Validation is progress, and uses up none of the time that the shards have.
+        attempt.deadline += started.elapsed();
+        let attempt = &attempt;
 
         let pending = parts.iter_mut().filter(|part| !self.written.lock().contains_key(&part.shard));
         let proposals: Vec<_> =
@@ -118,9 +132,11 @@ impl Progress {
     }
 
     fn outcome(&self, error: &Error) -> Outcome {
-        // A request that is refused for what it says was refused every time that it was sent.
-        let refused_every_time = matches!(error.code, Code::InvalidArgument | Code::TooLarge | Code::NotFound);
-        let sent_before = self.client_may_have_sent_it.load(Ordering::Relaxed) && !refused_every_time;
+        let refused_every_time = match error.code {
+            Code::InvalidArgument => !self.schema_has_narrowed.load(Ordering::Relaxed),
+            code => matches!(code, Code::TooLarge | Code::NotFound),
+        };
+        let sent_before = self.client_may_have_sent_it && !refused_every_time;
         if self.begun_on.get().is_some() || sent_before { Outcome::Unknown } else { Outcome::NotApplied }
     }
 }

@@ -1,19 +1,24 @@
 //! Describes a table: its definition from the catalog, and its state from every replica that answers.
 
-use lockstep_model::{Index, IndexKind, IndexStatus, ReplicaLayout, Result, TableDescription};
+use std::time::Duration;
+
+use futures::future::join_all;
+use lockstep_model::{Error, Index, IndexKind, IndexStatus, ReplicaLayout, Result, TableDescription, quoted};
+use tokio::time::timeout;
 
 use crate::catalog::{Placement, TableRecord};
 use crate::{Node, coordinator, training};
+
+/// An index whose shards cannot say by then whether work is due counts as building.
+const DUE_PATIENCE: Duration = Duration::from_secs(3);
 
 impl Node {
     pub async fn describe_table(&self, name: &str) -> Result<TableDescription> {
         let record = self.current_record(name).await?;
         let table = &record.table;
         // Asked before the replicas are, so that work which ends in between is seen by one or the other.
-        let mut due = Vec::new();
-        for index in &table.indexes {
-            due.push(self.is_due(&record, index).await);
-        }
+        let due = join_all(table.indexes.iter().map(|index| timeout(DUE_PATIENCE, self.is_due(&record, index)))).await;
+        let due = due.into_iter().map(|due| due.unwrap_or(true));
         let holders: Vec<_> = record.shards.iter().flat_map(Placement::holders).collect();
         let survey = self.survey(holders.into_iter(), Some(table.id)).await;
 
@@ -22,7 +27,11 @@ impl Node {
         let mut built = catalog.live_table(table.id).is_some_and(|now| now.table.version == table.version);
         for (shard, placement) in record.placements() {
             let replicas = survey.shard(table.id, shard, placement);
-            rows += replicas.furthest().map_or(0, |report| report.stats.rows);
+            let Some(furthest) = replicas.furthest() else {
+                let why = self.outage(table.id, shard).unwrap_or_else(|| "none of its replicas answers".into());
+                return Err(Error::unavailable(format!("shard {shard} of table {}: {why}", quoted(&table.name))));
+            };
+            rows += furthest.stats.rows;
             for &node in placement.nodes.iter().filter(|node| catalog.members.contains_key(node)) {
                 let mut entry = ReplicaLayout { shard, node: catalog.node_name(node).to_owned(), ..Default::default() };
                 if let Some(report) = replicas.of(node) {

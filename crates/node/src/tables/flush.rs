@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt, stream};
-use lockstep_model::{Command, NodeId, Result, ShardId, TableId};
+use lockstep_model::{Command, Error, NodeId, Result, ShardId, TableId};
 use lockstep_shard::Shard;
 
 use crate::Node;
@@ -30,6 +30,9 @@ impl Node {
         let nodes: BTreeSet<NodeId> = match node {
             Some(name) => BTreeSet::from([catalog.node_named(name)?]),
             None => {
+                if let Some((shard, _)) = record.placements().find(|(_, at)| !at.nodes.iter().any(|&n| self.is_up(n))) {
+                    return Err(Error::unavailable(format!("no replica of shard {shard} is up")));
+                }
                 record.shards.iter().flat_map(|at| at.nodes.iter().copied()).filter(|&node| self.is_up(node)).collect()
             }
         };

@@ -30,7 +30,7 @@ pub(super) fn bound(params: BTreeMap<String, Param>) -> Params {
 #[serde(deny_unknown_fields)]
 pub struct WriteRequest<'a> {
     /// A request that is repeated with the same id within 10 minutes is applied once.
-    request_id: Option<String>,
+    pub request_id: Option<String>,
     /// Applied in order.
     #[serde(borrow)]
     ops: List<Object<Op<'a>>>,
@@ -133,7 +133,7 @@ pub struct DeleteRequest {
     /// For a table with a sequence column. Newer rows are spared.
     #[schemars(with = "Option<Sequence>")]
     sequence: Option<Small<Param>>,
-    request_id: Option<String>,
+    pub request_id: Option<String>,
     #[serde(default)]
     all_or_nothing: bool,
 }

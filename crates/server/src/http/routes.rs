@@ -69,7 +69,9 @@ routes! {
 
     /// Applies ops in order. A reply means that a majority has them on disk and that every read sees them.
     write: POST "/v1/tables/{table}/write", WRITE, WriteRequest => WriteReply,
-    |call, [table], body, size| call.write(table, |schema| compute(size, || body.to_model(schema))).await?;
+    |call, [table], body, size| {
+        call.write(table, body.request_id.as_deref(), |schema| compute(size, || body.to_model(schema))).await?
+    };
 
     /// Reads rows by key.
     get: POST "/v1/tables/{table}/get", GET, GetRequest => GetReply with rows,
@@ -85,7 +87,7 @@ routes! {
 
     /// Deletes the rows that match a filter.
     delete_where: POST "/v1/tables/{table}/delete", WRITE, DeleteRequest => DeleteReply,
-    |call, [table], body| call.write(table, |schema| body.to_model(schema)).await?;
+    |call, [table], body| call.write(table, body.request_id.as_deref(), |schema| body.to_model(schema)).await?;
 
     /// Lists the tables that the caller may read.
     list_tables: GET "/v1/tables", LIST_TABLES, Empty => TableList,

@@ -23,7 +23,7 @@ pub fn apply(writer: &Writer, staging: &mut Staging, write: &ShardWrite) -> Resu
     let sequences = table.sequence_column().and_then(|column| write.rows.column_by_name(&column.name));
     let mut keys = encode_keys(&table, write)?.zip(0..);
     let (before, chunk) = (staging.len(), staging.gather.add(chunk));
-    let mut request = Request { writer, staging, table: &table, write, sequences, rows_written: 0 };
+    let mut request = Request { writer, staging, table: &table, write, sequences, rows_written: 0, patched_bytes: 0 };
 
     let mut results = Vec::with_capacity(write.ops.len());
     for op in &write.ops {
@@ -52,6 +52,7 @@ struct Request<'a> {
     write: &'a ShardWrite,
     sequences: Option<&'a ArrayRef>,
     rows_written: u64,
+    patched_bytes: usize,
 }
 
 impl Request<'_> {
@@ -104,14 +105,25 @@ impl Request<'_> {
             sets_vector |= is_new && column.ty.dimensions().is_some();
             origins.push(origin);
         }
-        if bytes > limits::ROW_BYTES {
-            let most = limits::ROW_BYTES >> 20;
-            return Err(
-                Error::too_large(format!("a patch makes a row of {bytes} bytes; the limit is {most} MiB")).into()
-            );
-        }
+        self.count_patched(names, bytes)?;
         self.rows_written += u64::from(sets_vector);
         Ok(Cells::Patched(origins.into()))
+    }
+
+    /// A patch copies its whole row, so a small request could otherwise fill every replica's memory.
+    fn count_patched(&mut self, names: &[String], row_bytes: usize) -> Result<(), Error> {
+        self.patched_bytes += row_bytes;
+        if row_bytes > limits::ROW_BYTES {
+            let names: Vec<String> = names.iter().map(|name| quoted(name)).collect();
+            let (names, most) = (names.join(", "), limits::ROW_BYTES >> 20);
+            let cause = format!("a patch of {names} makes a row of {row_bytes} bytes; the limit is {most} MiB");
+            return Err(Error::too_large(cause));
+        }
+        if self.patched_bytes > limits::PATCHED_BYTES {
+            let most = limits::PATCHED_BYTES >> 20;
+            return Err(Error::too_large(format!("the patched rows of a shard pass {most} MiB; patch fewer at once")));
+        }
+        Ok(())
     }
 
     fn delete_where(&mut self, filter: &str, sequence: Option<i64>) -> Result<OpResult, ReadError> {

@@ -1,0 +1,32 @@
+"""Small writes that would cost much, and what a refusal says about earlier attempts."""
+
+from operating import refusal
+
+
+def test_a_repeat_that_a_dropped_column_makes_invalid_is_not_called_unapplied(cluster):
+    table = cluster.create({"id": "int64", "old": "string"})
+    ops = [{"upsert": {"id": 1, "old": "x"}}]
+    assert refusal(lambda: table.write([{"upsert": {"id": "x"}}], request_id="bad")).outcome == "not_applied"
+    table.write(ops, request_id="once")
+    table.call("DELETE", "/columns/old")
+    assert refusal(lambda: table.write(ops, request_id="once")).outcome == "unknown"
+    assert refusal(lambda: table.write(ops)).outcome == "not_applied"
+
+
+def test_the_rows_that_one_request_patches_are_bounded(cluster):
+    table = cluster.create({"id": "int64", "n": "int64", "big": "string", "more": "string"}, shards=1)
+    table.upsert([{"id": 1, "big": "x" * (7 << 20)}])
+    error = refusal(lambda: table.write([{"patch": {"id": 1, "n": n}} for n in range(100)]))
+    assert (error.code, "patch fewer" in error.message) == ("too_large", True)
+    error = refusal(lambda: table.write([{"patch": {"id": 1, "more": "x" * (2 << 20)}}]))
+    assert (error.code, '"more"' in error.message) == ("too_large", True)
+    assert table.ids(filter="n IS NULL AND more IS NULL") == [1]
+
+
+def test_the_filters_of_one_request_are_bounded_and_unused_parameters_cost_nothing(cluster):
+    table = cluster.create({"id": "int64", "s": "string"}, shards=4)
+    table.upsert({"id": key, "s": str(key)} for key in range(10))
+    params = {"big": "x" * (1 << 20), "one": "1"}
+    error = refusal(lambda: table.write([{"delete_where": "s != $big"}] * 20, params=params))
+    assert (error.code, error.outcome) == ("too_large", "not_applied")
+    assert [result["deleted"] for result in table.write([{"delete_where": "s = $one"}] * 20, params=params)["results"]] == [1] + [0] * 19
