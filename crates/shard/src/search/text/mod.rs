@@ -18,7 +18,9 @@ pub(crate) use self::highlight::Highlights;
 use self::index::Postings;
 pub(crate) use self::index::side_indexes;
 pub use self::statistics::TextStats;
-use crate::{ReadError, Reader, RowAddress};
+use crate::{ReadError, Reader, RowAddress, SideIndex};
+
+const QUICKLY_INDEXED_BYTES: usize = 32 << 10;
 
 /// Refuses what every shard would refuse: a column with no text index, a stray weight, too many terms.
 pub fn check(table: &Table, text: &TextQuery) -> Result<(), Error> {
@@ -80,6 +82,9 @@ impl<'a> TextSearch<'a> {
         for part in reader.parts() {
             for postings in &fields {
                 reader.check_cancelled()?;
+                if part.source().bytes() > QUICKLY_INDEXED_BYTES && !part.source().sides.has(postings.key()) {
+                    reader.check_unhurried()?;
+                }
                 indexes.push(part.source().side(postings)?);
             }
         }

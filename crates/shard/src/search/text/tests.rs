@@ -6,7 +6,7 @@ use lockstep_model::{Analyzer, Code, ColumnType, IndexKindSpec, IndexSpec, Table
 use rand::prelude::*;
 
 use super::*;
-use crate::query::HighlightSpec;
+use crate::query::{HighlightSpec, Ranking, Search, ShardRead, ShardReply, SortKey};
 use crate::tests::Fixture;
 
 type Rows = BTreeMap<i64, Vec<Value>>;
@@ -126,6 +126,25 @@ fn hidden_rows_never_count_in_any_layout_or_at_any_position() {
             }
         }
     }
+}
+
+#[test]
+fn a_brief_search_builds_no_large_index_and_gives_the_usual_hits() {
+    let rng = &mut StdRng::seed_from_u64(0);
+    let reader = holding(&(0..1000).map(|id| (id, random_row(rng, id))).collect());
+    let search = Search {
+        filter: None,
+        ranking: Ranking::Text { query: TextQuery { query: "w3 w9".into(), ..TextQuery::default() }, stats: None },
+        order: vec![SortKey { target: None, descending: true }],
+        after: None,
+        limit: 10,
+        count: false,
+        facets: Vec::new(),
+    };
+    let hits = |reply| if let ShardReply::Hits(page) = reply { page.hits } else { panic!("not a page") };
+    assert!(reader.search_if_brief(&search).unwrap().is_none());
+    let usual = hits(reader.read(&ShardRead::Search(Box::new(search.clone()))).unwrap());
+    assert_eq!(reader.search_if_brief(&search).unwrap().map(hits), Some(usual));
 }
 
 #[test]
