@@ -170,7 +170,7 @@ impl Documents {
         let taken = session.recorder.now();
         let mut snapshot = Snapshot { token: String::new(), taken, pages: 0, rows: Vec::new(), inquiries: Vec::new() };
         loop {
-            let node = if snapshot.pages % 2 == 0 { first.clone() } else { session.node() };
+            let node = if snapshot.pages.is_multiple_of(2) { first.clone() } else { session.node() };
             let page = async {
                 let page = node.client.query(TABLE, query.clone()).await?;
                 Ok((cells(&page.rows)?.iter().map(|row| Document::of(row)).collect::<Result<Vec<_>, _>>()?, page))
