@@ -4,13 +4,16 @@ import gzip
 import importlib.util
 import os
 import random
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
+import report
 from numpy.typing import NDArray
 
 Vectors = NDArray[np.float32]
@@ -49,6 +52,20 @@ def load(name: str) -> DataSet:
         partial.rename(path)
     vectors = np.fromfile(path, dtype=np.float32).reshape(-1, dimensions)
     return DataSet(name, metric, vectors[:-QUERIES], vectors[-QUERIES:])
+
+
+def copy_of_cached(name: str, build: Callable[[Path], object], scratch: Path) -> Path:
+    """A copy in `scratch` of the directory that `build` fills, which is cached. For builds whose time is not measured."""
+    cached = CACHE / name
+    if not cached.exists():
+        report.progress(f"building {name}")
+        with TemporaryDirectory(dir=CACHE) as partial:
+            (directory := Path(partial) / name).mkdir()
+            build(directory)
+            directory.rename(cached)
+    copy = shutil.copytree(cached, scratch / name)
+    os.sync()
+    return copy
 
 
 def _images() -> Vectors:

@@ -36,6 +36,10 @@ class Bench:
         self.cleanup.callback(system.close)
         return system
 
+    def built(self, peer: type[QdrantEdge | LanceDb]) -> Store:
+        name, metric = f"{peer.__name__.lower()}-{self.data.name}", self.data.metric
+        return peer(vector_data.copy_of_cached(name, lambda path: peer(path, metric).build(self.data.rows), self.directory()), metric)
+
     def recall(self) -> Iterator[Comparison]:
         name, rows = self.data.name, self.data.rows
         systems = [self.lockstep(), Hnswlib(self.data.metric, self.dimensions), FaissFastScan(self.dimensions)]
@@ -53,12 +57,12 @@ class Bench:
                 yield Comparison.of_searches(f"{name}, recall {recall}", first, system.name, result, target)
 
     def churn(self) -> Iterator[Comparison]:
-        name, metric, queries = self.data.name, self.data.metric, self.data.queries[:SLOW_QUERIES]
-        stores: list[Store] = [self.lockstep(), QdrantEdge(self.directory(), metric, self.dimensions), LanceDb(self.directory(), metric)]
-        for store in stores:
-            report.progress(f"{store.name} was built in {store.seconds_to_build(self.data.rows):.1f} s")
+        name, queries = self.data.name, self.data.queries[:SLOW_QUERIES]
+        stores = [self.lockstep(), self.built(QdrantEdge), self.built(LanceDb)]
+        stores[0].build(self.data.rows)
         judge = Judge(self.data.rows, queries)
         entrants = [tuned(store, judge, 0.95) for store in stores]
+        report.progress(", ".join(f"{entrant.system.name} at {entrant.setting}" for entrant in entrants))
         fresh = race(entrants, rounds=3)
         keys, rows = shuffled(self.data.rows, 0.3)
         judge, churned = Judge(rows, queries), []

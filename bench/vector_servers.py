@@ -7,7 +7,6 @@ on a bare socket for Lockstep, and a prepared statement with a binary vector thr
 
 import json
 import os
-import shutil
 import socket
 import struct
 import subprocess
@@ -21,7 +20,7 @@ import lockstep
 import numpy as np
 import report
 from nodes import Node, free_port
-from vector_data import CACHE, DataSet, Vectors
+from vector_data import CACHE, DataSet, Vectors, copy_of_cached
 from vector_race import Answers, K, Keys, Setting, Store, one_at_a_time
 
 BUCKETS = 1000
@@ -137,24 +136,20 @@ def checked(result: Any) -> Any:
 
 @contextmanager
 def pgvector(data: DataSet) -> Iterator[Pgvector]:
-    """A server that holds the indexed rows. Building takes minutes and is not measured, so it runs on a copy of a cached build."""
+    """A server that holds the indexed rows."""
     if not POSTGRES.exists():
         subprocess.run(["micromamba", "create", "-y", "-q", "-p", POSTGRES, "-c", "conda-forge", "postgresql", "pgvector"], check=True)
-    built = CACHE / f"pgvector-{data.name}"
-    if not built.exists():
-        report.progress("building pgvector's index")
-        with TemporaryDirectory(dir=CACHE) as scratch:
-            directory = Path(scratch) / "data"
-            postgres_program("initdb", "--pgdata", directory, "--username", "bench", "--auth", "trust")
-            with postgres(directory) as port:
-                Pgvector(port, data.metric).build(data.rows)
-            directory.rename(built)
-    with TemporaryDirectory(prefix="lockstep-bench-") as scratch:
-        directory = Path(scratch) / "data"
-        shutil.copytree(built, directory)
-        os.sync()
+
+    def build(directory: Path) -> None:
+        postgres_program("initdb", "--pgdata", directory, "--username", "bench", "--auth", "trust")
         with postgres(directory) as port:
-            yield Pgvector(port, data.metric)
+            Pgvector(port, data.metric).build(data.rows)
+
+    with (
+        TemporaryDirectory(prefix="lockstep-bench-") as scratch,
+        postgres(copy_of_cached(f"pgvector-{data.name}", build, Path(scratch))) as port,
+    ):
+        yield Pgvector(port, data.metric)
 
 
 @contextmanager

@@ -113,15 +113,20 @@ class FaissFastScan(System):
 class QdrantEdge(Store):
     name = "Qdrant Edge"
 
-    def __init__(self, directory: Path, metric: str, dimensions: int) -> None:
+    def __init__(self, directory: Path, metric: str) -> None:
         import qdrant_edge as edge
 
-        distance = {"l2": edge.Distance.Euclid, "cosine": edge.Distance.Cosine}[metric]
-        self.shard = edge.EdgeShard.create(str(directory), edge.EdgeConfig(edge.EdgeVectorParams(dimensions, distance)))
+        self.directory, self.distance = str(directory), {"l2": edge.Distance.Euclid, "cosine": edge.Distance.Cosine}[metric]
+        if any(directory.iterdir()):
+            self.shard = edge.EdgeShard.load(self.directory)
 
     def build(self, rows: Vectors) -> None:
+        import qdrant_edge as edge
+
+        self.shard = edge.EdgeShard.create(self.directory, edge.EdgeConfig(edge.EdgeVectorParams(rows.shape[1], self.distance)))
         self.overwrite(np.arange(len(rows)), rows)
         self.shard.optimize()
+        self.shard.flush()
 
     def overwrite(self, keys: Keys, rows: Vectors) -> None:
         import qdrant_edge as edge
@@ -148,7 +153,10 @@ class LanceDb(Store):
     def __init__(self, directory: Path, metric: str) -> None:
         import lancedb
 
+        built = any(directory.iterdir())
         self.database, self.metric = lancedb.connect(directory), metric
+        if built:
+            self.table = self.database.open_table("rows")
 
     @staticmethod
     def arrow(keys: Keys, rows: Vectors) -> Any:
