@@ -32,17 +32,18 @@ pub struct Nemesis<'a> {
     pub cluster: &'a Cluster,
     pub recorder: &'a Recorder,
     pub faults: &'a Mutex<Vec<Fault>>,
+    /// No fault starts once this is set.
+    pub enough: &'a SetOnce<()>,
 }
 
 impl Nemesis<'_> {
-    /// Starts no fault once `enough` is set.
-    pub async fn run(&self, lanes: Vec<Vec<Planned>>, enough: &SetOnce<()>) -> Result<()> {
-        try_join_all(lanes.into_iter().map(|lane| self.run_lane(lane, enough))).await.map(drop)
+    pub async fn run(&self, lanes: Vec<Vec<Planned>>) -> Result<()> {
+        try_join_all(lanes.into_iter().map(|lane| self.run_lane(lane))).await.map(drop)
     }
 
-    async fn run_lane(&self, lane: Vec<Planned>, enough: &SetOnce<()>) -> Result<()> {
+    async fn run_lane(&self, lane: Vec<Planned>) -> Result<()> {
         for planned in lane {
-            if timeout(planned.rest, enough.wait()).await.is_ok() {
+            if timeout(planned.rest, self.enough.wait()).await.is_ok() {
                 break;
             }
             let start = self.recorder.now();
@@ -67,7 +68,8 @@ impl Nemesis<'_> {
             Kind::Pause => self.hold(Action::Pause, Action::Resume, &[node], lasts).await.map(|()| name)?,
             Kind::Partition => self.hold(Action::Isolate, Action::Reconnect, &[node], lasts).await.map(|()| name)?,
             Kind::OneWay => {
-                let ways: [(_, fn(Flow, usize) -> bool); _] = [
+                type IsCut = fn(Flow, usize) -> bool;
+                let ways: [(_, IsCut); _] = [
                     ("is not heard", |flow, node| flow.from == node),
                     ("hears nothing", |flow, node| flow.to == node),
                     ("cannot call", |flow, node| flow.dialler == node),
@@ -146,10 +148,22 @@ impl Nemesis<'_> {
         Ok(done.contains(&true).then_some(name))
     }
 
+    /// Other faults may hold a change of members up for as long as they last, so its time runs from their end.
+    async fn in_the_end<F: Future<Output = Result<()>>>(&self, what: &str, attempt: impl Fn() -> F) -> Result<()> {
+        loop {
+            let is_calm = self.enough.initialized();
+            let outcome = eventually(what, &attempt).await;
+            if outcome.is_ok() || is_calm {
+                return outcome;
+            }
+        }
+    }
+
     async fn join(&self, through: &Node) -> Result<String> {
         let name = self.cluster.join(through)?.name();
-        eventually(&format!("{name} is admitted"), || async {
-            ensure!(is_member(through, &name).await?, "it is no member");
+        self.in_the_end(&format!("{name} is admitted"), || async {
+            let status = through.client.cluster_status().await?;
+            ensure!(status.nodes.iter().any(|node| node.name == name), "it is no member");
             Ok(())
         })
         .await?;
@@ -164,19 +178,17 @@ impl Nemesis<'_> {
             self.cluster.forget(node);
         }
         let remove = || async {
-            // Once it has gone its name is unknown.
-            chore(others[0].client.remove_node(&name)).await?;
-            ensure!(!is_member(&others[0], &name).await?, "it is still a member");
-            Ok(())
+            // Unlike a node's status, this answer never comes from a catalog that is behind.
+            match others[0].client.remove_node(&name).await {
+                Err(error) if workload::names_no_member(&error) => Ok(()),
+                Err(error) => Err(error.into()),
+                Ok(()) => anyhow::bail!("it is still a member"),
+            }
         };
-        eventually(&format!("{name} is removed"), remove).await?;
+        self.in_the_end(&format!("{name} is removed"), remove).await?;
         self.cluster.forget(node);
         Ok(format!("{name}, {}", if dead { "dead" } else { "alive" }))
     }
-}
-
-async fn is_member(asked: &Node, name: &str) -> Result<bool> {
-    Ok(asked.client.cluster_status().await?.nodes.iter().any(|node| node.name == name))
 }
 
 /// Whether an operator's request was carried out. It may name a node or an index that is not there just now.

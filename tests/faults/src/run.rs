@@ -140,9 +140,13 @@ impl Run<'_> {
             }
             Ok(enough.set(())?)
         };
-        let nemesis = Nemesis { cluster: self.cluster, recorder: self.recorder, faults: self.faults };
-        let schedule = schedule::plan(self.seed, &self.options.faults, LONGEST);
-        let injected = tokio::try_join!(nemesis.run(schedule, &enough), wait_for_enough).map(drop);
+        let nemesis = Nemesis { cluster: self.cluster, recorder: self.recorder, faults: self.faults, enough: &enough };
+        let mut schedule = schedule::plan(self.seed, &self.options.faults, LONGEST);
+        if self.options.compose.is_some() {
+            // Docker takes a second or so for each step, which would leave no time between faults.
+            schedule.iter_mut().flatten().for_each(|fault| fault.rest *= 3);
+        }
+        let injected = tokio::try_join!(nemesis.run(schedule), wait_for_enough).map(drop);
         *self.healed.lock() = Some(self.recorder.now());
         injected
     }
