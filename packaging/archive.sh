@@ -18,9 +18,13 @@ fi
 name=$("$LOCKSTEP_BIN" --version | tr ' ' -)-$(uname -sm | tr 'A-Z ' 'a-z-')
 top=$stage/$name
 
-mkdir -p "$top/completions" "$top/proto/lockstep"
+mkdir -p "$top/completions" "$top/proto/lockstep" "$top/cluster" "$top/clients/python" "$top/bench"
 cp "$LOCKSTEP_BIN" "$top/lockstep"
-cp -R "$root/README.md" "$root/LICENSE" "$root/docs" "$root/cluster/lockstep.service" "$top"
+cp -R "$root/README.md" "$root/LICENSE" "$root/CONTRIBUTING.md" "$root/docs" "$root/examples" "$top"
+# The manual links to these.
+for file in cluster/lockstep.service cluster/alerts.yml cluster/dashboard.json clients/python/README.md bench/README.md; do
+    cp "$root/$file" "$top/$file"
+done
 cp -R "$root/proto/lockstep/v1" "$top/proto/lockstep"
 for shell in bash zsh fish; do
     "$LOCKSTEP_BIN" completions $shell >"$top/completions/lockstep.$shell"

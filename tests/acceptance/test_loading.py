@@ -164,6 +164,20 @@ def test_a_broken_line_is_named_with_the_rows_written_before_it(loader):
     assert loader.table.ids() == [1, 2]
 
 
+def test_a_broken_line_that_hides_a_type_creates_no_table(loader):
+    broken = 'id,price,note\n1,,x\n2,3,"open\n3,4.5,b\n'
+    message = loader.refusal("stock.csv", broken)
+    assert "stock.csv:3" in message and "0 rows written" in message, message
+    loader.load("stock.csv", broken.replace('"', ""))
+    assert loader.table.ids(filter="price > 4") == [3]
+
+
+def test_a_lost_leading_zero_and_a_guessed_century_are_pointed_out(loader):
+    assert b"first.csv:" not in loader.run("first.csv", "id,zip,born\n1,12345,31.12.1965\n").stderr
+    result = loader.run("second.csv", "id,zip,born\n2,01234,31.12.65\n")
+    assert result.returncode == 0 and b'"01234" loses its leading zero' in result.stderr and b"no century" in result.stderr, result.stderr
+
+
 def test_rejects_are_set_aside_in_a_file_that_loads_once_corrected(loader):
     summary = loader.load("stock.csv", "id,n\n1,5\n2,5,5\n,6\n4,many\n5,5\n", "--type", "n=int64", "--rejects", "bad.csv")
     assert (summary["written"], summary["rejected"], loader.table.ids()) == (2, 3, [1, 5])

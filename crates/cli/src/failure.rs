@@ -21,6 +21,9 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
 
 fn advice(error: &Error) -> [Option<&'static str>; 2] {
     let next_step = match error.code {
+        Code::Unavailable if error.message.contains("certificate") => Some(
+            "give the authority that signed the node's certificate with --ca-cert, and a host that it names with --url",
+        ),
         Code::Unavailable if error.message.starts_with("cannot connect") => {
             Some("start a node with `lockstep serve`, or name one with --url or LOCKSTEP_URL")
         }

@@ -1,5 +1,6 @@
 //! The command line's grammar, and the way from a parsed command to the module that runs it.
 
+mod backup;
 mod cluster;
 pub mod definition;
 mod export;
@@ -80,9 +81,9 @@ enum Command {
     /// Show the nodes, or remove one
     Cluster(Remote<cluster::ClusterArgs>),
     /// Create, list and delete backups
-    Backup(Remote<Group<cluster::BackupCommand>>),
+    Backup(Remote<Group<backup::BackupCommand>>),
     /// Make a new table of a backup
-    Restore(Remote<cluster::RestoreArgs>),
+    Restore(Remote<backup::RestoreArgs>),
     /// After the loss of a majority, make a stopped node a cluster of its own
     Recover(node::RecoverArgs),
     /// Print a shell's completion script
@@ -149,8 +150,8 @@ impl Cli {
             Command::Compact(remote) => remote.run(cluster::compact),
             Command::Verify(remote) => remote.run(cluster::verify),
             Command::Cluster(remote) => remote.run(cluster::cluster),
-            Command::Backup(remote) => remote.run(cluster::backup),
-            Command::Restore(remote) => remote.run(cluster::restore),
+            Command::Backup(remote) => remote.run(backup::backup),
+            Command::Restore(remote) => remote.run(backup::restore),
             Command::Recover(args) => node::recover(&args),
             Command::Completions { shell } => {
                 let mut script = Vec::new();

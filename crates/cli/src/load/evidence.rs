@@ -40,6 +40,9 @@ pub struct Evidence {
     /// The first number and the first date that had two readings, with their lines.
     pub doubtful_number: Option<(u64, String)>,
     pub doubtful_date: Option<(u64, String)>,
+    /// The first number with a leading zero or plus, and the first date with a year of two digits.
+    first_code: Option<(u64, String)>,
+    first_short_year: Option<(u64, String)>,
     readings: Readings,
     values: u64,
     odd_values: u64,
@@ -57,6 +60,8 @@ impl Evidence {
             shown: Style::default(),
             doubtful_number: None,
             doubtful_date: None,
+            first_code: None,
+            first_short_year: None,
             readings: Readings::MAX,
             values: 0,
             odd_values: 0,
@@ -97,6 +102,9 @@ impl Evidence {
             (None, Some(_)) => _ = self.shown.decimal.get_or_insert(DecimalMark::Comma),
             (None, None) => return self.read_word(text, line),
         }
+        if point.as_ref().or(comma.as_ref()).is_some_and(number::Number::is_code) {
+            self.first_code.get_or_insert_with(|| (line, text.to_owned()));
+        }
         let readings = |number: Option<number::Number>| number.filter(|number| !number.is_code()).map_or(0, of_number);
         readings(point) | readings(comma) << COMMA
     }
@@ -118,6 +126,9 @@ impl Evidence {
             self.first_odd.get_or_insert_with(|| (line, text.chars().take(200).collect()));
             return 0;
         };
+        if date.lacks_century {
+            self.first_short_year.get_or_insert_with(|| (line, text.to_owned()));
+        }
         let (order, reading) = match (date.day_first, date.month_first) {
             (Some(one), Some(other)) => {
                 if one != other {
@@ -158,6 +169,18 @@ impl Evidence {
         Types { readings, stated: self.stated, has_values: self.values > 0 }
     }
 
+    /// The first value that a column of type `ty` may hold otherwise than it was meant: its line, and why.
+    pub fn caveat(&self, ty: ColumnType) -> Option<(u64, String)> {
+        let ((line, text), why) = match ty {
+            ColumnType::Int64 | ColumnType::Float64 => {
+                (self.first_code.as_ref()?, "loses its leading zero or plus as a number; a string column keeps it")
+            }
+            ColumnType::Timestamp => (self.first_short_year.as_ref()?, "has no century, and is read as 1969 to 2068"),
+            _ => return None,
+        };
+        Some((*line, format!("{} {why}", quoted(text))))
+    }
+
     /// Why the column is text, if most of its values are not.
     pub fn surprise(&self) -> Option<String> {
         let (line, text) = self.first_odd.as_ref().or(self.first_amount.as_ref())?;
@@ -192,6 +215,10 @@ impl Types {
     pub fn and(self, other: Self) -> Self {
         let (stated, has_values) = (self.stated.or(other.stated), self.has_values || other.has_values);
         Self { readings: self.readings & other.readings, stated, has_values }
+    }
+
+    pub fn is_guess(self) -> bool {
+        !self.has_values && self.stated.is_none()
     }
 
     /// The narrowest type. A key or a sequence has fewer to choose from.

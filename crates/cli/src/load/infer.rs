@@ -25,8 +25,13 @@ pub fn new_table(args: &LoadArgs, surveys: &[Survey], exported: Option<TableSpec
             }
         }
     }
-    if let (true, Some(broken)) = (found.is_empty(), surveys.iter().find_map(|survey| survey.first_broken.as_ref())) {
-        bail!("{broken}");
+    if let Some(broken) = surveys.iter().find_map(|survey| survey.first_broken.as_ref()) {
+        // A broken record may hide a column's only values, and a wrong guess at its type would outlive the correction.
+        let must_guess = args.rejects.is_none() && found.iter().any(|(_, types)| types.is_guess());
+        ensure!(
+            !found.is_empty() && !must_guess,
+            "{broken} (0 rows written, since it may decide a column's type; correct it and load again)"
+        );
     }
     ensure!(!found.is_empty(), "{} has no rows to infer a table from", surveys[0].file);
     let names = || found.iter().map(|&(name, _)| name);

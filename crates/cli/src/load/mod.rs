@@ -217,7 +217,11 @@ fn check_surveys(args: &LoadArgs, spec: &TableSpec, surveys: &[Survey]) -> Resul
         check_markers(args, survey)?;
         for column in &survey.columns {
             let place = rows::place(args, spec, &column.name).map_err(|why| anyhow!("{}: {why}", survey.file))?;
-            place.map_or(Ok(()), |index| survey.check_settled(column, spec.columns[index].ty, args.style()))?;
+            let Some(ty) = place.map(|index| spec.columns[index].ty) else { continue };
+            survey.check_settled(column, ty, args.style())?;
+            if let Some((line, why)) = column.caveat(ty) {
+                note(format!("{}:{line}: column {}: {why}", survey.file, quoted(&column.name)));
+            }
         }
     }
     Ok(())

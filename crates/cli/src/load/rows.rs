@@ -99,7 +99,7 @@ pub fn place(args: &LoadArgs, spec: &TableSpec, name: &str) -> Result<Option<usi
     let known = spec.columns.iter().map(|column| column.name.as_str());
     match find_name(name, known.clone()) {
         None if !args.is_marker(name) => {
-            let advice = "add it with `lockstep column add`, or pass --ignore or --rename";
+            let advice = "add it with `lockstep column add`, or pass --ignore or --rename, or --columns if the file has no header";
             Err(format!("the table has no column {}: {advice}{}", quoted(name), nearest_hint(name, known)))
         }
         index => Ok(index),

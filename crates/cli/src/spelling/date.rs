@@ -17,6 +17,7 @@ pub struct Date {
     pub day_first: Option<i64>,
     pub month_first: Option<i64>,
     pub has_zone: bool,
+    pub lacks_century: bool,
 }
 
 const MONTHS: [&str; 12] = [
@@ -41,15 +42,19 @@ pub fn parse(text: &str) -> Option<Date> {
         return None;
     }
     let mut rest = Scanner(text);
-    let (day_first, month_first) = rest.date()?;
+    let ((day_first, month_first), year) = rest.date()?;
     let (time, offset) = if rest.0.is_empty() { (NaiveTime::MIN, None) } else { rest.time()? };
     let micros = |date: Option<NaiveDate>| {
         let micros = date?.and_time(time).and_utc().timestamp_micros() - offset.unwrap_or(0) * 1_000_000;
         timestamp::RANGE.contains(&micros).then_some(micros)
     };
-    let date = Date { day_first: micros(day_first), month_first: micros(month_first), has_zone: offset.is_some() };
+    let (has_zone, lacks_century) = (offset.is_some(), year.len() == 2);
+    let date = Date { day_first: micros(day_first), month_first: micros(month_first), has_zone, lacks_century };
     (rest.0.is_empty() && date.day_first.or(date.month_first).is_some()).then_some(date)
 }
+
+/// The date if the day comes first, and if the month does.
+type Readings = (Option<NaiveDate>, Option<NaiveDate>);
 
 /// The text that is still to be read.
 struct Scanner<'a>(&'a str);
@@ -79,8 +84,8 @@ impl<'a> Scanner<'a> {
         prefixes.iter().find(starts).map(|prefix| self.0 = &self.0[prefix.len()..]).is_some()
     }
 
-    /// The date if the day comes first, and if the month does.
-    fn date(&mut self) -> Option<(Option<NaiveDate>, Option<NaiveDate>)> {
+    /// The date's readings, and its year as written.
+    fn date(&mut self) -> Option<(Readings, &'a str)> {
         let mut a = self.token();
         if named(a, &WEEKDAYS).is_some() {
             self.separator();
@@ -89,6 +94,7 @@ impl<'a> Scanner<'a> {
         let (first_gap, b, second_gap, c) = (self.separator(), self.token(), self.separator(), self.token());
         let date =
             |year: &str, month: Option<u32>, day: &str| NaiveDate::from_ymd_opt(full_year(year)?, month?, small(day)?);
+        let year = if a.len() == 4 && named(a, &MONTHS).is_none() { a } else { c };
         let certain = match (named(a, &MONTHS), named(b, &MONTHS)) {
             (Some(month), None) => date(c, Some(month), b),
             (None, Some(month)) if a.len() == 4 => date(a, Some(month), c),
@@ -98,9 +104,9 @@ impl<'a> Scanner<'a> {
             // 1.2.10 is a version, and 12-01-24 may be a bank's code or start with its year.
             _ if c.len() == 2 && (first_gap == "-" || (first_gap == "." && a.len() + b.len() < 4)) => return None,
             _ if first_gap == "." => date(c, small(b), a),
-            _ => return Some((date(c, small(b), a), date(c, small(a), b))),
+            _ => return Some(((date(c, small(b), a), date(c, small(a), b)), year)),
         };
-        Some((certain, certain))
+        Some(((certain, certain), year))
     }
 
     /// The time of day, and the zone's offset in seconds.
