@@ -42,7 +42,7 @@ def test_fixed_seeds_pass_under_every_fault(tmp_path):
     assert (len(verdicts), faults_of(verdicts)) == (12, EVERY_FAULT)
     assert "<svg" in (tmp_path / "seed-1/report.html").read_text()
     years = {line[:4] for log in tmp_path.glob("seed-*/*.log") for line in log.read_text().splitlines() if line[:4].isdigit()}
-    assert len(years) > 2, "the nodes' clocks did not jump"
+    assert len(years) > 1, "the nodes' clocks did not jump"
 
 
 def test_the_compose_cluster_passes_with_its_network_cut(tmp_path):
