@@ -181,13 +181,9 @@ impl Group {
         let cost = (payload.len() + PROPOSAL_BYTES).min(config.proposal_bytes).try_into().unwrap_or(u32::MAX);
         let _open = replica.gate.read().await;
         while replica.is_leader() {
-            let _budget = budget.clone().try_acquire_many_owned(cost).map_err(|_| ProposeError::Overloaded)?;
+            let budget = budget.clone().try_acquire_many_owned(cost).map_err(|_| ProposeError::Overloaded)?;
             let (outcome, written) = oneshot::channel();
-            if replica
-                .raft
-                .client_write_ff(Payload(payload.clone()), Some(Proposer { outcome, _budget }))
-                .await
-                .is_err()
+            if replica.raft.client_write_ff(Payload(payload.clone()), Some(Proposer { outcome, budget })).await.is_err()
             {
                 break;
             }

@@ -73,11 +73,13 @@ impl fmt::Debug for Payload {
 /// Waits for an entry's outcome. It holds the entry's share of the budget even if the caller has left.
 pub struct Proposer<T> {
     pub outcome: oneshot::Sender<T>,
-    pub _budget: OwnedSemaphorePermit,
+    pub budget: OwnedSemaphorePermit,
 }
 
 impl<T: Send + 'static> openraft::raft::responder::Responder<Types, T> for Proposer<T> {
     fn on_complete(self, result: T) {
+        // Freed first, so that the caller's next proposal finds the room.
+        drop(self.budget);
         self.outcome.send(result).ok();
     }
 }
