@@ -167,6 +167,7 @@ mod tests {
         });
         let summary = summary.await;
         assert_eq!((summary.succeeded, summary.wrong, summary.not_started), (99, 1, 0));
-        assert_eq!(summary.latency_ms["op"].p50.round(), 300.0);
+        // Operation n waits 800 − 10n ms, and the median of the 99 that succeed is operation 49.
+        assert_eq!(summary.latency_ms["op"].p50.round(), 310.0);
     }
 }
