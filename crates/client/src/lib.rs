@@ -4,6 +4,9 @@
 //! overloaded, and then repeats the request on the next. A write carries a request id, so a repeat never
 //! applies twice. Rows are Arrow batches in both directions.
 //!
+//! The types follow the API, so a later release may add fields and variants. Build a request with
+//! `..Default::default()`, and end patterns with `..` and matches with `_`.
+//!
 //! ```no_run
 //! use std::sync::Arc;
 //!

@@ -89,11 +89,13 @@ impl Error {
     }
 
     /// Puts the place in front of the message: `op 3: column "price": …`.
+    #[doc(hidden)]
     pub fn at(mut self, place: impl std::fmt::Display) -> Self {
         self.message = format!("{place}: {}", self.message);
         self
     }
 
+    #[doc(hidden)]
     pub fn with_outcome(mut self, outcome: Outcome) -> Self {
         self.outcome = Some(outcome);
         self

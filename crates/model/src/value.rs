@@ -35,6 +35,7 @@ pub enum Value {
 
 impl Value {
     /// The cell at `row` of an array that has the Arrow type of `ty`.
+    #[doc(hidden)]
     pub fn of_cell(array: &dyn Array, ty: ColumnType, row: usize) -> Self {
         if array.is_null(row) {
             return Self::Null;
@@ -61,6 +62,7 @@ impl Value {
     }
 
     /// The inverse of [`Value::of_cell`], for small arrays.
+    #[doc(hidden)]
     pub fn to_array(ty: ColumnType, values: &[Self]) -> Result<ArrayRef> {
         macro_rules! cells {
             ($array:ty, $pattern:pat => $cell:expr) => {
@@ -118,11 +120,13 @@ impl Value {
     }
 
     /// The order of an `order_by` column: NULLs are last in both directions.
+    #[doc(hidden)]
     pub fn cmp_directed(&self, other: &Self, descending: bool) -> Ordering {
         if descending && !self.is_null() && !other.is_null() { other.cmp(self) } else { self.cmp(other) }
     }
 
     /// What this is, for a message.
+    #[doc(hidden)]
     pub fn kind_name(&self) -> &'static str {
         self.kind().1
     }

@@ -39,6 +39,7 @@ pub enum Op {
 }
 
 impl Op {
+    #[doc(hidden)]
     pub fn takes_row(&self) -> bool {
         !matches!(self, Self::DeleteWhere { .. })
     }
