@@ -31,6 +31,7 @@ impl Group {
         if self.0.settled_membership().await?.get_node(&node.0).is_some() {
             return Ok(());
         }
+        self.0.purge_first_entries().await;
         self.0.change(ChangeMembers::AddNodes([(node.0, EmptyNode {})].into())).await
     }
 

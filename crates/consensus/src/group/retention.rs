@@ -10,12 +10,13 @@ use lockstep_model::NodeId;
 use openraft::LogIdOptionExt;
 use openraft::async_runtime::WatchReceiver;
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::Replica;
 
 /// How long a member has, after the last chunk of a checkpoint, to install it and catch up.
 const CATCH_UP_PATIENCE: Duration = Duration::from_secs(300);
+const PURGE_POLL: Duration = Duration::from_millis(5);
 
 /// The members that are copying a checkpoint, each with the index after which it will need the log, and the time
 /// of its last chunk. Were those entries purged, a copy that takes long would begin again for ever.
@@ -78,6 +79,16 @@ impl Replica {
         }
         self.raft.trigger().purge_log(through).await.ok();
         self.is_pinning.store(false, Ordering::Relaxed);
+    }
+
+    /// Makes sure that a new member finds the first entries gone, even if the timer has not come round since the flush.
+    pub async fn purge_first_entries(&self) {
+        let is_flushed = || self.machine.peek(|machine| machine.durable()).flatten().is_some_and(|mark| mark.index > 0);
+        let deadline = Instant::now() + self.context.config.election_timeout;
+        while is_flushed() && self.log.state().purged.index().unwrap_or(0) == 0 && Instant::now() < deadline {
+            self.trim_log().await;
+            sleep(PURGE_POLL).await;
+        }
     }
 
     /// Lowers a purge point to what the copiers still need, and forgets those that are past it or gone.
