@@ -1,5 +1,6 @@
 """Small writes that would cost much, and what a refusal says about earlier attempts."""
 
+from harness import Cluster, eventually
 from operating import refusal
 
 
@@ -13,14 +14,17 @@ def test_a_repeat_that_a_dropped_column_makes_invalid_is_not_called_unapplied(cl
     assert refusal(lambda: table.write(ops)).outcome == "not_applied"
 
 
-def test_the_rows_that_one_request_patches_are_bounded(cluster):
-    table = cluster.create({"id": "int64", "n": "int64", "big": "string", "more": "string"}, shards=1)
-    table.upsert([{"id": 1, "big": "x" * (7 << 20)}])
-    error = refusal(lambda: table.write([{"patch": {"id": 1, "n": n}} for n in range(100)]))
-    assert (error.code, "patch fewer" in error.message) == ("too_large", True)
-    error = refusal(lambda: table.write([{"patch": {"id": 1, "more": "x" * (2 << 20)}}]))
-    assert (error.code, '"more"' in error.message) == ("too_large", True)
-    assert table.ids(filter="n IS NULL AND more IS NULL") == [1]
+def test_the_rows_that_one_request_patches_are_bounded(tmp_path):
+    with Cluster(tmp_path, size=1) as cluster:
+        table = cluster.create({"id": "int64", "n": "int64", "big": "string", "more": "string"}, shards=1, auto_compact=False)
+        for key in range(75):
+            eventually(lambda key=key: table.write([{"upsert": {"id": key, "big": "x" * (7 << 20)}}]))
+        table.flush()
+        error = refusal(lambda: table.write([{"patch": {"id": key, "n": 1}} for key in range(75)]))
+        assert (error.code, "patch fewer" in error.message) == ("too_large", True)
+        error = refusal(lambda: table.write([{"patch": {"id": 1, "more": "x" * (2 << 20)}}]))
+        assert (error.code, '"more"' in error.message) == ("too_large", True)
+        assert table.ids(filter="n IS NULL AND more IS NULL", select=["id"]) == list(range(75))
 
 
 def test_the_filters_of_one_request_are_bounded_and_unused_parameters_cost_nothing(cluster):

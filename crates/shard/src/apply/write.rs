@@ -105,14 +105,14 @@ impl Request<'_> {
             sets_vector |= is_new && column.ty.dimensions().is_some();
             origins.push(origin);
         }
-        self.count_patched(names, bytes)?;
+        self.count_patched(names, bytes, current.version == self.writer.state.position)?;
         self.rows_written += u64::from(sets_vector);
         Ok(Cells::Patched(origins.into()))
     }
 
     /// A patch copies its whole row, so a small request could otherwise fill every replica's memory.
-    fn count_patched(&mut self, names: &[String], row_bytes: usize) -> Result<(), Error> {
-        self.patched_bytes += row_bytes;
+    fn count_patched(&mut self, names: &[String], row_bytes: usize, is_copied_already: bool) -> Result<(), Error> {
+        self.patched_bytes += if is_copied_already { 0 } else { row_bytes };
         if row_bytes > limits::ROW_BYTES {
             let names: Vec<String> = names.iter().map(|name| quoted(name)).collect();
             let (names, most) = (names.join(", "), limits::ROW_BYTES >> 20);
