@@ -9,7 +9,7 @@ use lockstep_model::{Error, NodeId, Result, check_name};
 use lockstep_shard::{Resources, Settings};
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
-use tokio::sync::SetOnce;
+use tokio::sync::{SetOnce, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -46,7 +46,7 @@ pub(crate) struct Inner {
     /// The token salts of the tables that this process is restoring.
     pub restores: Mutex<HashSet<u64>>,
     coordinator: coordinator::State,
-    pub ready: AtomicBool,
+    pub ready: watch::Sender<bool>,
     leaving: AtomicBool,
     failure: SetOnce<Error>,
     stop: CancellationToken,
@@ -91,7 +91,7 @@ impl Node {
             repository,
             restores: Mutex::default(),
             coordinator: coordinator::State::default(),
-            ready: AtomicBool::new(false),
+            ready: watch::Sender::new(false),
             leaving: AtomicBool::new(false),
             failure: SetOnce::new(),
             stop: CancellationToken::new(),
@@ -135,7 +135,12 @@ impl Node {
 
     /// Whether it can serve linearizable requests, and its own replicas have caught up since it started.
     pub fn is_ready(&self) -> bool {
-        self.inner.ready.load(Ordering::Relaxed) && !self.is_leaving()
+        *self.inner.ready.borrow() && !self.is_leaving()
+    }
+
+    /// Waits until the node has become ready, or has stopped being so, apart from its own stop.
+    pub async fn until_readiness_is(&self, wanted: bool) {
+        self.inner.ready.subscribe().wait_for(|&ready| ready == wanted).await.ok();
     }
 
     /// Waits until the node cannot go on: its cluster refused or removed it, or its log failed.

@@ -12,7 +12,7 @@ use lockstep_node::{Node, NodeConfig};
 use lockstep_proto::v1::lockstep_server::SERVICE_NAME;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic_health::ServingStatus;
 use tonic_health::server::{HealthReporter, HealthService};
@@ -25,7 +25,6 @@ use crate::tls::{self, Tls};
 
 /// How long requests in flight may hold up a stop.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(8);
-const HEALTH_PERIOD: Duration = Duration::from_millis(200);
 /// The whole server, and the API, as gRPC health checks name them.
 const HEALTH_NAMES: [&str; 2] = ["", SERVICE_NAME];
 
@@ -99,13 +98,11 @@ async fn run(options: &ServeOptions, telemetry: &Telemetry) -> Result<()> {
 }
 
 async fn follow_readiness(node: &Node, health: &HealthReporter) -> std::convert::Infallible {
-    let mut reported = false;
     loop {
-        if node.is_ready() != reported {
-            reported = !reported;
-            report_health(health, reported).await;
+        for ready in [true, false] {
+            node.until_readiness_is(ready).await;
+            report_health(health, ready).await;
         }
-        sleep(HEALTH_PERIOD).await;
     }
 }
 

@@ -1,6 +1,5 @@
 //! Watches this node's own condition: its readiness, and its record in the catalog.
 
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
@@ -24,7 +23,7 @@ async fn watch_readiness(node: &Node) {
         let catalog = timeout(PROBE_TIMEOUT, node.refresh_catalog()).await.ok().and_then(Result::ok);
         caught_up = caught_up || catalog.as_ref().is_some_and(|catalog| has_caught_up(node, catalog));
         let ready = caught_up && catalog.is_some();
-        if node.inner.ready.swap(ready, Ordering::Relaxed) != ready {
+        if node.inner.ready.send_replace(ready) != ready {
             tracing::info!(
                 node = node.name(),
                 "{}",
