@@ -34,9 +34,9 @@ def holders(table):
     return list(shards.values())
 
 
-def refusal(call):
+def refusal(call, *arguments, **request):
     with pytest.raises(ApiError) as caught:
-        call()
+        call(*arguments, **request)
     return caught.value
 
 

@@ -8,12 +8,7 @@ import pytest
 
 import model
 from harness import ApiError, Table, eventually, text_index, vector_index
-
-
-def refusal(call, *arguments, **request):
-    with pytest.raises(ApiError) as raised:
-        call(*arguments, **request)
-    return raised.value
+from operating import refusal
 
 
 def hidden_rows(table):
