@@ -14,7 +14,7 @@ import pytest
 import model
 from disks import failing_syncs, small_disk
 from harness import UNREACHABLE, ApiError, Cluster, eventually, text_index, vector_index
-from operating import filled, refused_start, restart
+from operating import filled, holders, refused_start, restart, settle
 
 SHARD_FILES = ["MANIFEST", "*.arrow", "*.tombstones", "*.keys", "*.hides", "*.zones", "*.values", "*.text", "*.codes",
                "*.codebook", "*.requests"]
@@ -156,22 +156,71 @@ def test_a_damaged_log_entry_is_rebuilt_from_a_peer(own_cluster, rng):
     assert repairs(victim) == 1 and str(log) in victim.log.read_text()
 
 
-def test_a_node_that_may_have_lost_its_votes_names_the_file_and_can_be_replaced(own_cluster, rng):
-    table, victim = filled(own_cluster, rng), own_cluster.node("n3")
+VOTE_HARMS = [*itertools.product(["identity", "raft/format"], HARMS), ("raft/log/*.raftlog", lambda path: flip_a_bit(path, 40)),
+              ("raft/log/*.raftlog", truncate), ("raft/log/*.raftlog", os.remove), ("raft", shutil.rmtree)]
+
+
+def harm_the_votes(node, pattern, harm):
+    """Gives the name that the node must report. Nothing records that of the log's last file, so for its loss it is the directory's."""
+    path = largest(node.data_dir, pattern)
+    harm(path)
+    return str(path.parent if path.suffix and not path.exists() else path)
+
+
+def test_a_node_that_may_have_lost_its_votes_is_rebuilt_from_its_peers(own_cluster, rng):
+    table, victim = filled(own_cluster, rng, shards=2), own_cluster.node("n3")
+    for number, (pattern, harm) in enumerate(VOTE_HARMS, 300):
+        victim.kill()
+        victim.log.write_bytes(b"")
+        name = harm_the_votes(victim, pattern, harm)
+        eventually(lambda number=number: table.upsert([{"id": number}]) or True)
+        restart(victim)
+        assert name in victim.log.read_text(), (pattern, harm)
+        eventually(lambda: holders(table) == [{"n1", "n2", "n3"}] * 2)
+        settle(victim)
+        assert eventually(lambda: table.via(victim).ids(replica="n3")) == list(range(number + 1))
+    own_cluster.node("n1").kill()
+    eventually(lambda: table.via(victim).upsert([{"id": 0}]) or True)
+
+
+def test_with_no_peer_a_node_that_may_have_lost_its_votes_names_the_file_and_keeps_its_rows(tmp_path, rng):
+    with Cluster(tmp_path, size=1) as cluster:
+        table, node = filled(cluster, rng, shards=1), cluster.nodes[0]
+        table.flush()
+        node.kill()
+        sound, stored = node.data_dir.rename(tmp_path / "sound"), len(list(tmp_path.glob("sound/shards/*/*")))
+        for pattern, harm in VOTE_HARMS:
+            shutil.copytree(sound, node.data_dir)
+            name = harm_the_votes(node, pattern, harm)
+            assert name in refused_start(node), (pattern, harm)
+            assert len(list(node.data_dir.glob("shards/*/*"))) == stored
+            shutil.rmtree(node.data_dir)
+
+
+def test_a_node_is_not_started_over_while_a_shard_needs_its_files(own_cluster, rng):
+    lone, victim = filled(own_cluster, rng, shards=3, replicas=1), own_cluster.node("n3")
     victim.kill()
-    sound = victim.data_dir.rename(victim.data_dir.with_name("sound"))
-    harms = [*itertools.product(["identity", "raft/format"], HARMS), ("raft/log/*.raftlog", lambda path: flip_a_bit(path, 40)),
-             ("raft/log/*.raftlog", truncate), ("raft/log/*.raftlog", os.remove), ("raft", shutil.rmtree)]
-    for pattern, harm in harms:
-        path = largest(shutil.copytree(sound, victim.data_dir), pattern)
-        harm(path)
-        # Nothing records the name of the log's last file, so for its loss the directory is named.
-        assert str(path.parent if path.suffix and not path.exists() else path) in refused_start(victim), (path, harm)
-        shutil.rmtree(victim.data_dir)
-    victim.flags.append("--replace")
+    identity = victim.data_dir / "identity"
+    sound = identity.read_bytes()
+    flip_a_bit(identity)
+    refusal = refused_start(victim)
+    assert str(identity) in refusal and lone.name in refusal
+    identity.write_bytes(sound)
     restart(victim)
-    eventually(lambda: victim.call("GET", "/v1/cluster")["moves"] == 0)
-    assert eventually(lambda: table.via(victim).ids(replica="n3")) == list(range(300))
+    assert eventually(lone.ids) == list(range(300))
+
+
+def test_the_scrub_writes_a_damaged_identity_and_catalog_again(tmp_path, rng):
+    with Cluster(tmp_path, size=1) as cluster:
+        table, node = filled(cluster, rng, shards=1), cluster.nodes[0]
+        restart(node)
+        paths = [node.data_dir / "identity", node.data_dir / "catalog"]
+        for path in paths:
+            truncate(path)
+        sizes = [path.stat().st_size for path in paths]
+        eventually(lambda: all(path.stat().st_size > size for path, size in zip(paths, sizes, strict=True)), 90)
+        restart(node)
+        assert table.ids() == list(range(300))
 
 
 def test_with_no_peer_a_damaged_catalog_is_named(tmp_path, rng):
@@ -285,7 +334,9 @@ def test_a_generation_is_an_arrow_file_and_history_goes_once_nothing_needs_it(tm
         assert stored() == rows[:100]
 
 
-def test_the_heap_stays_far_below_the_data_through_load_compaction_restart_and_scan(tmp_path):
+def test_the_heap_stays_far_below_the_data_through_load_compaction_restart_and_scan(tmp_path, monkeypatch):
+    # The allocator keeps what was freed in the last second, which grows with the machine's speed and not with the data.
+    monkeypatch.setenv("MIMALLOC_PURGE_DELAY", "0")
     rows, padding = 8192, "x" * 65536
 
     def heap():
@@ -313,5 +364,5 @@ def test_the_heap_stays_far_below_the_data_through_load_compaction_restart_and_s
         table, node = cluster.create({"id": "int64", "body": "string"}, shards=1), cluster.nodes[0]
         loading = peak_during(load)
         restart(node)
-        assert max(loading, peak_during(scan)) < rows * len(padding) / 2
+        assert max(loading, peak_during(scan)) < rows * len(padding) / 3
     shutil.rmtree(node.data_dir)

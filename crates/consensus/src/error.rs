@@ -46,9 +46,12 @@ pub enum Error {
     /// The group was stopped, or has halted.
     #[error("the replica is stopped")]
     Stopped,
-    /// A file cannot be read or written, is damaged, or has a newer format. The message names it.
+    /// A file cannot be read or written, has a newer format, or does not fit its machine. The message names it.
     #[error("{0}")]
     Storage(String),
+    /// A file of the log is flipped, cut short or missing. The message names it.
+    #[error("{0}")]
+    Damaged(String),
     /// The request or the configuration makes no sense.
     #[error("{0}")]
     Invalid(String),
@@ -58,7 +61,7 @@ impl From<Error> for lockstep_model::Error {
     fn from(error: Error) -> Self {
         match error {
             Error::NotLeader { .. } | Error::Unavailable(_) | Error::Stopped => Self::unavailable(error.to_string()),
-            Error::Storage(message) => Self::internal(message),
+            Error::Storage(message) | Error::Damaged(message) => Self::internal(message),
             Error::Invalid(message) => Self::invalid_argument(message),
         }
     }
@@ -80,6 +83,10 @@ impl From<Malformed> for CallError {
     fn from(error: Malformed) -> Self {
         Self::Unknown(error.to_string())
     }
+}
+
+pub(crate) fn damaged(path: &Path, how: impl Display) -> Error {
+    Error::Damaged(format!("{}: the log is damaged: {how}", path.display()))
 }
 
 pub(crate) fn storage(path: &Path, cause: impl Display) -> Error {

@@ -43,11 +43,16 @@ impl DataDir {
         }
     }
 
-    /// Locks the directory of the node `name`, making both if they are new.
-    pub fn open(root: &Path, name: &str) -> Result<(Self, Identity)> {
+    /// Locks a directory, which is made if it is new.
+    pub fn open(root: &Path) -> Result<Self> {
         create_dir(root)?;
-        let dir = Self::lock(root)?;
-        let identity = match dir.identity()? {
+        Self::lock(root)
+    }
+
+    /// Readies the directory for the node `name`, which is drawn if it is new.
+    pub fn prepare(&self, name: &str) -> Result<Identity> {
+        let root = &self.root;
+        let identity = match self.identity()? {
             Some(identity) if identity.is_recovering() => {
                 let root = root.display();
                 return Err(Error::invalid_argument(format!("the recovery of {root} was interrupted; run it again")));
@@ -57,18 +62,30 @@ impl DataDir {
                 let (root, own, name) = (root.display(), quoted(&identity.name), quoted(name));
                 return Err(Error::invalid_argument(format!("{root} belongs to node {own}, but --name is {name}")));
             }
-            None if dir.log().exists() || dir.shards().exists() => {
-                return Err(Error::internal(format!("{} is missing", dir.identity_path().display())));
+            None if self.log().exists() || self.shards().exists() => {
+                return Err(Error::internal(format!("{} is missing", self.identity_path().display())));
             }
             _ => {
                 let identity = Identity::draw(name);
-                dir.store_identity(&identity)?;
+                self.store_identity(&identity)?;
                 identity
             }
         };
         remove_dir(&root.join("scratch"))?;
-        create_dir(&dir.shards())?;
-        Ok((dir, identity))
+        create_dir(&self.shards())?;
+        Ok(identity)
+    }
+
+    pub fn has_lost_its_identity(&self) -> bool {
+        sealed::is_lost(&self.identity_path())
+    }
+
+    /// Leaves nothing but `identity`. The old one goes first, so that no crash leaves it without its votes.
+    pub fn start_over(&self, identity: &Identity) -> Result<()> {
+        for path in [self.identity_path(), self.shards(), self.log(), self.catalog()] {
+            self.discard(&path)?;
+        }
+        self.store_identity(identity)
     }
 
     /// Lets another node open the directory, although handles to this one remain.
@@ -122,7 +139,7 @@ impl DataDir {
         sync_parent(&path)
     }
 
-    /// Removes a directory, if it exists, so that a crash leaves all of it or none.
+    /// Removes a directory or a file, if it exists, so that a crash leaves all of it or none.
     pub fn discard(&self, path: &Path) -> Result<()> {
         // On a full disk there may be no room for a scratch directory, and the space matters more.
         let Ok(bin) = self.scratch() else { return remove_dir(path) };
@@ -168,9 +185,10 @@ mod tests {
     #[test]
     fn an_identity_lasts_and_a_directory_has_one_owner() {
         let root = tempfile::tempdir().unwrap();
-        let (dir, identity) = DataDir::open(root.path(), "n1").unwrap();
-        assert!(DataDir::open(root.path(), "n1").err().unwrap().message.contains("in use"));
+        let dir = DataDir::open(root.path()).unwrap();
+        let identity = dir.prepare("n1").unwrap();
+        assert!(DataDir::open(root.path()).err().unwrap().message.contains("in use"));
         dir.unlock();
-        assert_eq!(DataDir::open(root.path(), "n1").unwrap().1, identity);
+        assert_eq!(DataDir::open(root.path()).unwrap().prepare("n1").unwrap(), identity);
     }
 }

@@ -19,6 +19,7 @@ mod propose;
 mod recover;
 mod replica;
 mod sealed;
+mod startup;
 mod tables;
 mod training;
 

@@ -8,7 +8,6 @@ use lockstep_consensus::{Group, Host};
 use lockstep_model::{Error, NodeId, Result, check_name};
 use lockstep_shard::{Resources, Settings};
 use parking_lot::Mutex;
-use tokio::net::TcpListener;
 use tokio::sync::{SetOnce, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -20,7 +19,8 @@ use crate::disk::Disks;
 use crate::identity::Identity;
 use crate::propose::LeaderHints;
 use crate::replica::Replicas;
-use crate::{NodeConfig, cluster, coordinator, disk, peer, replica, training};
+use crate::startup::Opened;
+use crate::{NodeConfig, cluster, coordinator, disk, peer, replica, startup, training};
 
 /// A handle, cheap to clone. The node runs until [`Node::shutdown`].
 #[derive(Clone)]
@@ -34,6 +34,7 @@ pub(crate) struct Inner {
     pub address: String,
     dir: Arc<DataDir>,
     identity: Mutex<Identity>,
+    writing_identity: Mutex<()>,
     host: Host,
     pub catalog: Arc<CatalogMachine>,
     /// Set once the node has a cluster.
@@ -63,24 +64,14 @@ impl Node {
             return Err(Error::invalid_argument(format!("peers cannot dial {listen}; pass --peer-advertise too")));
         }
         let repository = config.backup_url.as_deref().map(Repository::open).transpose()?;
-        let (root, name) = (config.data_dir.clone(), config.name.clone());
-        let (dir, identity) = blocking(move || DataDir::open(&root, &name)).await?;
-        let dir = Arc::new(dir);
-
-        let cannot_listen =
-            |error| Error::invalid_argument(format!("cannot listen on {}: {error}", config.peer_listen));
-        let listener = TcpListener::bind(config.peer_listen).await.map_err(cannot_listen)?;
-        let bound = listener.local_addr().map_err(cannot_listen)?;
-        let mut consensus = lockstep_consensus::Config::new(identity.node, dir.log());
-        consensus.tls = config.peer_tls.clone();
-        consensus.log_slack_entries = config.log_slack_entries.unwrap_or(consensus.log_slack_entries);
-        consensus.checkpoint_bytes_per_second = Some(config.move_bytes_per_second).filter(|&rate| rate > 0);
-        let host = Host::open(consensus, listener).await?;
-        identity.cluster.into_iter().for_each(|cluster| host.set_cluster(cluster));
+        let root = config.data_dir.clone();
+        let dir = Arc::new(blocking(move || DataDir::open(&root)).await?);
+        let Opened { identity, host, address } = startup::open(&config, &dir).await?;
 
         let inner = Inner {
-            address: config.peer_advertise.clone().unwrap_or_else(|| bound.to_string()),
+            address,
             identity: Mutex::new(identity),
+            writing_identity: Mutex::new(()),
             host,
             catalog: Arc::new(CatalogMachine::new(dir.clone())),
             catalog_group: OnceLock::new(),
@@ -215,7 +206,21 @@ impl Node {
 
     pub(crate) async fn store_identity(&self, identity: Identity) -> Result<()> {
         let inner = self.inner.clone();
-        blocking(move || inner.dir.store_identity(&identity).map(|()| *inner.identity.lock() = identity)).await
+        blocking(move || {
+            let _writing = inner.writing_identity.lock();
+            inner.dir.store_identity(&identity).map(|()| *inner.identity.lock() = identity)
+        })
+        .await
+    }
+
+    /// Writes the identity and the catalog again from memory, if their files no longer hold them.
+    pub(crate) fn scrub_records(&self) -> Result<()> {
+        let _writing = self.inner.writing_identity.lock();
+        if self.dir().identity().ok().flatten().is_none() {
+            tracing::error!("writing the damaged identity file again");
+            self.dir().store_identity(&self.identity())?;
+        }
+        self.inner.catalog.scrub()
     }
 }
 

@@ -20,20 +20,35 @@ pub fn encode(record: &impl Serialize) -> Vec<u8> {
 }
 
 pub fn decode<T: DeserializeOwned>(file: &str, bytes: &[u8]) -> Result<T> {
-    let damaged = |reason: &str| Error::from(Corrupt { file: file.to_owned(), reason: reason.to_owned() });
-    let rest = bytes.strip_prefix(MAGIC).ok_or_else(|| damaged("it does not start as Lockstep's files do"))?;
-    let (format, rest) = rest.split_first_chunk().ok_or_else(|| damaged("it is cut short"))?;
-    let format = u32::from_le_bytes(*format);
-    if format != FORMAT {
-        return Err(Error::internal(format!(
+    match unseal(bytes) {
+        Ok(body) => codec::decode(body).map_err(|error| error.at(file)),
+        Err(Flaw::Damage(reason)) => Err(Corrupt { file: file.to_owned(), reason: reason.to_owned() }.into()),
+        Err(Flaw::Format(format)) => Err(Error::internal(format!(
             "{file} has format {format}, and this build reads format {FORMAT}: it is from a newer build, or damaged"
-        )));
+        ))),
     }
-    match rest.split_first_chunk() {
-        Some((checksum, body)) if u64::from_le_bytes(*checksum) == xxh3_64(body) => {
-            codec::decode(body).map_err(|error| error.at(file))
-        }
-        _ => Err(damaged("its checksum does not match")),
+}
+
+enum Flaw {
+    Damage(&'static str),
+    Format(u32),
+}
+
+fn unseal(bytes: &[u8]) -> Result<&[u8], Flaw> {
+    let rest = bytes.strip_prefix(MAGIC).ok_or(Flaw::Damage("it does not start as Lockstep's files do"))?;
+    let (format, rest) = rest.split_first_chunk().ok_or(Flaw::Damage("it is cut short"))?;
+    match (u32::from_le_bytes(*format), rest.split_first_chunk()) {
+        (FORMAT, Some((checksum, body))) if u64::from_le_bytes(*checksum) == xxh3_64(body) => Ok(body),
+        (FORMAT, _) => Err(Flaw::Damage("its checksum does not match")),
+        (format, _) => Err(Flaw::Format(format)),
+    }
+}
+
+/// Whether the file is certainly missing or damaged, and not merely unreadable or of another format.
+pub fn is_lost(path: &Path) -> bool {
+    match fs::read(path) {
+        Ok(bytes) => matches!(unseal(&bytes), Err(Flaw::Damage(_))),
+        Err(error) => error.kind() == ErrorKind::NotFound,
     }
 }
 

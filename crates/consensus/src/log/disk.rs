@@ -22,7 +22,7 @@ use tokio::sync::{SetOnce, oneshot};
 
 use super::State;
 use super::files::{self, Named, Watermark};
-use crate::error::storage;
+use crate::error::{damaged, storage};
 use crate::raft::{self, Entry, wire};
 use crate::{Error, GroupId};
 
@@ -77,8 +77,8 @@ impl Disk {
         if batch < watermark.get() {
             let newest =
                 engine.files.last_scanned().into_iter().find(|path| path.extension() == Some("raftlog".as_ref()));
-            let how = format!("the log is damaged: it ends at batch {batch}, but {} were synced", watermark.get());
-            return Err(storage(newest.as_deref().unwrap_or(&engine.dir), how));
+            let how = format!("it ends at batch {batch}, but {} were synced", watermark.get());
+            return Err(damaged(newest.as_deref().unwrap_or(&engine.dir), how));
         }
         let states = engine.states()?;
 
@@ -202,16 +202,17 @@ impl<F: FileSystem> Engine<F> {
             Ok(inner) => Ok(Self { inner, files, dir }),
             Err(error) => {
                 let scanned: Vec<_> = files.last_scanned().iter().map(|path| path.display().to_string()).collect();
-                if scanned.is_empty() {
+                let is_refusal = matches!(&error, raft_engine::Error::Io(error) if error.raw_os_error().is_some());
+                if is_refusal || scanned.is_empty() && !matches!(error, raft_engine::Error::Corruption(_)) {
                     return Err(storage(&dir, error));
                 }
-                Err(Error::Storage(format!("{}: the log is damaged: {error}", scanned.join(" or "))))
+                Err(damaged(&if scanned.is_empty() { dir } else { scanned.join(" or ").into() }, error))
             }
         }
     }
 
     fn damaged(&self, how: impl std::fmt::Display) -> Error {
-        storage(self.files.last_read().as_deref().unwrap_or(&self.dir), format!("the log is damaged: {how}"))
+        damaged(self.files.last_read().as_deref().unwrap_or(&self.dir), how)
     }
 
     fn states(&self) -> Result<Vec<(GroupId, State)>, Error> {
@@ -224,7 +225,7 @@ impl<F: FileSystem> Engine<F> {
             let last = self.inner.last_index(group).unwrap_or(0);
             if !needed.is_empty() && (first > needed.start || last + 1 < needed.end) {
                 let how = format!("a file is missing or cut short: group {group} lacks some of entries {needed:?}");
-                return Err(storage(&self.dir, how));
+                return Err(damaged(&self.dir, how));
             }
             states.push((GroupId(group), state));
         }

@@ -13,24 +13,25 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::zeroing::Zeroing;
 use crate::Error;
-use crate::error::storage;
+use crate::error::{damaged, storage};
 
 const FORMAT: u32 = 1;
 
 /// Refuses a directory of another format before anything in it is touched, and gives the engine's directory.
 pub fn prepare(dir: &Path) -> Result<PathBuf, Error> {
     let (path, engine_dir) = (dir.join("format"), dir.join("log"));
-    match fs::read_to_string(&path) {
-        Ok(text) => match text.trim().parse::<u32>() {
+    match fs::read(&path) {
+        Ok(text) => match String::from_utf8_lossy(&text).trim().parse::<u32>() {
             Ok(FORMAT) => {}
             Ok(newer) if newer > FORMAT => {
                 return Err(storage(&path, format!("format {newer} is newer than this build's, {FORMAT}")));
             }
-            _ => return Err(storage(&path, "damaged: it holds no format version")),
+            _ => return Err(damaged(&path, "this file holds no format version")),
         },
         Err(error) if error.kind() == io::ErrorKind::NotFound && !engine_dir.exists() => {
             create(dir, &path).map_err(|error| storage(&path, error))?;
         }
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(damaged(&path, "this file is missing")),
         Err(error) => return Err(storage(&path, error)),
     }
     let created = fs::create_dir_all(&engine_dir).and_then(|()| File::open(dir)?.sync_all());

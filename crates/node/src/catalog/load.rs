@@ -17,21 +17,11 @@ const RETRY_PAUSE: Duration = Duration::from_millis(500);
 impl Node {
     /// Reads the catalog's file, or takes a peer's in place of one that is damaged.
     pub(crate) async fn load_catalog(&self, identity: &Identity) -> Result<()> {
-        let has_log = self.host().stored_groups().contains(&CATALOG_GROUP);
-        if !has_log && identity.founders.is_empty() && !self.dir().catalog().exists() {
+        if !self.host().stored_groups().contains(&CATALOG_GROUP) && !self.dir().catalog().exists() {
             return Ok(());
         }
         let machine = self.inner.catalog.clone();
-        let damage = match blocking(move || machine.load()).await {
-            Ok(()) if has_log || self.catalog().index == 0 => return Ok(()),
-            Err(damage) if has_log => damage,
-            _ => {
-                return Err(Error::internal(format!(
-                    "the log in {} is missing; empty the data directory and start with --replace",
-                    self.dir().log().display()
-                )));
-            }
-        };
+        let Err(damage) = blocking(move || machine.load()).await else { return Ok(()) };
         for &peer in identity.addresses.keys().filter(|&&peer| peer != self.id()).cycle() {
             tracing::error!(%damage, "fetching the catalog from a peer");
             if let Ok((path, mark)) = self.host().fetch_checkpoint(CATALOG_GROUP, peer).await {

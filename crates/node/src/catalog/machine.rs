@@ -48,6 +48,18 @@ impl CatalogMachine {
         Ok(())
     }
 
+    pub fn stored_in(dir: &DataDir) -> Result<Arc<Catalog>> {
+        Ok(read(&dir.catalog())?.catalog)
+    }
+
+    /// Writes the file again if it cannot be read.
+    pub fn scrub(&self) -> Result<()> {
+        let _writing = self.writing.lock();
+        let (Some(mark), Err(damage)) = (self.durable(), read(&self.dir.catalog())) else { return Ok(()) };
+        tracing::error!(%damage, "writing the catalog's file again");
+        sealed::write(&self.dir.catalog(), &Stored { mark, catalog: self.applied() })
+    }
+
     /// Makes `catalog` durable, and only then visible.
     pub fn store(&self, catalog: Arc<Catalog>, mark: Mark) -> Result<()> {
         let _writing = self.writing.lock();

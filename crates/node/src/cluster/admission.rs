@@ -12,19 +12,25 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
 use super::greeting::Knock;
-use crate::catalog::{CATALOG_GROUP, Change, Member, addresses_of};
+use crate::catalog::{CATALOG_GROUP, Change, Member, Placement, addresses_of};
 use crate::identity::Identity;
 use crate::{Bootstrap, Node};
 
-pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(100);
+pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// How often a node that is still waiting says why.
 pub(super) const REMINDER: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Admitted {
+pub(crate) struct Admitted {
     cluster: ClusterId,
     catalog_index: u64,
     addresses: BTreeMap<NodeId, String>,
+}
+
+impl Admitted {
+    pub fn grant(self, to: Identity) -> Identity {
+        Identity { cluster: Some(self.cluster), admitted_at: self.catalog_index, addresses: self.addresses, ..to }
+    }
 }
 
 impl Node {
@@ -77,17 +83,36 @@ impl Node {
         Ok(Admitted { cluster, catalog_index: catalog.index, addresses: addresses_of(&catalog.members) })
     }
 
+    /// No operator has asked for this replacement, so it must cost no shard its majority.
+    pub(super) async fn admit_again(&self, node: NodeId, member: Member) -> Result<Admitted> {
+        let catalog = self.refresh_catalog().await?;
+        let is_its_place = |old: &Member| old.name == member.name && old.address == member.address && !old.draining;
+        let Some((&old, _)) = catalog.members.iter().find(|(_, old)| is_its_place(old)) else {
+            let (name, address) = (quoted(&member.name), &member.address);
+            return Err(Error::invalid_argument(format!("the cluster keeps no node {name} at {address}")));
+        };
+        let stays = |&&other: &&NodeId| other != old && catalog.members.contains_key(&other) && self.is_up(other);
+        let has_majority = |voters: &[NodeId]| voters.iter().filter(stays).count() > voters.len() / 2;
+        let needs_it = |placement: &Placement| {
+            [&placement.nodes, &placement.goal].iter().any(|voters| voters.contains(&old) && !has_majority(voters))
+        };
+        if let Some(record) = catalog.live_tables().find(|record| record.shards.iter().any(needs_it)) {
+            let table = quoted(&record.table.name);
+            return Err(Error::unavailable(format!("a shard of table {table} has no majority without it")));
+        }
+        self.admit(node, member, true, true).await
+    }
+
     pub(super) async fn join(&self, through: &[String], only_as_replacement: bool) -> Result<()> {
         let (node, member, replace) = (self.id(), self.as_member(), self.config().replace);
         let knock = Knock::Join { node, member, replace, only_as_replacement };
         let others: Vec<&String> = through.iter().filter(|&address| *address != self.inner.address).collect();
         let mut reminder = Instant::now() + REMINDER;
         for address in others.into_iter().cycle() {
-            let why = match self.knock::<Result<Admitted>>(address, &knock, 2 * PATIENCE).await {
-                Ok(Ok(Admitted { cluster, catalog_index: admitted_at, addresses })) => {
-                    tracing::info!(%cluster, "joined a cluster");
-                    let identity = Identity { cluster: Some(cluster), admitted_at, addresses, ..self.identity() };
-                    return self.store_identity(identity).await;
+            let why = match knock.send::<Result<Admitted>>(self.host(), address, 2 * PATIENCE).await {
+                Ok(Ok(admitted)) => {
+                    tracing::info!(cluster = %admitted.cluster, "joined a cluster");
+                    return self.store_identity(admitted.grant(self.identity())).await;
                 }
                 Ok(Err(error)) if error.code != Code::Unavailable => return Err(error),
                 Err(CallError::Refused(why)) => return Err(Error::invalid_argument(why).at(address)),

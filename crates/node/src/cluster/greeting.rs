@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures::future::join_all;
-use lockstep_consensus::{Call, CallError, ClusterId};
+use lockstep_consensus::{Call, CallError, ClusterId, Host};
 use lockstep_model::{Error, NodeId, Result, codec, quoted};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,8 @@ pub(crate) enum Knock {
     Hello { node: NodeId, address: String },
     /// Asks to become a member.
     Join { node: NodeId, member: Member, replace: bool, only_as_replacement: bool },
+    /// Asks to take the place of the member at this name and address, whose log or identity is damaged.
+    StartOver { node: NodeId, member: Member },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -101,6 +103,7 @@ impl Node {
             Knock::Join { node, member, replace, only_as_replacement } => {
                 codec::encode(&self.admit(node, member, replace, only_as_replacement).await)
             }
+            Knock::StartOver { node, member } => codec::encode(&self.admit_again(node, member).await),
         }
     }
 
@@ -113,18 +116,15 @@ impl Node {
 
     pub(super) async fn hello(&self, address: &str) -> Result<Greeting, CallError> {
         let knock = Knock::Hello { node: self.id(), address: self.inner.address.clone() };
-        self.knock(address, &knock, GREETING_TIMEOUT).await
+        knock.send(self.host(), address, GREETING_TIMEOUT).await
     }
+}
 
-    pub(super) async fn knock<T: DeserializeOwned>(
-        &self,
-        address: &str,
-        knock: &Knock,
-        wait: Duration,
-    ) -> Result<T, CallError> {
-        let call = Call { method: method::KNOCK, body: codec::encode(knock).into(), trace: None };
+impl Knock {
+    pub async fn send<T: DeserializeOwned>(&self, host: &Host, address: &str, wait: Duration) -> Result<T, CallError> {
+        let call = Call { method: method::KNOCK, body: codec::encode(self).into(), trace: None };
         let silent = |_| CallError::Unknown(format!("{address} does not answer"));
-        let reply = timeout(wait, self.host().call_address(address, call)).await.map_err(silent)??;
+        let reply = timeout(wait, host.call_address(address, call)).await.map_err(silent)??;
         codec::decode(&reply).map_err(|error| CallError::Unknown(error.message))
     }
 }

@@ -1,9 +1,9 @@
 //! The cluster's membership: how a node gets in, where replicas go, and how the whole is doing.
 
-mod admission;
+pub(crate) mod admission;
 mod founding;
 pub(crate) mod gauges;
-mod greeting;
+pub(crate) mod greeting;
 pub(crate) mod health;
 pub(crate) mod plan;
 mod status;

@@ -59,6 +59,9 @@ fn scrub(node: &Node) {
     let rate = node.config().scrub_bytes_per_second as f64;
     rest(node, FIRST_SCRUB);
     while !node.is_stopped() {
+        if let Err(error) = node.scrub_records() {
+            tracing::error!(%error, "a damaged file cannot be written again");
+        }
         // By key, since a replica that is held through a rest would keep its files after a drop.
         let keys: Vec<_> =
             node.inner.replicas.running().iter().map(|replica| (replica.table, replica.shard_id)).collect();
