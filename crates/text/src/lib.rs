@@ -17,6 +17,6 @@ mod search;
 mod tests;
 
 pub use highlight::{Highlighter, Snippet};
-pub use index::{DROPPED, Holders, IndexBuilder, MergeInput, TextIndex, merge};
+pub use index::{DROPPED, Holders, IndexBuilder, MergeInput, TextIndex, Thinned, merge};
 pub use query::{Field, Query, Syntax, Term};
 pub use search::{After, FieldStatistics, Hit, Scorer, Searcher, TopK};

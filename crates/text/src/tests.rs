@@ -123,7 +123,13 @@ fn searches_and_counts_equal_reading_every_row() {
                 })
                 .collect();
             let scorer = Scorer::new(&query, allowed.count() as u64, &statistics).unwrap();
-            let searcher = Searcher::new(&query, &indexes.iter().collect::<Vec<_>>(), &allowed).unwrap();
+            let mut searcher = Searcher::new(&query, &indexes.iter().collect::<Vec<_>>(), &allowed).unwrap();
+            let mut kept = mask(rng, size);
+            kept.union(&allowed);
+            let terms = (0..query.terms(0).len()).filter(|_| rng.random());
+            let thinned: Vec<_> =
+                terms.filter_map(|term| Some((term, searcher.thin(0, term, &kept).unwrap()?))).collect();
+            thinned.iter().for_each(|(term, list)| searcher.use_thinned(0, *term, list));
 
             let mut obvious = read_every_row(&scorer, &rows, &allowed);
             assert_eq!(searcher.score_all(&scorer).unwrap(), obvious, "{case}");

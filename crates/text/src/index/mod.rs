@@ -18,6 +18,7 @@ mod dictionary;
 mod merge;
 mod postings;
 mod prefix;
+mod thinned;
 mod varint;
 mod writer;
 
@@ -31,6 +32,7 @@ pub(crate) use self::cursor::{Cursor, END, List};
 use self::dictionary::{Dictionary, Entry};
 pub use self::merge::{DROPPED, MergeInput, merge};
 pub(crate) use self::postings::{Lengths, Peak};
+pub use self::thinned::Thinned;
 use crate::{Term, analysis};
 
 const MAGIC: [u8; 4] = *b"LSTX";

@@ -17,7 +17,7 @@ use self::bm25::TermScorer;
 pub use self::bm25::{FieldStatistics, Scorer};
 pub use self::top_k::{After, TopK};
 use crate::index::{END, Lengths, List};
-use crate::{Query, TextIndex};
+use crate::{Query, TextIndex, Thinned};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Hit {
@@ -64,6 +64,21 @@ impl<'a> Searcher<'a> {
         let mut searcher = Self { query, lengths, lists, allowed: Cow::Borrowed(allowed), phrases };
         searcher.settle_masks()?;
         Ok(searcher)
+    }
+
+    /// How many stored rows hold one of [`Query::terms`].
+    pub fn postings(&self, field: usize, term: usize) -> u32 {
+        self.lists[field][term].as_ref().map_or(0, |list| list.rows)
+    }
+
+    /// That term's postings in the rows of `kept`; `None` if no stored row holds it.
+    pub fn thin(&self, field: usize, term: usize, kept: &RowMask) -> Result<Option<Thinned>, Corrupt> {
+        self.lists[field][term].as_ref().map(|list| Thinned::of(list, self.lengths[field], kept)).transpose()
+    }
+
+    /// Ranks by a copy that was thinned to the allowed rows, or to more.
+    pub fn use_thinned(&mut self, field: usize, term: usize, thinned: &'a Thinned) {
+        self.lists[field][term].iter_mut().for_each(|list| thinned.replace(list));
     }
 
     /// Every match with its score, in row order.

@@ -17,7 +17,8 @@ use crate::index::{Cursor, END};
 const WINDOW: usize = 4096;
 /// Windows start small and double, so that few rows are scored before there is a threshold.
 const FIRST_WINDOW: u32 = 256;
-/// The most postings that are scored to guess a first threshold.
+/// The most terms, and the most postings of each, that are scored to guess a first threshold.
+const PRIMING_TERMS: usize = 2;
 const PRIMING_POSTINGS: usize = 512;
 
 /// Which rows are wanted. Rows rank by descending score, then by ascending number.
@@ -44,15 +45,18 @@ impl Searcher<'_> {
             return Ok((Vec::new(), 0));
         }
         let mut best = Best::new(wanted, lanes.len());
-        // On a later page a good row may belong to an earlier one, so it proves nothing.
-        if wanted.after.is_none() {
-            best.raise_floor(prime(&lanes, &self.allowed, wanted));
-        }
         let mut by_ceiling: Vec<_> = (0..lanes.len()).collect();
         by_ceiling.sort_unstable_by(|&a, &b| lanes[a].addend.scorer.ceiling.total_cmp(&lanes[b].addend.scorer.ceiling));
+        // On a later page a good row may belong to an earlier one, so it proves nothing. And a guess seldom
+        // beats the floor that another source has set.
+        if wanted.after.is_none() && wanted.floor == 0.0 {
+            let weightiest = by_ceiling.iter().rev().map(|&lane| &lanes[lane].addend);
+            let mut plentiful = weightiest.filter(|addend| addend.list.rows as usize >= wanted.k).take(PRIMING_TERMS);
+            best.raise_floor(plentiful.find_map(|addend| prime(addend, &self.allowed, wanted.k)).unwrap_or(0.0));
+        }
 
         let mut window = Window::new(&self.allowed, lanes.len());
-        let (mut start, mut size) = (0, FIRST_WINDOW);
+        let (mut start, mut size) = (0, if wanted.floor > 0.0 { WINDOW as u32 } else { FIRST_WINDOW });
         loop {
             start = next_in(&self.allowed, first_contender(&mut lanes, &by_ceiling, best.cutoff, start));
             if start == END {
@@ -67,21 +71,16 @@ impl Searcher<'_> {
     }
 }
 
-/// A score that `k` rows are known to reach: the `k`-th best that the weightiest term gives by itself.
-fn prime(lanes: &[Lane], allowed: &RowMask, wanted: TopK) -> f32 {
-    let plentiful = lanes.iter().map(|lane| &lane.addend).filter(|addend| addend.list.rows as usize >= wanted.k);
-    let weightiest = plentiful.max_by(|a, b| a.scorer.ceiling.total_cmp(&b.scorer.ceiling));
-    let Some(addend) = weightiest.filter(|addend| addend.scorer.ceiling > wanted.floor) else { return 0.0 };
+/// A score that `k` rows are known to reach: the `k`-th best that a term gives by itself.
+fn prime(addend: &Addend, allowed: &RowMask, k: usize) -> Option<f32> {
     let (mut cursor, mut scored) = (addend.list.cursor(), Scored::default());
     while scored.rows.len() < PRIMING_POSTINGS && cursor.block_end() != END {
         scored.extend(addend, cursor.block_postings(0, END));
         cursor.next_block();
     }
     scored.retain(|row, _| allowed.contains(row) && addend.gate.is_none_or(|gate| gate.contains(row)));
-    match scored.scores.len().checked_sub(wanted.k) {
-        Some(rank) => *scored.scores.select_nth_unstable_by(rank, f32::total_cmp).1,
-        None => 0.0,
-    }
+    let rank = scored.scores.len().checked_sub(k)?;
+    Some(*scored.scores.select_nth_unstable_by(rank, f32::total_cmp).1)
 }
 
 /// No row from `start` up to the result has enough terms to reach `cutoff`.

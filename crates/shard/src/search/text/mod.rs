@@ -8,6 +8,7 @@ mod index;
 mod statistics;
 #[cfg(test)]
 mod tests;
+mod thinning;
 
 use std::sync::Arc;
 
@@ -128,7 +129,10 @@ impl<'a> TextSearch<'a> {
                 None => None,
             };
             let floor = best.last().filter(|_| best.len() == k).map_or(0.0, |&(score, ..)| score);
-            let (hits, examined) = self.searcher(part, allowed[part])?.top_k(&scorer, TopK { k, floor, after })?;
+            let mut searcher = self.searcher(part, allowed[part])?;
+            let copies = self.thinned(&parts[part], &searcher)?;
+            copies.iter().for_each(|(field, term, list)| searcher.use_thinned(*field, *term, list));
+            let (hits, examined) = searcher.top_k(&scorer, TopK { k, floor, after })?;
             rows_read += examined;
             for Hit { row, score } in hits {
                 best.push((score, source.key(row)?, RowAddress { part: part as u32, row }));
