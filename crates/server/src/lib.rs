@@ -18,6 +18,7 @@ mod listener;
 mod operation;
 mod options;
 mod process;
+mod repoll;
 mod telemetry;
 mod tls;
 mod tokens;

@@ -12,7 +12,7 @@ use std::time::Duration;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
@@ -21,6 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::coalesce::coalesced;
 use crate::gate::Gate;
+use crate::repoll::repolled;
 use crate::tls::Tls;
 
 /// How long a client may take over a handshake or a request's head, idle between HTTP/1.1 requests, leave a
@@ -28,6 +29,8 @@ use crate::tls::Tls;
 const PATIENCE: Duration = Duration::from_secs(30);
 /// How long a connection that was opened just before a stop may take to send its request.
 const FIRST_REQUEST_GRACE: Duration = Duration::from_millis(250);
+/// How every HTTP/2 connection begins, and no HTTP/1.1 method.
+const HTTP2_OPENING: &[u8] = b"PRI";
 const HEAD_BYTES: u32 = 64 << 10;
 const STREAMS: u32 = 1024;
 const WINDOW_BYTES: u32 = 4 << 20;
@@ -104,7 +107,16 @@ impl Listener {
         }
     }
 
-    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Send + 'static) -> io::Result<()> {
+    async fn converse(&self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> io::Result<()> {
+        let mut stream = BufReader::with_capacity(HTTP2_OPENING.len(), stream);
+        let is_http2 = tokio::select! {
+            opening = stream.fill_buf() => opening? == HTTP2_OPENING,
+            () = self.time_to_close(|| false) => return Ok(()),
+        };
+        // HTTP/1.1 has one reply at a time, and so nothing to coalesce.
+        if !is_http2 {
+            return repolled(self.exchange(stream)).await;
+        }
         let (stream, sending) = coalesced(stream);
         let sending = AbortOnDropHandle::new(tokio::spawn(sending));
         let ended = self.exchange(stream).await;
@@ -119,18 +131,10 @@ impl Listener {
             Box::pin(self.gate.clone().handle(request))
         });
         let mut connection = pin!(self.http.serve_connection(TokioIo::new(stream), service));
-        let time_to_close = async {
-            let stopped = timeout(PATIENCE, self.stop.cancelled()).await.is_ok();
-            match used.load(Ordering::Relaxed) {
-                true => self.stop.cancelled().await,
-                false if stopped => sleep(FIRST_REQUEST_GRACE).await,
-                false => {}
-            }
-        };
         tokio::select! {
             biased;
             ended = &mut connection => return ended.map_err(io::Error::other),
-            () = time_to_close => connection.as_mut().graceful_shutdown(),
+            () = self.time_to_close(|| used.load(Ordering::Relaxed)) => connection.as_mut().graceful_shutdown(),
         }
         // A client that never sent a request may not finish the farewell either.
         let ended = match timeout(FIRST_REQUEST_GRACE, &mut connection).await {
@@ -139,5 +143,14 @@ impl Listener {
             Err(_) => Ok(()),
         };
         ended.map_err(io::Error::other)
+    }
+
+    async fn time_to_close(&self, has_had_a_request: impl Fn() -> bool) {
+        let stopped = timeout(PATIENCE, self.stop.cancelled()).await.is_ok();
+        match has_had_a_request() {
+            true => self.stop.cancelled().await,
+            false if stopped => sleep(FIRST_REQUEST_GRACE).await,
+            false => {}
+        }
     }
 }
