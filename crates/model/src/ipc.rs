@@ -1,21 +1,28 @@
 //! Rows as an Arrow IPC stream: how they travel from clients, between nodes and through the log.
 
+use std::cell::RefCell;
+use std::collections::{HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use arrow_array::RecordBatch;
 use arrow_buffer::Buffer;
-use arrow_ipc::reader::StreamDecoder;
+use arrow_ipc::convert::try_fb_to_schema;
+use arrow_ipc::reader::read_record_batch;
 use arrow_ipc::writer::{IpcWriteOptions, StreamWriter};
 use arrow_ipc::{MetadataVersion, root_as_message};
-use arrow_schema::{ArrowError, DataType, Schema};
+use arrow_schema::{ArrowError, DataType, Schema, SchemaRef};
 use bytes::Bytes;
 
 use crate::{Error, Result, limits};
 
+const RECALLED_SCHEMAS: usize = 8;
+const RECALLED_SCHEMA_BYTES: usize = 4 << 10;
+
 /// A batch with no columns and no rows.
 pub fn no_rows() -> RecordBatch {
-    RecordBatch::new_empty(Arc::new(Schema::empty()))
+    static NO_ROWS: LazyLock<RecordBatch> = LazyLock::new(|| RecordBatch::new_empty(Arc::new(Schema::empty())));
+    NO_ROWS.clone()
 }
 
 pub fn encode(rows: &RecordBatch) -> Result<Bytes> {
@@ -44,62 +51,86 @@ pub fn decode(bytes: Bytes) -> Result<RecordBatch> {
     }
 }
 
-/// Walks the stream's messages before any is decoded, since decoding allocates what a message claims.
-fn check_messages(mut rest: &[u8]) -> Result<(), ArrowError> {
-    let refuse = |reason: &str| ArrowError::IpcError(reason.into());
-    let cut_short = || refuse("it is cut short");
-    while !rest.is_empty() {
-        let (length, after) =
-            rest.strip_prefix(&[0xFF; 4]).unwrap_or(rest).split_first_chunk().ok_or_else(cut_short)?;
-        let (metadata, body) = after.split_at_checked(u32::from_le_bytes(*length) as usize).ok_or_else(cut_short)?;
-        if metadata.is_empty() {
-            break;
-        }
+fn read_stream(bytes: Bytes) -> Result<RecordBatch, ArrowError> {
+    let stream = Buffer::from(bytes);
+    let (mut rest, mut schema, mut batches) = (stream.as_slice(), None, Vec::new());
+    let (mut rows, mut held) = (0_usize, 0_usize);
+    while let Some(metadata) = take_metadata(&mut rest)? {
+        let Some(schema) = &schema else {
+            schema = Some(recall_or_read_schema(metadata)?);
+            continue;
+        };
         let message = root_as_message(metadata).map_err(|_| refuse("a message is malformed"))?;
         if message.header_as_dictionary_batch().is_some() {
             return Err(refuse("it has a dictionary; cast that column to the table's type"));
         }
-        match message.header_as_record_batch() {
-            Some(batch) if batch.compression().is_some() => return Err(refuse("its buffers are compressed")),
-            // Arrow's reader passes over a message of no type, and a damaged batch would be lost in silence.
-            None if message.header_as_schema().is_none() => return Err(refuse("a message is not a schema or a batch")),
-            _ => {}
+        let batch = message.header_as_record_batch().ok_or_else(|| refuse("a later message is not a batch"))?;
+        if batch.compression().is_some() {
+            return Err(refuse("its buffers are compressed"));
         }
-        rest =
-            usize::try_from(message.bodyLength()).ok().and_then(|length| body.get(length..)).ok_or_else(cut_short)?;
-    }
-    Ok(())
-}
-
-fn read_stream(bytes: Bytes) -> Result<RecordBatch, ArrowError> {
-    check_messages(&bytes)?;
-    let (length, mut buffer) = (bytes.len(), Buffer::from(bytes));
-    let mut decoder = StreamDecoder::new();
-    let (mut batches, mut rows, mut held) = (Vec::new(), 0_usize, 0_usize);
-    while !buffer.is_empty() {
-        let Some(batch) = decoder.decode(&mut buffer)? else { continue };
-        if let Some(field) = batch.schema_ref().fields().iter().find(|field| !is_flat(field.data_type())) {
+        if let Some(field) = schema.fields().iter().find(|field| !is_flat(field.data_type())) {
             let (name, ty) = (crate::quoted(field.name()), field.data_type());
-            return Err(ArrowError::IpcError(format!("column {name} is {ty}; cast it to the table's type")));
-        }
-        rows = rows.saturating_add(batch.num_rows());
-        for column in batch.columns() {
-            held = held.saturating_add(column.to_data().get_slice_memory_size()?);
+            return Err(refuse(&format!("column {name} is {ty}; cast it to the table's type")));
         }
         // Buffers may overlap, so a small stream could otherwise describe a huge batch.
-        if rows > limits::REQUEST_ROWS || held > 2 * length + 4096 {
-            return Err(ArrowError::IpcError(format!("it has over {} rows, or shares buffers", limits::REQUEST_ROWS)));
+        rows = rows.saturating_add(batch.length() as usize);
+        held =
+            batch.buffers().iter().flatten().fold(held, |held, buffer| held.saturating_add(buffer.length() as usize));
+        if rows > limits::REQUEST_ROWS || held > 2 * stream.len() {
+            return Err(refuse(&format!("it has over {} rows, or shares buffers", limits::REQUEST_ROWS)));
         }
-        batches.push(batch);
+        let start = stream.len() - rest.len();
+        let length = rest.split_off(..message.bodyLength() as usize).ok_or_else(cut_short)?.len();
+        let body = stream.slice_with_length(start, length);
+        batches.push(read_record_batch(&body, batch, schema.clone(), &HashMap::new(), None, &message.version())?);
     }
-    if length > 0 {
-        decoder.finish()?;
+    if !rest.is_empty() {
+        return Err(refuse("bytes follow its end"));
     }
-    match (batches.len(), decoder.schema()) {
+    match (batches.len(), schema) {
         (1, _) => Ok(batches.remove(0)),
-        (_, Some(schema)) if !batches.is_empty() => arrow_select::concat::concat_batches(&schema, &batches),
+        (2.., Some(schema)) => arrow_select::concat::concat_batches(&schema, &batches),
         _ => Ok(no_rows()),
     }
+}
+
+/// `None` at the end of the stream, whether or not it is marked.
+fn take_metadata<'a>(rest: &mut &'a [u8]) -> Result<Option<&'a [u8]>, ArrowError> {
+    if rest.is_empty() {
+        return Ok(None);
+    }
+    let (length, after) = rest.strip_prefix(&[0xFF; 4]).unwrap_or(rest).split_first_chunk().ok_or_else(cut_short)?;
+    *rest = after;
+    let metadata = rest.split_off(..u32::from_le_bytes(*length) as usize).ok_or_else(cut_short)?;
+    Ok(Some(metadata).filter(|metadata| !metadata.is_empty()))
+}
+
+/// For a few rows the schema costs more to read than they do, and it is nearly always one that came before.
+fn recall_or_read_schema(metadata: &[u8]) -> Result<SchemaRef, ArrowError> {
+    thread_local! {
+        static RECENT: RefCell<VecDeque<(Box<[u8]>, SchemaRef)>> = const { RefCell::new(VecDeque::new()) };
+    }
+    RECENT.with_borrow_mut(|recent| {
+        if let Some((_, schema)) = recent.iter().find(|(known, _)| **known == *metadata) {
+            return Ok(schema.clone());
+        }
+        let message = root_as_message(metadata).map_err(|_| refuse("a message is malformed"))?;
+        let schema = message.header_as_schema().filter(|_| message.bodyLength() == 0);
+        let schema = Arc::new(try_fb_to_schema(schema.ok_or_else(|| refuse("it does not begin with a schema"))?)?);
+        if metadata.len() <= RECALLED_SCHEMA_BYTES {
+            recent.truncate(RECALLED_SCHEMAS - 1);
+            recent.push_front((metadata.into(), schema.clone()));
+        }
+        Ok(schema)
+    })
+}
+
+fn refuse(reason: &str) -> ArrowError {
+    ArrowError::IpcError(reason.into())
+}
+
+fn cut_short() -> ArrowError {
+    refuse("it is cut short")
 }
 
 /// Types whose size in memory follows from their size on the wire.
