@@ -1,19 +1,30 @@
-//! What any bytes must do as a filter, a text query, a cursor or a change to a stored file.
+//! What any bytes must do as a filter, a text query, a token, a cursor, Arrow rows or a change to a stored file.
 
 use std::fs;
 use std::sync::LazyLock;
 
+use arrow_ipc::reader::StreamReader;
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use lockstep_filter::Filter;
-use lockstep_model::{ColumnId, IndexId, Key, Op, Operator, Params, Position, Target, TextQuery, Value, codec};
+use lockstep_model::{
+    ColumnId, Command, IndexId, Key, Op, Operator, Params, Position, ShardId, Target, TextQuery, Value, codec, ipc,
+    rows,
+};
 use lockstep_shard::query::{FilterText, HighlightSpec, Hit, Nearest, Ranking, Search, ShardRead, ShardReply, SortKey};
 use lockstep_shard::{ReadError, Reader, Shard, StorageError};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::forge::forge;
 use super::sample::{self, ROWS, SNAPSHOT, Sample};
+use super::token::{Cursor, Issuer, Positions, Resume};
 
 static SAMPLE: LazyLock<Sample> = LazyLock::new(Sample::new);
 
+pub const CHECKS: [&Check; 6] = [&FILTER, &QUERY_TEXT, &TOKEN, &CURSOR, &ARROW, &STORED_FILE];
+
 pub struct Check {
+    pub name: &'static str,
     /// Inputs to begin from.
     pub seeds: fn() -> Vec<Vec<u8>>,
     /// Panics if the input shows a fault. Tells whether it was accepted.
@@ -22,6 +33,7 @@ pub struct Check {
 
 /// It is refused, or zone maps, indexes and column kernels find the rows that testing each row does.
 pub const FILTER: Check = Check {
+    name: "filter",
     seeds: || FILTERS.map(Vec::from).into(),
     run: |input| {
         let (sql, reader) = (String::from_utf8_lossy(input), latest());
@@ -39,6 +51,7 @@ pub const FILTER: Check = Check {
 
 /// It can be highlighted, and its pruned top three begin its full ranking. The first byte picks the options.
 pub const QUERY_TEXT: Check = Check {
+    name: "query-text",
     seeds: || {
         ["0dog run", "1\"the running dog\" a", "2café fi", "3\"red do", "0日本語 İ 100% \"\""].map(Vec::from).into()
     },
@@ -58,8 +71,63 @@ pub const QUERY_TEXT: Check = Check {
     },
 };
 
+/// As text it is refused. Under a checksum that fits, it is refused or reads as something that can be given out.
+pub const TOKEN: Check = Check {
+    name: "token",
+    seeds: || {
+        let positions = Positions::from([(ShardId(0), Position(7)), (ShardId(300), Position(1 << 50))]);
+        let resumes = orders().map(|search| Resume::After(hits(&latest(), search).unwrap().remove(2)));
+        let cursor = |resume| codec::encode(&Cursor { positions: positions.clone(), query: 1, resume });
+        resumes.chain([Resume::Skip(3)]).map(cursor).chain([codec::encode(&positions)]).collect()
+    },
+    run: |input| {
+        let (issuer, text) = (Issuer::new(SAMPLE.table.id, 0), String::from_utf8_lossy(input));
+        assert!(issuer.read_token(&text).is_err() && issuer.read_cursor(&text, 1).is_err(), "{text}");
+        let genuine = URL_SAFE_NO_PAD.decode(&issuer.token(&Positions::new())[3..]).unwrap();
+        let content = [&genuine[..8], input].concat();
+        let sealed = URL_SAFE_NO_PAD.encode([&content, &xxh3_64(&content).to_le_bytes()[..4]].concat());
+        let token = issuer.read_token(&format!("s1.{sealed}")).map(|positions| {
+            assert_eq!(issuer.read_token(&issuer.token(&positions)), Ok(positions));
+        });
+        let cursor = issuer.read_cursor(&format!("c1.{sealed}"), 1).map(|cursor| {
+            assert_eq!(issuer.read_cursor(&issuer.cursor(&cursor), 1), Ok(cursor));
+        });
+        token.or(cursor).is_ok()
+    },
+};
+
+/// It is refused, or has the rows that Arrow's own reader finds. Those that pass the gate survive a log entry.
+pub const ARROW: Check = Check {
+    name: "arrow",
+    seeds: || {
+        let stream = |ids| match sample::write(&SAMPLE.table, Op::Upsert { if_version: None }, ids) {
+            Command::Write(write) => ipc::encode(&write.rows).unwrap().to_vec(),
+            _ => unreachable!(),
+        };
+        [0..1, 5..8].map(stream).into()
+    },
+    run: |input| {
+        let Ok(decoded) = ipc::decode(input.to_vec().into()) else { return false };
+        decoded.columns().iter().for_each(|column| column.to_data().validate_full().unwrap());
+        if decoded.num_rows() > 0 {
+            let mut rest = decoded.clone();
+            for batch in StreamReader::try_new(input, None).unwrap().map(Result::unwrap) {
+                assert_eq!(rest.slice(0, batch.num_rows()), batch);
+                rest = rest.slice(batch.num_rows(), rest.num_rows() - batch.num_rows());
+            }
+            assert_eq!(rest.num_rows(), 0);
+        }
+        let Ok(conformed) = rows::conform(&SAMPLE.table, &decoded, |row| row.to_string()) else { return false };
+        if conformed.num_rows() > 0 {
+            assert_eq!(ipc::decode(ipc::encode(&conformed).unwrap()).unwrap(), conformed);
+        }
+        true
+    },
+};
+
 /// A cursor's checksum is no secret, so the hit that it resumes after may be anything.
 pub const CURSOR: Check = Check {
+    name: "cursor",
     seeds: || orders().map(|search| codec::encode(&hits(&latest(), search).unwrap()[2])).collect(),
     run: |input| {
         let Ok(after) = codec::decode::<Hit>(input) else { return false };
@@ -74,6 +142,7 @@ pub const CURSOR: Check = Check {
 /// With checksums that fit, a file is refused or read without a panic. The first byte picks the file, and each
 /// three after it are a place and the bits to flip there.
 pub const STORED_FILE: Check = Check {
+    name: "stored-file",
     seeds: || (0..SAMPLE.files.len() as u8).map(|file| vec![file, 0, 0, 0]).collect(),
     run: |input| {
         let Some((&file, flips)) = input.split_first() else { return false };

@@ -1,14 +1,10 @@
-//! Seeded mutations of everything that a shard parses. `LOCKSTEP_TEST_SEEDS` multiplies their number.
-
-mod forge;
-mod sample;
-mod targets;
+//! Seeded mutations for each check, and the inputs that once failed. `LOCKSTEP_TEST_SEEDS` multiplies the former.
 
 use std::panic::catch_unwind;
 
 use rand::prelude::*;
 
-use self::targets::{CURSOR, Check, FILTER, QUERY_TEXT, STORED_FILE};
+use crate::targets::{ARROW, CURSOR, Check, FILTER, QUERY_TEXT, STORED_FILE, TOKEN};
 
 /// Runs `check` on inputs made from its seeds, of which a fair share must get past the first refusal.
 fn run(check: &Check, rounds: usize, change: impl Fn(&mut StdRng, &mut Vec<u8>, &[u8])) {
@@ -52,6 +48,16 @@ fn a_mutated_filter_is_refused_or_agrees_with_each_row() {
 #[test]
 fn mutated_query_text_is_ranked_and_highlighted() {
     run(&QUERY_TEXT, 200, splice);
+}
+
+#[test]
+fn a_mutated_token_is_refused_or_can_be_given_out_again() {
+    run(&TOKEN, 2000, splice);
+}
+
+#[test]
+fn a_mutated_arrow_stream_is_refused_or_gives_sound_rows() {
+    run(&ARROW, 2000, splice);
 }
 
 #[test]
