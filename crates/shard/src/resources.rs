@@ -61,10 +61,10 @@ impl Resources {
         self.memtable_bytes() >= self.settings.memtable_bytes
     }
 
-    /// Whether a memtable of this size should be flushed: it is full, or memory is short and it is among the larger.
-    pub(crate) fn wants_flush(&self, bytes: usize) -> bool {
+    /// Whether a memtable of this size must go now: memory is short, and it is among the larger.
+    pub(crate) fn wants_back(&self, bytes: usize) -> bool {
         let (total, memtables) = (self.memtable_bytes(), self.memtables.load(Ordering::Relaxed).max(1));
-        bytes >= self.settings.flush_bytes || total >= self.settings.memtable_bytes / 2 && bytes >= total / memtables
+        total >= self.settings.memtable_bytes / 2 && bytes >= total / memtables
     }
 
     pub(crate) fn resize_memtable(&self, old: usize, new: usize) {

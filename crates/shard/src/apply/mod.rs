@@ -22,6 +22,10 @@ use crate::{Halt, Mark, ReadError, Resources, Source, SourceId, StorageError, St
 
 /// Apply itself merges runs that come to no more than this, so that one-row writes never pile up.
 const INLINE_MERGE_BYTES: usize = 256 << 10;
+/// It merges no indexes, so the next read would have to build them. While runs are being searched, it therefore
+/// leaves all but the smallest to the background, unless that falls this many runs behind.
+const SEARCHED_MERGE_BYTES: usize = 16 << 10;
+const MOST_SEARCHED_RUNS: usize = 40;
 
 /// The changing side of a shard. Whoever holds it publishes a new [`View`] before letting go.
 pub struct Writer {
@@ -159,9 +163,11 @@ impl Writer {
     }
 
     fn merge_small_runs(&mut self) -> Result<(), StorageError> {
+        let spares_reads = self.runs().any(|run| !run.sides.is_empty()) && self.runs().count() <= MOST_SEARCHED_RUNS;
+        let most_bytes = if spares_reads { SEARCHED_MERGE_BYTES } else { INLINE_MERGE_BYTES };
         loop {
             let unclaimed = self.runs().filter(|run| !self.claimed.contains(&run.id()));
-            let Some(inputs) = policy::runs_to_merge(unclaimed, INLINE_MERGE_BYTES) else { return Ok(()) };
+            let Some(inputs) = policy::runs_to_merge(unclaimed, most_bytes) else { return Ok(()) };
             let mut replacement = Replacement::new(&inputs);
             for selection in merge::select(&inputs, &self.state, History::Together)? {
                 let run = selection.to_run(self.resources.settings.block_rows)?;

@@ -45,7 +45,7 @@ impl Shard {
         let requested = self.flush_requested.swap(false, Ordering::Relaxed);
         let flushed = self.flush_memtable();
         match flushed {
-            Ok(()) => lane.dirty_since = None,
+            Ok(()) => (lane.dirty_since, lane.due_since) = (None, None),
             Err(_) => drop(self.flush_requested.fetch_or(requested, Ordering::Relaxed)),
         }
         flushed
@@ -101,8 +101,12 @@ impl Shard {
         for selection in merge::select(&inputs, &view.state, History::Together)? {
             let run = selection.to_run(settings.block_rows)?;
             for index in view.side_indexes() {
-                if let Some(bytes) = selection.merge_side(&*index, &run)? {
-                    run.sides.put(index.side_key(), Blob::in_memory(aligned(&bytes)));
+                let key = index.side_key();
+                match selection.merge_side(&*index, &run)? {
+                    Some(bytes) => run.sides.put(key, Blob::in_memory(aligned(&bytes))),
+                    // Reads are using it, and the next would have to wait for it.
+                    None if inputs.iter().any(|input| input.sides.has(key)) => drop(index.ensure(&run)?),
+                    None => {}
                 }
             }
             replacement.push(selection, Arc::new(run));

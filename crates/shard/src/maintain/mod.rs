@@ -33,6 +33,9 @@ pub struct Lane {
     resting_until: Option<Instant>,
     /// When the flush lane first saw something to flush.
     dirty_since: Option<Instant>,
+    /// When it first found a flush due, and how long it puts off one that can wait.
+    due_since: Option<Instant>,
+    delay: Duration,
 }
 
 impl Lane {
@@ -74,6 +77,12 @@ impl Shard {
         self.flush_requested.store(true, Ordering::Relaxed);
     }
 
+    /// Replicas find a flush due at the same entry. With different delays they take turns at it, and at the
+    /// compactions that follow, so that a majority is never busy at once.
+    pub fn delay_flushes(&self, delay: Duration) {
+        self.flushing.lock().delay = delay;
+    }
+
     fn is_flush_due(&self, lane: &mut Lane) -> bool {
         let replay_bytes = self.writer.lock().replay_bytes;
         if self.flush_requested.load(Ordering::Relaxed) {
@@ -85,10 +94,14 @@ impl Shard {
         let (view, age) = (self.view(), lane.dirty_since.get_or_insert_with(Instant::now).elapsed());
         let memtable_bytes = self.memtable_bytes.load(Ordering::Relaxed);
         let is_waste = |source: &Arc<Source>| !source.is_run() && policy::is_mostly_waste(source, &view.state);
-        memtable_bytes > 0 && self.resources.wants_flush(memtable_bytes)
-            || replay_bytes / REPLAY_MEMTABLES >= self.resources.settings.flush_bytes
+        let flush_bytes = self.resources.settings.flush_bytes;
+        let cannot_wait = memtable_bytes > 0 && self.resources.wants_back(memtable_bytes)
+            || memtable_bytes >= flush_bytes + flush_bytes / 2
+            || replay_bytes / REPLAY_MEMTABLES >= flush_bytes;
+        let is_due = memtable_bytes >= flush_bytes
             || age >= FLUSH_AGE
-            || age >= RECLAIM_AGE && self.compacts_by_itself() && view.sources.iter().any(is_waste)
+            || age >= RECLAIM_AGE && self.compacts_by_itself() && view.sources.iter().any(is_waste);
+        cannot_wait || is_due && lane.due_since.get_or_insert_with(Instant::now).elapsed() >= lane.delay
     }
 
     fn compacts_by_itself(&self) -> bool {

@@ -121,6 +121,10 @@ impl Sides {
         self.0.read().iter().any(|(other, slot)| *other == key && slot.blob.get().is_some())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.read().is_empty()
+    }
+
     /// Sets an index, or swaps one that was built in memory for its file.
     pub fn put(&self, key: SideKey, blob: Blob) {
         let mut slots = self.0.write();
