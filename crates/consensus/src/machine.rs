@@ -21,6 +21,8 @@ pub struct Entry {
     pub index: u64,
     /// What was proposed, or `None` for Raft's own entries, which only advance the index.
     pub payload: Option<Bytes>,
+    /// It was proposed to this replica, which has led ever since. It may differ between replicas.
+    pub is_own: bool,
 }
 
 /// A place in the log, which a machine stores along with the state that it had there.

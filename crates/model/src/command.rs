@@ -1,6 +1,6 @@
 //! What a shard's log holds, and what applying it gives back. Both are part of the stored format.
 //!
-//! An entry is the leader's time stamp, a format version, a header in the [`codec`], and for a write
+//! An entry is the leader's [`Stamp`], a format version, a header in the [`codec`], and for a write
 //! its rows as Arrow IPC. The stamp comes first so that a leader can set it without decoding the rest.
 
 use arrow_array::RecordBatch;
@@ -12,8 +12,24 @@ use crate::{
 };
 
 const FORMAT: u8 = 1;
-const STAMP_BYTES: usize = 8;
+const STAMP_BYTES: usize = 3 * 8;
 const PREFIX_BYTES: usize = STAMP_BYTES + 1 + 4;
+
+/// What a leader's clock said as it proposed an entry.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stamp {
+    pub now: ShardTime,
+    /// The last entry that it had applied, and when. History counts from there, since an entry that still waits for
+    /// a majority has replaced nothing.
+    pub applied: Moment,
+}
+
+/// By `time`, every position before `position` had been followed by another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Moment {
+    pub time: ShardTime,
+    pub position: Position,
+}
 
 /// Every command may be applied twice without harm, so a proposer can always retry.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -101,28 +117,41 @@ impl Command {
     }
 
     /// Sets the stamp of an encoded entry.
-    pub fn stamp(entry: &mut [u8], time: ShardTime) {
-        if let Some(stamp) = entry.first_chunk_mut() {
-            *stamp = time.0.to_le_bytes();
+    pub fn stamp(entry: &mut [u8], Stamp { now, applied }: Stamp) {
+        if let Some(stamp) = entry.first_chunk_mut::<STAMP_BYTES>() {
+            stamp.copy_from_slice([now.0, applied.time.0, applied.position.0].map(u64::to_le_bytes).as_flattened());
         }
     }
 
-    pub fn decode(entry: &Bytes) -> Result<(ShardTime, Self)> {
+    pub fn decode(entry: &Bytes) -> Result<(Stamp, Self)> {
+        let (stamp, mut command, rows_start) = Self::decode_header(entry)?;
+        if let Self::Write(write) = &mut command
+            && rows_start < entry.len()
+        {
+            write.rows = ipc::decode(entry.slice(rows_start..))?;
+        }
+        Ok((stamp, command))
+    }
+
+    /// The ops of an entry that is a write, without the cost of decoding its rows.
+    pub fn ops_of(entry: &[u8]) -> Option<Vec<Op>> {
+        let Ok((_, Self::Write(write), _)) = Self::decode_header(entry) else { return None };
+        Some(write.ops)
+    }
+
+    /// Gives where the rows start, too.
+    fn decode_header(entry: &[u8]) -> Result<(Stamp, Self, usize)> {
         let short = || Error::internal("a log entry is cut short");
-        let (stamp, rest) = entry.split_first_chunk().ok_or_else(short)?;
+        let (stamp, rest) = entry.split_first_chunk::<STAMP_BYTES>().ok_or_else(short)?;
         let (&format, rest) = rest.split_first().ok_or_else(short)?;
         if format != FORMAT {
             return Err(Error::internal(format!("a log entry has format {format}, and this build reads {FORMAT}")));
         }
         let (length, rest) = rest.split_first_chunk().ok_or_else(short)?;
         let header = rest.get(..u32::from_le_bytes(*length) as usize).ok_or_else(short)?;
-        let mut command = codec::decode(header)?;
+        let [now, time, position] = std::array::from_fn(|word| u64::from_le_bytes(stamp.as_chunks().0[word]));
+        let applied = Moment { time: ShardTime(time), position: Position(position) };
         let rows_start = (PREFIX_BYTES + header.len()).next_multiple_of(8);
-        if let Self::Write(write) = &mut command
-            && rows_start < entry.len()
-        {
-            write.rows = ipc::decode(entry.slice(rows_start..))?;
-        }
-        Ok((ShardTime(u64::from_le_bytes(*stamp)), command))
+        Ok((Stamp { now: ShardTime(now), applied }, codec::decode(header)?, rows_start))
     }
 }

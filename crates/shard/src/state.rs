@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use lockstep_model::{Position, ShardTime, SnapshotId, Table, limits};
+use lockstep_model::{Moment, Position, ShardTime, SnapshotId, Stamp, Table, limits};
 use serde::{Deserialize, Serialize};
 
 use crate::codebook::Codebooks;
@@ -33,13 +33,6 @@ pub struct State {
     /// The moments after the horizon, oldest first, but for the latest, which changes with each entry.
     timeline: Arc<VecDeque<Moment>>,
     latest: Option<Moment>,
-}
-
-/// By `time`, every position before `position` had been followed by another.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct Moment {
-    time: ShardTime,
-    position: Position,
 }
 
 /// Which positions can be read.
@@ -71,19 +64,14 @@ impl Retention {
 
 impl State {
     /// Moves the clock and the horizon for the entry at `self.position`.
-    pub fn advance(&mut self, stamp: ShardTime, is_tick: bool) {
-        self.clock = self.clock.max(stamp);
-        let history = self.history_millis();
-        let granule = (history / MOMENTS).max(1000);
-        let now = Moment { time: self.clock, position: self.position };
-        if let Some(earlier) = self.latest.replace(now)
-            && earlier.time.0 / granule != now.time.0 / granule
-        {
-            Arc::make_mut(&mut self.timeline).push_back(earlier);
-        }
-
+    pub fn advance(&mut self, stamp: Stamp, is_tick: bool) {
+        self.clock = self.clock.max(stamp.now);
+        let (history, now) = (self.history_millis(), self.clock);
         let keep = if is_tick { history } else { history.max(GRACE_MILLIS) };
-        let is_due = |moment: &Moment| moment.time.0.saturating_add(keep) <= now.time.0;
+        // Where nothing is kept, it does not matter how long this entry waited.
+        self.note_moment(if keep == 0 { Moment { time: now, position: self.position } } else { stamp.applied });
+
+        let is_due = |moment: &Moment| moment.time.0.saturating_add(keep) <= now.0;
         let horizon = self.retention.horizon;
         while let Some(&moment) = self.timeline.front().filter(|moment| is_due(moment)) {
             self.retention.horizon = moment.position;
@@ -97,19 +85,35 @@ impl State {
         }
     }
 
+    /// Stamps may reach the log out of order, so one that tells nothing new is passed over.
+    fn note_moment(&mut self, moment: Moment) {
+        let last = self.latest.unwrap_or(Moment { time: ShardTime(0), position: self.retention.horizon });
+        if moment.position <= last.position {
+            return;
+        }
+        let moment = Moment { time: moment.time.max(last.time), position: moment.position.min(self.position) };
+        let granule = (self.history_millis() / MOMENTS).max(1000);
+        if let Some(earlier) = self.latest.replace(moment)
+            && earlier.time.0 / granule != moment.time.0 / granule
+        {
+            Arc::make_mut(&mut self.timeline).push_back(earlier);
+        }
+    }
+
     /// Notes that the current entry leaves history or a remembered request behind.
     pub fn note_change(&mut self) {
         self.last_change = Some(Moment { time: self.clock, position: self.position });
     }
 
-    pub fn wants_tick(&self, now: ShardTime) -> bool {
+    pub fn wants_tick(&self, Stamp { now, applied }: Stamp) -> bool {
         let Some(change) = self.last_change.filter(|_| !self.dropped) else { return false };
         let forgotten_after = change.time.0.saturating_add(REQUEST_MEMORY_MILLIS);
         let frees_requests = (self.clock.0..now.0).contains(&forgotten_after);
-        let covering = self.timeline.get(self.timeline.partition_point(|moment| moment.position < change.position));
+        let mut moments = self.timeline.iter().chain(&self.latest).chain([&applied]);
+        let covering = moments.find(|moment| moment.position >= change.position);
         let keep = self.history_millis().max(GRACE_MILLIS);
         let frees_history = self.retention.horizon < change.position
-            && covering.or(self.latest.as_ref()).is_some_and(|moment| moment.time.0.saturating_add(keep) <= now.0);
+            && covering.is_some_and(|moment| moment.time.0.saturating_add(keep) <= now.0);
         frees_requests || frees_history
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lockstep_model::{Error, IndexId, Position, ShardTime, SnapshotId, Table};
+use lockstep_model::{Error, IndexId, Position, ShardTime, SnapshotId, Stamp, Table};
 
 use crate::state::State;
 use crate::{AnySideIndex, ReadError, Reader, Resources, Source, StoredCodebook, query, search};
@@ -57,10 +57,10 @@ impl View {
         self.state.retention.pins.iter().map(|(&snapshot, &position)| (snapshot, position))
     }
 
-    /// Whether a `Tick` stamped `now` would free history or remembered requests. False for good once an idle
+    /// Whether a `Tick` with this stamp would free history or remembered requests. False for good once an idle
     /// shard holds neither, and false while writes keep moving the clock.
-    pub fn wants_tick(&self, now: ShardTime) -> bool {
-        self.state.wants_tick(now)
+    pub fn wants_tick(&self, stamp: Stamp) -> bool {
+        self.state.wants_tick(stamp)
     }
 
     /// How many upserts, and patches of a vector, were ever applied. The same on every replica.

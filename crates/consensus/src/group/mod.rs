@@ -261,6 +261,10 @@ impl Group {
         self.0.is_leader()
     }
 
+    pub fn term(&self) -> u64 {
+        self.0.leadership.borrow().term
+    }
+
     pub fn watch_leader(&self) -> watch::Receiver<Leadership> {
         self.0.leadership.subscribe()
     }

@@ -128,7 +128,7 @@ impl RaftStateMachine<Types> for Applier {
             }
             // Entry 0 is the founding membership. Machines count from 1, so that 0 can mean "nothing".
             if entry.log_id.index > 0 {
-                batch.entries.push(super::for_machine(entry));
+                batch.entries.push(Entry { is_own: proposer.is_some(), ..super::for_machine(entry) });
                 batch.proposers.push(proposer);
             }
             if batch.bytes >= BATCH_BYTES || batch.entries.len() as u64 >= BATCH_ENTRIES {

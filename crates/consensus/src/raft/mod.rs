@@ -134,5 +134,5 @@ pub fn for_machine(entry: Entry) -> crate::Entry {
         EntryPayload::Normal(payload) => Some(payload.0),
         EntryPayload::Blank | EntryPayload::Membership(_) => None,
     };
-    crate::Entry { index: entry.log_id.index, payload }
+    crate::Entry { index: entry.log_id.index, payload, is_own: false }
 }

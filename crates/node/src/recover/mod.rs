@@ -187,7 +187,7 @@ fn catch_up(shard: &Shard, source: Option<&Survivor>, group: GroupId, record: &m
         Some(_) => {}
         None => {
             let schema = Command::SetSchema(Box::new(Table::clone(&record.table))).encode()?;
-            apply(vec![Entry { index: shard.view().index() + 1, payload: Some(schema.into()) }])?;
+            apply(vec![Entry { index: shard.view().index() + 1, payload: Some(schema.into()), is_own: false }])?;
         }
     }
     Ok(shard.flush()?)

@@ -74,7 +74,7 @@ impl Leader<'_> {
         let is_named = |pin| record.snapshots.values().any(|snapshot| snapshot.id == pin);
         let released = view.pins().map(|(pin, _)| pin).filter(|&pin| pin.0 <= catalog.last_id && !is_named(pin));
         commands.extend(released.map(Command::ReleaseSnapshot));
-        if self.last_tick.elapsed() >= TICK_INTERVAL && view.wants_tick(self.replica.machine.now()) {
+        if self.last_tick.elapsed() >= TICK_INTERVAL && view.wants_tick(self.replica.machine.stamp()) {
             self.last_tick = Instant::now();
             commands.push(Command::Tick);
         }

@@ -1,18 +1,15 @@
-//! A shard as a Raft state machine, and the clock with which its leader stamps entries.
-//!
-//! Invariant: the clock never runs ahead of real time. It is the stamp of some applied entry plus the
-//! monotonic time since this replica applied it, which is no longer than the time since it was stamped.
+//! A shard as a Raft state machine.
 
 use std::path::Path;
-use std::sync::OnceLock;
-use std::time::Instant;
 
 use bytes::Bytes;
-use lockstep_consensus::{Checkpoint, Entry, Group, Leadership, MachineError, Mark, StateMachine};
-use lockstep_model::{Command, NodeId, Op, ShardTime, codec};
+use lockstep_consensus::{Checkpoint, Entry, MachineError, Mark, StateMachine};
+use lockstep_model::{Command, NodeId, Op, Stamp, codec};
 use lockstep_shard::{Shard, StorageError};
 use parking_lot::Mutex;
-use tokio::sync::{SetOnce, watch};
+use tokio::sync::SetOnce;
+
+use super::clock::Clock;
 
 /// Applying this little takes less time than handing it to another thread.
 const QUICK_ENTRIES: usize = 2;
@@ -20,9 +17,7 @@ const QUICK_BYTES: usize = 8 << 10;
 
 pub(super) struct ShardMachine {
     pub shard: Shard,
-    node: NodeId,
-    leadership: OnceLock<watch::Receiver<Leadership>>,
-    anchor: Mutex<(ShardTime, Instant)>,
+    clock: Mutex<Clock>,
     /// Damage that was found while a checkpoint was made for a peer.
     pub damage: SetOnce<StorageError>,
 }
@@ -41,27 +36,12 @@ fn loaded(mark: lockstep_shard::Mark) -> Mark {
 }
 
 impl ShardMachine {
-    pub fn new(shard: Shard, node: NodeId) -> Self {
-        let anchor = Mutex::new((shard.view().clock(), Instant::now()));
-        Self { shard, node, leadership: OnceLock::new(), anchor, damage: SetOnce::new() }
+    pub fn new(shard: Shard) -> Self {
+        Self { clock: Mutex::new(Clock::starting_at(&shard.view())), shard, damage: SetOnce::new() }
     }
 
-    pub fn follow(&self, group: &Group) {
-        self.leadership.get_or_init(|| group.watch_leader());
-    }
-
-    pub fn now(&self) -> ShardTime {
-        let (time, at) = *self.anchor.lock();
-        ShardTime(time.0 + at.elapsed().as_millis() as u64)
-    }
-
-    /// A leader keeps its anchor, since each new one would lose the time that an entry takes to commit.
-    fn anchor_clock(&self) {
-        let leads = self.leadership.get().is_some_and(|leadership| leadership.borrow().leader == Some(self.node));
-        let applied = self.shard.view().clock();
-        if !leads || applied > self.now() {
-            *self.anchor.lock() = (applied, Instant::now());
-        }
+    pub fn stamp(&self) -> Stamp {
+        self.clock.lock().stamp()
     }
 }
 
@@ -73,7 +53,10 @@ impl StateMachine for ShardMachine {
     fn apply(&self, entries: &[Entry], mark: &Mark) -> Result<Vec<Bytes>, MachineError> {
         let applied =
             self.shard.apply(entries.iter().map(|entry| (entry.index, entry.payload.clone())), stored(mark))?;
-        self.anchor_clock();
+        match entries.iter().all(|entry| entry.is_own || entry.payload.is_none()) {
+            true => self.clock.lock().note_applied(&self.shard.view()),
+            false => *self.clock.lock() = Clock::starting_at(&self.shard.view()),
+        }
         Ok(applied
             .iter()
             .map(|reply| reply.as_ref().map_or_else(Bytes::new, |reply| codec::encode(reply).into()))
@@ -84,8 +67,7 @@ impl StateMachine for ShardMachine {
         // A patch copies the stored row, and a `delete_where` scans.
         let is_bounded = |op: &Op| matches!(op, Op::Upsert { .. } | Op::Delete { .. });
         let is_quick = |entry: &Bytes| {
-            entry.len() <= QUICK_BYTES
-                && matches!(Command::decode(entry), Ok((_, Command::Write(write))) if write.ops.iter().all(is_bounded))
+            entry.len() <= QUICK_BYTES && Command::ops_of(entry).is_some_and(|ops| ops.iter().all(is_bounded))
         };
         entries.len() <= QUICK_ENTRIES && entries.iter().filter_map(|entry| entry.payload.as_ref()).all(is_quick)
     }
@@ -108,7 +90,7 @@ impl StateMachine for ShardMachine {
 
     fn install(&self, dir: &Path, _: &Mark) -> Result<(), MachineError> {
         self.shard.install(dir)?;
-        self.anchor_clock();
+        *self.clock.lock() = Clock::starting_at(&self.shard.view());
         Ok(())
     }
 }

@@ -5,10 +5,12 @@
 //! | `reconcile` | starts a supervisor for each replica that the catalog puts here |
 //! | `supervise` | one replica's life: open, run, repair, delete |
 //! | `lead` | what a shard's leader owes it: schema, ticks, moves |
-//! | `machine` | a shard as a Raft state machine, and its clock |
+//! | `machine` | a shard as a Raft state machine |
+//! | `clock` | the time that its leader stamps on entries |
 //! | `maintenance` | the threads that flush, compact and scrub |
 //! | `survey` | reports on replicas, here and across the cluster |
 
+mod clock;
 mod lead;
 mod machine;
 pub(crate) mod maintenance;
@@ -18,7 +20,7 @@ pub(crate) mod survey;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -43,6 +45,8 @@ pub(crate) struct Replica {
     group: Group,
     /// It has passed a read barrier since it started.
     caught_up: AtomicBool,
+    /// The last term in which it has passed one before it stamped an entry.
+    stamping_in: AtomicU64,
     /// What was first found wrong with its files.
     damage: SetOnce<String>,
 }
@@ -113,7 +117,14 @@ impl Replica {
 
     /// Stamps an encoded command and commits it. Leader only.
     pub async fn propose(&self, mut entry: Vec<u8>) -> Result<Bytes, ProposeError> {
-        Command::stamp(&mut entry, self.machine.now());
+        // The clock must have seen the entries of every earlier leader.
+        while let term = self.group.term()
+            && term != self.stamping_in.load(Ordering::Acquire)
+        {
+            self.group.read_barrier().await.map_err(|_| ProposeError::NotLeader { hint: None })?;
+            self.stamping_in.store(term, Ordering::Release);
+        }
+        Command::stamp(&mut entry, self.machine.stamp());
         Ok(self.group.propose(entry.into()).await?.reply)
     }
 

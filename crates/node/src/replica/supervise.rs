@@ -6,7 +6,7 @@
 //! Invariant: a vote and a log are deleted only after a refreshed catalog has shown that they are not needed.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use lockstep_consensus::{GroupId, Start};
@@ -25,6 +25,8 @@ use crate::node::blocking;
 const RECHECK: Duration = Duration::from_millis(500);
 /// How long a replica that could not be rebuilt goes on with its own files before it tries again.
 const REPAIR_PAUSE: Duration = Duration::from_secs(5);
+/// About how long a flush and the compaction after it take.
+const FLUSH_TURN: Duration = Duration::from_secs(3);
 
 struct Supervisor {
     node: Node,
@@ -92,12 +94,14 @@ impl Supervisor {
     async fn start(&self, placement: &Placement, seeded: bool) -> Result<Arc<Replica>, StorageError> {
         let (path, resources) = (self.node.dir().shard(self.group), self.node.inner.resources.clone());
         let shard = blocking(move || Ok(Shard::open(&path, resources))).await.map_err(StorageError::Internal)??;
+        let turn = placement.nodes.iter().position(|&node| node == self.node.id()).unwrap_or(placement.nodes.len());
+        shard.delay_flushes(FLUSH_TURN * turn as u32);
         // A founder that missed the seeding of its group gets the files from the leader.
         let founds = placement.founders.contains(&self.node.id()) && (!seeded || shard.durable().is_some());
         let voters = placement.first_voters.clone();
         let leader = if voters.contains(&placement.leader) { placement.leader } else { self.node.id() };
         let start = if founds { Start::Found { voters, leader } } else { Start::Join };
-        let machine = Arc::new(ShardMachine::new(shard, self.node.id()));
+        let machine = Arc::new(ShardMachine::new(shard));
         let group = self.node.host().start_group(self.group, start, machine.clone()).await.map_err(|error| {
             machine.shard.close();
             StorageError::Io {
@@ -105,7 +109,6 @@ impl Supervisor {
                 reason: error.to_string(),
             }
         })?;
-        machine.follow(&group);
         let (table, shard_id) = (self.table, self.shard);
         Ok(Arc::new(Replica {
             table,
@@ -113,6 +116,7 @@ impl Supervisor {
             machine,
             group,
             caught_up: AtomicBool::new(false),
+            stamping_in: AtomicU64::new(0),
             damage: SetOnce::new(),
         }))
     }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use bytes::Bytes;
 use lockstep_model::{
-    Applied, ColumnSpec, ColumnType, Command, Op, OpResult, Params, RequestId, ShardTime, ShardWrite, Table,
-    TableChange, TableId, TableSpec, Value,
+    Applied, ColumnSpec, ColumnType, Command, Moment, Op, OpResult, Params, Position, RequestId, ShardTime, ShardWrite,
+    Stamp, Table, TableChange, TableId, TableSpec, Value,
 };
 
 use super::files::MemoryFiles;
@@ -22,8 +22,9 @@ pub struct Fixture {
     pub table: Table,
     pub files: MemoryFiles,
     pub settings: Settings,
-    /// The stamp of the next entry.
     pub now: ShardTime,
+    /// The last entry that was appended, and when it is taken to have been applied.
+    pub applied: Moment,
     /// From index 1.
     pub log: Vec<Option<Bytes>>,
 }
@@ -42,7 +43,8 @@ impl Fixture {
     pub fn with_settings(spec: &TableSpec, settings: Settings) -> Self {
         let (table, files) = (Table::create(TableId(1), "t", spec, 1).unwrap(), MemoryFiles::default());
         let shard = open(&files, &settings).unwrap();
-        let mut fixture = Self { shard, table: table.clone(), files, settings, now: ShardTime(0), log: Vec::new() };
+        let (now, applied) = Default::default();
+        let mut fixture = Self { shard, table: table.clone(), files, settings, now, applied, log: Vec::new() };
         fixture.apply(&Command::SetSchema(Box::new(table)));
         fixture
     }
@@ -114,8 +116,13 @@ impl Fixture {
     /// Adds an entry to the log without applying it.
     pub fn append(&mut self, command: &Command) {
         let mut entry = command.encode().unwrap();
-        Command::stamp(&mut entry, self.now);
+        Command::stamp(&mut entry, self.stamp());
         self.log.push(Some(entry.into()));
+        self.applied = Moment { time: self.now, position: Position(self.log.len() as u64) };
+    }
+
+    pub fn stamp(&self) -> Stamp {
+        Stamp { now: self.now, applied: self.applied }
     }
 
     /// Applies the next entries of the log, at most `most`, as one batch.

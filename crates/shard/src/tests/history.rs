@@ -39,17 +39,36 @@ fn a_position_stays_readable_for_history_seconds_after_the_entry_that_follows_it
 }
 
 #[test]
+fn the_wait_for_a_majority_is_not_taken_from_the_history() {
+    let mut fixture = keeping(60);
+    fixture.upsert(&[row(1, 0, "", 0.0)]);
+    let before = fixture.applied;
+    fixture.delete(&[row(1, 0, "", 0.0)]);
+    let deleted = fixture.applied.position;
+    // A tick joins the delete while it waits, and both commit after 100 seconds.
+    (fixture.now, fixture.applied) = (ShardTime(99_000), before);
+    fixture.compact();
+    fixture.applied.time = ShardTime(100_000);
+    fixture.now = ShardTime(159_999);
+    fixture.compact();
+    assert_eq!(ids(&fixture.shard.view().at(before.position).unwrap(), None), [1]);
+    fixture.now.0 += 1;
+    fixture.compact();
+    assert!(fixture.shard.view().horizon() >= deleted);
+}
+
+#[test]
 fn an_idle_shard_wants_one_tick_for_its_history_and_one_for_its_requests() {
     let mut fixture = keeping(60);
     for _ in 0..30 {
         fixture.now.0 += 1000;
-        assert!(!fixture.shard.view().wants_tick(fixture.now));
+        assert!(!fixture.shard.view().wants_tick(fixture.stamp()));
         fixture.upsert(&[row(1, 0, "", 0.0)]);
     }
     let mut ticks = Vec::new();
     for second in 31..3000 {
         fixture.now = ShardTime(second * 1000);
-        if fixture.shard.view().wants_tick(fixture.now) {
+        if fixture.shard.view().wants_tick(fixture.stamp()) {
             fixture.apply(&Command::Tick);
             ticks.push(second);
         }

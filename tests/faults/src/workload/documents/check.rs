@@ -7,18 +7,16 @@ use lockstep_client::Value;
 use super::model::{self, Ranked};
 use super::question::{DEPTH, Question, Subject};
 use super::{Answer, HISTORY, Inquiry, Snapshot};
-use crate::history::{Call, Micros};
+use crate::history::Micros;
 use crate::verdict::{Check, Findings};
 
 /// The server scores in single precision and the model in double. Replicas get no such allowance.
 const SCORE_TOLERANCE: f64 = 1e-5;
-/// How long a write that its client gave up is taken to wait for a majority.
-const LONGEST_WAIT: Micros = 5_000_000;
 
 type Rows = [Vec<Value>];
 
-pub fn check(snapshot: &Snapshot, writes: &[Call], findings: &mut Findings) {
-    let expiry = earliest_expiry(snapshot.taken, writes);
+pub fn check(snapshot: &Snapshot, findings: &mut Findings) {
+    let expiry = snapshot.taken + HISTORY.as_micros() as Micros;
     findings.checked += snapshot.pages;
     if let Some(pair) = snapshot.rows.windows(2).find(|pair| pair[0].id >= pair[1].id) {
         let evidence = format!("a scan of {} has key {} after {}", snapshot.token, pair[1].id, pair[0].id);
@@ -44,16 +42,6 @@ pub fn check(snapshot: &Snapshot, writes: &[Call], findings: &mut Findings) {
             findings.violation(Check::ExpectedErrors, format!("{} expired within {HISTORY:?}, {call}", snapshot.token));
         }
     }
-}
-
-/// History runs from when the entry after the snapshot was proposed, and that write may have been waiting already.
-fn earliest_expiry(taken: Micros, writes: &[Call]) -> Micros {
-    let may_be_waiting = |write: &&Call| {
-        let is_unknown = !write.succeeded() && write.may_have_applied();
-        write.end + if is_unknown { LONGEST_WAIT } else { 0 } > taken
-    };
-    writes.iter().filter(may_be_waiting).map(|write| write.start).fold(taken, Micros::min)
-        + HISTORY.as_micros() as Micros
 }
 
 fn judge(snapshot: &Snapshot, question: &Question, rows: &Rows) -> Result<(), (Check, String)> {

@@ -62,8 +62,6 @@ struct Answer {
 pub struct Documents {
     #[serde(skip)]
     keys: Mutex<i64>,
-    #[serde(skip)]
-    writes: Mutex<Vec<Call>>,
     #[serde(serialize_with = "super::locked")]
     snapshots: Mutex<Vec<Snapshot>>,
 }
@@ -121,9 +119,7 @@ impl Workload for Documents {
 
     async fn step(&self, session: &mut Session<'_>) -> bool {
         if session.place < WRITERS {
-            let call = self.write(session).await;
-            self.writes.lock().push(call.clone());
-            return call.succeeded();
+            return self.write(session).await.succeeded();
         }
         let (count, is_spent) = {
             let snapshots = self.snapshots.lock();
@@ -148,7 +144,7 @@ impl Workload for Documents {
     }
 
     fn check(&self, findings: &mut Findings) {
-        self.snapshots.lock().iter().for_each(|snapshot| check::check(snapshot, &self.writes.lock(), findings));
+        self.snapshots.lock().iter().for_each(|snapshot| check::check(snapshot, findings));
     }
 }
 
