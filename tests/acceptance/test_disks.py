@@ -210,6 +210,19 @@ def test_a_node_is_not_started_over_while_a_shard_needs_its_files(own_cluster, r
     assert eventually(lone.ids) == list(range(300))
 
 
+@pytest.mark.parametrize("call", ["pread64", "fsync,fdatasync"])
+def test_a_disk_that_fails_at_a_start_is_not_taken_for_damage(own_cluster, rng, call):
+    table, victim = filled(own_cluster, rng, shards=1), own_cluster.node("n3")
+    victim.kill()
+    log = largest(victim.data_dir, "raft/log/*.raftlog")
+    victim.launcher = ["strace", "-f", "-o", "/dev/null", "-P", log, "-e", f"trace={call}", "-e", f"inject={call}:error=EIO"]
+    refusal = refused_start(victim)
+    assert str(log.parent) in refusal and "damaged" not in refusal
+    victim.launcher = []
+    restart(victim)
+    assert eventually(lambda: table.ids(replica="n3")) == list(range(300)) and repairs(victim) == 0
+
+
 def test_the_scrub_writes_a_damaged_identity_and_catalog_again(tmp_path, rng):
     with Cluster(tmp_path, size=1) as cluster:
         table, node = filled(cluster, rng, shards=1), cluster.nodes[0]

@@ -10,9 +10,10 @@ use arrow_buffer::Buffer;
 use arrow_ipc::convert::try_fb_to_schema;
 use arrow_ipc::reader::read_record_batch;
 use arrow_ipc::writer::{IpcWriteOptions, StreamWriter};
-use arrow_ipc::{MetadataVersion, root_as_message};
+use arrow_ipc::{Message, MetadataVersion, root_as_message_with_opts};
 use arrow_schema::{ArrowError, DataType, Schema, SchemaRef};
 use bytes::Bytes;
+use flatbuffers::VerifierOptions;
 
 use crate::{Error, Result, limits};
 
@@ -60,7 +61,7 @@ fn read_stream(bytes: Bytes) -> Result<RecordBatch, ArrowError> {
             schema = Some(recall_or_read_schema(metadata)?);
             continue;
         };
-        let message = root_as_message(metadata).map_err(|_| refuse("a message is malformed"))?;
+        let message = verify(metadata)?;
         if message.header_as_dictionary_batch().is_some() {
             return Err(refuse("it has a dictionary; cast that column to the table's type"));
         }
@@ -114,7 +115,7 @@ fn recall_or_read_schema(metadata: &[u8]) -> Result<SchemaRef, ArrowError> {
         if let Some((_, schema)) = recent.iter().find(|(known, _)| **known == *metadata) {
             return Ok(schema.clone());
         }
-        let message = root_as_message(metadata).map_err(|_| refuse("a message is malformed"))?;
+        let message = verify(metadata)?;
         let schema = message.header_as_schema().filter(|_| message.bodyLength() == 0);
         let schema = Arc::new(try_fb_to_schema(schema.ok_or_else(|| refuse("it does not begin with a schema"))?)?);
         if metadata.len() <= RECALLED_SCHEMA_BYTES {
@@ -123,6 +124,13 @@ fn recall_or_read_schema(metadata: &[u8]) -> Result<SchemaRef, ArrowError> {
         }
         Ok(schema)
     })
+}
+
+/// Parts of a message may be named many times over, and each mention becomes a copy.
+fn verify(metadata: &[u8]) -> Result<Message<'_>, ArrowError> {
+    let (max_tables, max_apparent_size) = (16 * limits::COLUMNS, 4 * metadata.len() + 256);
+    let bounds = VerifierOptions { max_tables, max_apparent_size, ..VerifierOptions::default() };
+    root_as_message_with_opts(&bounds, metadata).map_err(|_| refuse("a message is malformed, or repeats its parts"))
 }
 
 fn refuse(reason: &str) -> ArrowError {

@@ -57,6 +57,12 @@ impl DataDir {
                 let root = root.display();
                 return Err(Error::invalid_argument(format!("the recovery of {root} was interrupted; run it again")));
             }
+            Some(identity) if identity.name == name && identity.has_leftovers => {
+                [self.shards(), self.log(), self.catalog()].iter().try_for_each(|path| self.discard(path))?;
+                let identity = Identity { has_leftovers: false, ..identity };
+                self.store_identity(&identity)?;
+                identity
+            }
             Some(identity) if identity.name == name => identity,
             Some(identity) if identity.cluster.is_some() => {
                 let (root, own, name) = (root.display(), quoted(&identity.name), quoted(name));
@@ -78,14 +84,6 @@ impl DataDir {
 
     pub fn has_lost_its_identity(&self) -> bool {
         sealed::is_lost(&self.identity_path())
-    }
-
-    /// Leaves nothing but `identity`. The old one goes first, so that no crash leaves it without its votes.
-    pub fn start_over(&self, identity: &Identity) -> Result<()> {
-        for path in [self.identity_path(), self.shards(), self.log(), self.catalog()] {
-            self.discard(&path)?;
-        }
-        self.store_identity(identity)
     }
 
     /// Lets another node open the directory, although handles to this one remain.
@@ -190,5 +188,21 @@ mod tests {
         assert!(DataDir::open(root.path()).err().unwrap().message.contains("in use"));
         dir.unlock();
         assert_eq!(DataDir::open(root.path()).unwrap().prepare("n1").unwrap(), identity);
+    }
+
+    #[test]
+    fn leftovers_go_once_however_many_of_them_a_crash_has_left() {
+        for left in 0..=3 {
+            let root = tempfile::tempdir().unwrap();
+            let (dir, identity) = (DataDir::open(root.path()).unwrap(), Identity::draw("n1"));
+            dir.store_identity(&Identity { has_leftovers: true, ..identity.clone() }).unwrap();
+            let paths = [dir.catalog(), dir.log(), dir.shard(GroupId(1))];
+            paths[..left].iter().for_each(|path| create_dir(path).unwrap());
+            assert_eq!(dir.prepare("n1").unwrap(), identity);
+            assert!(!paths.iter().any(|path| path.exists()));
+            create_dir(&dir.log()).unwrap();
+            assert_eq!(dir.prepare("n1").unwrap(), identity);
+            assert!(dir.log().exists());
+        }
     }
 }

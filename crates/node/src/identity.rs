@@ -21,6 +21,9 @@ pub(crate) struct Identity {
     /// The members' peer addresses, for when the catalog has not arrived or is damaged.
     pub addresses: BTreeMap<NodeId, String>,
     pub recovery: Option<RecoveryStage>,
+    /// The other files in the directory are those of the node that this one replaces, and must go.
+    #[serde(default)]
+    pub has_leftovers: bool,
 }
 
 /// How far a forced recovery of this node has come.
@@ -44,6 +47,7 @@ impl Identity {
             founders: BTreeMap::new(),
             addresses: BTreeMap::new(),
             recovery: None,
+            has_leftovers: false,
         }
     }
 

@@ -43,8 +43,8 @@ pub(crate) async fn open(config: &NodeConfig, dir: &Arc<DataDir>) -> Result<Open
     let identity = take_a_new_id(config, dir)
         .await
         .map_err(|why| Error::internal(format!("{damage}; the node cannot be rebuilt from its peers: {why}")))?;
-    let emptied = dir.clone();
-    blocking(move || emptied.start_over(&identity)).await?;
+    let replaced = dir.clone();
+    blocking(move || replaced.store_identity(&Identity { has_leftovers: true, ..identity })).await?;
     metrics::counter!("lockstep_replica_repairs_total").increment(1);
     Ok(open_as_it_is(config, dir).await?)
 }
@@ -91,11 +91,11 @@ fn has_had_a_log(dir: &Arc<DataDir>, identity: &Identity) -> bool {
 /// Has the cluster put a new member in the place of this one. Nothing that the node stores is changed.
 async fn take_a_new_id(config: &NodeConfig, dir: &Arc<DataDir>) -> Result<Identity> {
     // The command line is not asked: after a forced recovery it names the cluster that this node has left.
-    let addresses = match dir.identity() {
-        Ok(Some(identity)) => identity.addresses,
-        _ => addresses_of(&CatalogMachine::stored_in(dir)?.members),
+    let (addresses, recovery) = match dir.identity() {
+        Ok(Some(identity)) => (identity.addresses, identity.recovery),
+        _ => (addresses_of(&CatalogMachine::stored_in(dir)?.members), None),
     };
-    let (identity, scratch) = (Identity::draw(&config.name), dir.scratch()?);
+    let (identity, scratch) = (Identity { recovery, ..Identity::draw(&config.name) }, dir.scratch()?);
     let (host, address) = open_host(config, identity.node, scratch.path().to_owned()).await?;
     let peers: Vec<String> = addresses.into_values().filter(|peer| *peer != address).collect();
     let member = Member { name: config.name.clone(), address, zone: config.zone.clone(), draining: false };
@@ -107,7 +107,7 @@ async fn take_a_new_id(config: &NodeConfig, dir: &Arc<DataDir>) -> Result<Identi
 async fn ask_in_turn(host: &Host, peers: &[String], knock: &Knock) -> Result<Admitted> {
     let deadline = Instant::now() + PATIENCE;
     for address in peers.iter().cycle() {
-        let why = match knock.send::<Result<Admitted>>(host, address, PATIENCE).await {
+        let why = match knock.send::<Result<Admitted>>(host, address, PATIENCE / 3).await {
             Ok(Err(error)) if error.code == Code::Unavailable => error,
             Ok(answer) => return answer,
             Err(CallError::Refused(why)) => return Err(Error::invalid_argument(why)),

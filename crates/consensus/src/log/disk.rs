@@ -78,7 +78,7 @@ impl Disk {
             let newest =
                 engine.files.last_scanned().into_iter().find(|path| path.extension() == Some("raftlog".as_ref()));
             let how = format!("it ends at batch {batch}, but {} were synced", watermark.get());
-            return Err(damaged(newest.as_deref().unwrap_or(&engine.dir), how));
+            return Err(engine.files.explain(damaged(newest.as_deref().unwrap_or(&engine.dir), how)));
         }
         let states = engine.states()?;
 
@@ -202,11 +202,15 @@ impl<F: FileSystem> Engine<F> {
             Ok(inner) => Ok(Self { inner, files, dir }),
             Err(error) => {
                 let scanned: Vec<_> = files.last_scanned().iter().map(|path| path.display().to_string()).collect();
-                let is_refusal = matches!(&error, raft_engine::Error::Io(error) if error.raw_os_error().is_some());
+                // `Other` is a panic.
+                let could_be_damage = [io::ErrorKind::Other, io::ErrorKind::UnexpectedEof, io::ErrorKind::InvalidData];
+                let is_refusal =
+                    matches!(&error, raft_engine::Error::Io(error) if !could_be_damage.contains(&error.kind()));
                 if is_refusal || scanned.is_empty() && !matches!(error, raft_engine::Error::Corruption(_)) {
                     return Err(storage(&dir, error));
                 }
-                Err(damaged(&if scanned.is_empty() { dir } else { scanned.join(" or ").into() }, error))
+                let place = if scanned.is_empty() { dir } else { scanned.join(" or ").into() };
+                Err(files.explain(damaged(&place, error)))
             }
         }
     }

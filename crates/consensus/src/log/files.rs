@@ -4,8 +4,8 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use raft_engine::env::{FileSystem, Handle, Permission};
@@ -82,6 +82,17 @@ pub struct Named<F> {
     inner: F,
     last_read: LastRead,
     is_closing: Arc<AtomicBool>,
+    failure: Failure,
+}
+
+/// The first read or sync that the system refused. `raft-engine` may take it for the end of the log.
+#[derive(Clone, Default)]
+struct Failure(Arc<OnceLock<Error>>);
+
+impl Failure {
+    fn note<T>(&self, path: &Path, outcome: io::Result<T>) -> io::Result<T> {
+        outcome.inspect_err(|error| drop(self.0.set(storage(path, error))))
+    }
 }
 
 /// The latest file of each of the engine's two queues, the later last.
@@ -91,17 +102,24 @@ pub struct NamedHandle<H> {
     inner: Arc<H>,
     path: Arc<Path>,
     is_closing: Arc<AtomicBool>,
+    failure: Failure,
 }
 
 pub struct NamedReader<R> {
     inner: R,
     path: Arc<Path>,
     last_read: LastRead,
+    failure: Failure,
 }
 
 impl<F> Named<F> {
     pub fn new(inner: F) -> Self {
-        Self { inner, last_read: LastRead::default(), is_closing: Arc::default() }
+        Self { inner, last_read: LastRead::default(), is_closing: Arc::default(), failure: Failure::default() }
+    }
+
+    /// What looks like damage is not, if the system has refused a call.
+    pub fn explain(&self, error: Error) -> Error {
+        self.failure.0.get().cloned().unwrap_or(error)
     }
 
     /// Hides failed syncs from here on. The engine's destructors would panic at each, and so abort the process.
@@ -110,7 +128,8 @@ impl<F> Named<F> {
     }
 
     fn handle<H>(&self, file: H, path: &Path) -> NamedHandle<H> {
-        NamedHandle { inner: Arc::new(file), path: path.into(), is_closing: self.is_closing.clone() }
+        let (is_closing, failure) = (self.is_closing.clone(), self.failure.clone());
+        NamedHandle { inner: Arc::new(file), path: path.into(), is_closing, failure }
     }
 
     pub fn last_read(&self) -> Option<Arc<Path>> {
@@ -136,7 +155,7 @@ impl<F: FileSystem> FileSystem for Named<F> {
         let file = self.inner.open(&path, permission)?;
         if permission == Permission::ReadWrite {
             // A process that was killed may have left writes unsynced. Once read back they count as durable.
-            file.sync()?;
+            self.failure.note(path.as_ref(), file.sync())?;
         }
         Ok(self.handle(file, path.as_ref()))
     }
@@ -151,7 +170,12 @@ impl<F: FileSystem> FileSystem for Named<F> {
 
     fn new_reader(&self, handle: Arc<Self::Handle>) -> io::Result<Self::Reader> {
         let inner = self.inner.new_reader(handle.inner.clone())?;
-        Ok(NamedReader { inner, path: handle.path.clone(), last_read: self.last_read.clone() })
+        Ok(NamedReader {
+            inner,
+            path: handle.path.clone(),
+            last_read: self.last_read.clone(),
+            failure: self.failure.clone(),
+        })
     }
 
     fn new_writer(&self, handle: Arc<Self::Handle>) -> io::Result<Self::Writer> {
@@ -165,11 +189,13 @@ impl<H: Handle> Handle for NamedHandle<H> {
     }
 
     fn file_size(&self) -> io::Result<usize> {
-        self.inner.file_size()
+        self.failure.note(&self.path, self.inner.file_size())
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.inner.sync().or_else(|error| if self.is_closing.load(Ordering::Relaxed) { Ok(()) } else { Err(error) })
+        self.failure
+            .note(&self.path, self.inner.sync())
+            .or_else(|error| if self.is_closing.load(Ordering::Relaxed) { Ok(()) } else { Err(error) })
     }
 }
 
@@ -179,7 +205,7 @@ impl<R: Read> Read for NamedReader<R> {
         last_read.retain(|path| path.extension() != self.path.extension());
         last_read.push(self.path.clone());
         drop(last_read);
-        self.inner.read(buffer)
+        self.failure.note(&self.path, self.inner.read(buffer))
     }
 }
 

@@ -101,3 +101,32 @@ fn a_damaged_arrow_stream_is_refused_or_valid() {
     }
     assert!(refused > whole.len() / 2);
 }
+
+#[test]
+fn a_schema_may_be_as_wide_as_a_table_but_may_not_repeat_one_field() {
+    use arrow_ipc::{FieldArgs, Message, MessageArgs, MessageHeader, Null, NullArgs, Schema, SchemaArgs, Type};
+
+    let columns = (0..limits::COLUMNS).map(|number| (number.to_string(), Arc::new(vector(&[1.0])) as ArrayRef));
+    let widest = RecordBatch::try_from_iter(columns).unwrap();
+    assert_eq!(ipc::decode(ipc::encode(&widest).unwrap()), Ok(widest));
+
+    let stream = |mentions: usize| {
+        let builder = &mut flatbuffers::FlatBufferBuilder::new();
+        let (name, ty) = (builder.create_string(&"x".repeat(10_000)), Null::create(builder, &NullArgs {}));
+        let field = FieldArgs {
+            name: Some(name),
+            type_type: Type::Null,
+            type_: Some(ty.as_union_value()),
+            ..Default::default()
+        };
+        let field = arrow_ipc::Field::create(builder, &field);
+        let fields = Some(builder.create_vector(&vec![field; mentions]));
+        let header = Some(Schema::create(builder, &SchemaArgs { fields, ..Default::default() }).as_union_value());
+        let message =
+            Message::create(builder, &MessageArgs { header_type: MessageHeader::Schema, header, ..Default::default() });
+        builder.finish(message, None);
+        [&(builder.finished_data().len() as u32).to_le_bytes(), builder.finished_data()].concat()
+    };
+    assert!(ipc::decode(stream(1).into()).is_ok());
+    assert!(ipc::decode(stream(1000).into()).unwrap_err().message.contains("repeats its parts"));
+}

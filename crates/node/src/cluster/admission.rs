@@ -93,12 +93,17 @@ impl Node {
         };
         let stays = |&&other: &&NodeId| other != old && catalog.members.contains_key(&other) && self.is_up(other);
         let has_majority = |voters: &[NodeId]| voters.iter().filter(stays).count() > voters.len() / 2;
+        // While nodes are coming in, only the shard's own log tells which of them vote.
         let needs_it = |placement: &Placement| {
-            [&placement.nodes, &placement.goal].iter().any(|voters| voters.contains(&old) && !has_majority(voters))
+            let is_safe =
+                placement.incoming.is_empty() && has_majority(&placement.nodes) && has_majority(&placement.goal);
+            placement.is_held_by(old) && !is_safe
         };
         if let Some(record) = catalog.live_tables().find(|record| record.shards.iter().any(needs_it)) {
             let table = quoted(&record.table.name);
-            return Err(Error::unavailable(format!("a shard of table {table} has no majority without it")));
+            return Err(Error::unavailable(format!(
+                "a shard of table {table} is moving, or has no majority without it"
+            )));
         }
         self.admit(node, member, true, true).await
     }

@@ -94,7 +94,7 @@ impl Supervisor {
     async fn start(&self, placement: &Placement, seeded: bool) -> Result<Arc<Replica>, StorageError> {
         let (path, resources) = (self.node.dir().shard(self.group), self.node.inner.resources.clone());
         let shard = blocking(move || Ok(Shard::open(&path, resources))).await.map_err(StorageError::Internal)??;
-        let turn = placement.nodes.iter().position(|&node| node == self.node.id()).unwrap_or(placement.nodes.len());
+        let turn = placement.goal.iter().position(|&node| node == self.node.id()).unwrap_or(0);
         shard.delay_flushes(FLUSH_TURN * turn as u32);
         // A founder that missed the seeding of its group gets the files from the leader.
         let founds = placement.founders.contains(&self.node.id()) && (!seeded || shard.durable().is_some());

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use arrow_ipc::reader::FileReader;
 use lockstep_model::{ColumnType, IndexKindSpec, TableChange, TableSpec, Value};
@@ -20,6 +21,34 @@ fn rows(ids: impl IntoIterator<Item = i64>, n: i64) -> Vec<Vec<Value>> {
 
 fn files_named(fixture: &Fixture, suffix: &str) -> usize {
     fixture.files.contents().keys().filter(|path| path.to_string_lossy().ends_with(suffix)).count()
+}
+
+#[test]
+fn a_delayed_flush_waits_only_while_the_memtable_has_room() {
+    let first_flush_at = |delay| {
+        let mut fixture =
+            Fixture::with_settings(&searchable_spec(), Settings { flush_bytes: 100_000, ..Settings::default() });
+        fixture.shard.delay_flushes(delay);
+        let held = (0..100).map_while(|batch| {
+            fixture.upsert(&rows(batch * 50..batch * 50 + 50, 0));
+            fixture.maintain();
+            Some(fixture.shard.stats()).filter(|stats| stats.generations == 0).map(|stats| stats.memtable_bytes)
+        });
+        held.max().unwrap()
+    };
+    assert!((85_000..100_000).contains(&first_flush_at(Duration::ZERO)));
+    assert!((135_000..150_000).contains(&first_flush_at(Duration::MAX)));
+}
+
+#[test]
+fn runs_that_are_searched_keep_their_indexes_but_do_not_pile_up() {
+    let mut fixture = Fixture::new(&searchable_spec(), 4096);
+    let runs = (0..80).map(|batch| {
+        fixture.upsert(&rows(batch * 60..batch * 60 + 60, 0));
+        assert_eq!(ids(&fixture.reader(), Some("n = 0 AND id < 2")), [0, 1]);
+        fixture.shard.view().sources.len()
+    });
+    assert_eq!(runs.max(), Some(40));
 }
 
 #[test]

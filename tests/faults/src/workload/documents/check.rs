@@ -127,6 +127,7 @@ mod tests {
     use super::super::document::Document;
     use super::super::question::{Filter, Matching, Text};
     use super::*;
+    use crate::history::Call;
 
     fn documents() -> Vec<Document> {
         let mut rng = StdRng::seed_from_u64(1);
@@ -138,7 +139,7 @@ mod tests {
         let question = Question { subject: subject.clone(), filter: Filter::None };
         let inquiries = vec![Inquiry { question, answers: answers.iter().map(answer).collect(), expired: Vec::new() }];
         let mut findings = Findings::default();
-        check(&Snapshot { token: String::new(), taken: 0, pages: 1, rows: documents(), inquiries }, &[], &mut findings);
+        check(&Snapshot { token: String::new(), taken: 0, pages: 1, rows: documents(), inquiries }, &mut findings);
         findings.failed()
     }
 
