@@ -16,10 +16,11 @@ mod service;
 mod ticker;
 mod transport;
 
-pub use config::{ClusterId, Config, GroupId, TlsFiles};
+pub use config::{ClusterId, Config, TlsFiles};
 pub use error::{CallError, Error, ProposeError};
 pub use group::{Applied, Group, Leadership, Start, Status};
 pub use host::{Call, Handler, Host, Incoming};
+pub use lockstep_model::GroupId;
 pub use machine::{Checkpoint, Entry, MachineError, Mark, StateMachine};
 pub use recovery::{LogSummary, OfflineLog};
 pub use transport::PROTOCOL_VERSION;

@@ -22,6 +22,15 @@ number! {
     NodeId(u64)
 }
 number! {
+    /// A Raft group: the catalog's, or one shard's.
+    GroupId(u64)
+}
+number! {
+    /// Tells apart the replicas of one group that a node has held over time. It is 0 for a group's first members, for
+    /// every replica of the catalog, and for replicas that were placed below [`FeatureLevel::SECOND`](crate::FeatureLevel).
+    Incarnation(u64)
+}
+number! {
     /// A table of one cluster. A name that is dropped and created again gets a new one.
     TableId(u64)
 }
@@ -54,6 +63,27 @@ number! {
     /// A shard's clock, in milliseconds. Its leader stamps each entry from a monotonic clock, so it
     /// never runs ahead of real time and no jump of a wall clock can expire anything early.
     ShardTime(u64)
+}
+
+/// A member of a Raft group. Raft is safe only if a member never forgets its vote or its log, so a replica that is
+/// deleted and later placed on the same node again is another member.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ReplicaId {
+    pub node: NodeId,
+    pub incarnation: Incarnation,
+}
+
+impl ReplicaId {
+    /// The first replica of a group that `node` holds.
+    pub const fn first(node: NodeId) -> Self {
+        Self { node, incarnation: Incarnation(0) }
+    }
+}
+
+impl std::fmt::Display for ReplicaId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}.{}", self.node, self.incarnation)
+    }
 }
 
 impl Position {

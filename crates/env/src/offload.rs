@@ -1,0 +1,39 @@
+//! The one decision of what leaves the async threads.
+//!
+//! Handing work to another thread costs a wake-up each way, which is more than small work takes. But large work that
+//! stays holds up every other task of its thread, Raft's among them.
+
+use std::time::Duration;
+
+/// The size of a piece of work, in the measure that predicts its time.
+#[derive(Clone, Copy, Debug)]
+pub enum Cost {
+    /// Compiling a filter of this many bytes.
+    Filter(usize),
+    /// Validating, encoding or decoding this many bytes.
+    Bytes(usize),
+    /// Copying this many rows.
+    Rows(usize),
+    /// Looking up this many keys.
+    Keys(usize),
+    /// Applying this many upserts and deletes from the log, of which the largest entry has this many bytes.
+    Apply { entries: usize, largest_bytes: usize },
+    /// Work like that which last took this long.
+    LastTook(Duration),
+    /// Work that grows with the table, not with the request.
+    Unbounded,
+}
+
+impl Cost {
+    pub fn is_heavy(self) -> bool {
+        match self {
+            Self::Filter(bytes) => bytes > 16 << 10,
+            Self::Bytes(bytes) => bytes > 256 << 10,
+            Self::Rows(rows) => rows > 1000,
+            Self::Keys(keys) => keys > 32,
+            Self::Apply { entries, largest_bytes } => entries > 2 || largest_bytes > 8 << 10,
+            Self::LastTook(time) => time >= Duration::from_millis(2),
+            Self::Unbounded => true,
+        }
+    }
+}
