@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use arrow_array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use bytes::Bytes;
+use lockstep_env::Env;
 use lockstep_model::{
     Applied, ColumnSpec, ColumnType, Command, IndexKindSpec, IndexSpec, Key, Op, Params, RequestId, ShardWrite, Table,
     TableId, TableSpec, TextQuery, Value,
@@ -47,7 +48,7 @@ impl Lockstep {
             ..TableSpec::default()
         };
         let (table, directory) = (Table::create(TableId(1), "bench", &spec, 1)?, TempDir::new()?);
-        let shard = Arc::new(Shard::open(directory.path(), Resources::new(Settings::default()))?);
+        let shard = Arc::new(Shard::open(directory.path(), Resources::new(Env::real(), Settings::default()))?);
         let _maintenance = maintain(shard.clone());
         let mut engine = Self { shard, table, last_entry: 0, ids: HashMap::new(), _maintenance, _directory: directory };
         engine.apply(&Command::SetSchema(Box::new(engine.table.clone())))?;

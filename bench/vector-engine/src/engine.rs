@@ -11,6 +11,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use arrow_array::{ArrayRef, FixedSizeListArray, Float32Array, Int64Array, RecordBatch};
 use arrow_schema::DataType;
 use bytes::Bytes;
+use lockstep_env::Env;
 use lockstep_model::{
     Applied, ColumnSpec, ColumnType, Command, IndexKindSpec, IndexSpec, Key, Metric, Op, Params, RequestId, ShardWrite,
     Table, TableId, TableSpec, Value,
@@ -53,7 +54,7 @@ impl Engine {
             ..TableSpec::default()
         };
         let table = Table::create(TableId(1), "bench", &spec, 1)?;
-        let shard = Arc::new(Shard::open(directory, Resources::new(Settings::default()))?);
+        let shard = Arc::new(Shard::open(directory, Resources::new(Env::real(), Settings::default()))?);
         let (maintenance, dimensions) = (maintain(shard.clone()), dimensions as usize);
         let mut engine = Self { shard, dimensions, metric, table, last_entry: 0, ids: BTreeMap::new(), maintenance };
         engine.apply(&Command::SetSchema(Box::new(engine.table.clone())))?;

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use lockstep_consensus::{Group, Host};
+use lockstep_env::Env;
 use lockstep_model::{Error, NodeId, Result, check_name};
 use lockstep_shard::{Resources, Settings};
 use parking_lot::Mutex;
@@ -75,7 +76,10 @@ impl Node {
             host,
             catalog: Arc::new(CatalogMachine::new(dir.clone())),
             catalog_group: OnceLock::new(),
-            resources: Resources::new(Settings { memtable_bytes: config.memtable_bytes, ..Settings::default() }),
+            resources: Resources::new(
+                Env::real(),
+                Settings { memtable_bytes: config.memtable_bytes, ..Settings::default() },
+            ),
             replicas: Replicas::default(),
             leader_hints: LeaderHints::default(),
             disks: Disks::default(),

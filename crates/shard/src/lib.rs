@@ -16,6 +16,8 @@
 //! | `store` | files, checksums, the manifest and checkpoints |
 //! | [`query`], [`search`] | answers |
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 mod apply;
 mod codebook;
 mod error;
@@ -48,5 +50,6 @@ pub use view::View;
 #[cfg(feature = "planted-bugs")]
 fn planted(bug: &str) -> bool {
     const { assert!(cfg!(debug_assertions), "a release must not have planted bugs") };
-    std::env::var_os("LOCKSTEP_PLANTED_BUG").is_some_and(|chosen| chosen == bug)
+    static CHOSEN: std::sync::OnceLock<String> = std::sync::OnceLock::new();
+    CHOSEN.get_or_init(|| std::env::var("LOCKSTEP_PLANTED_BUG").unwrap_or_default()) == bug
 }

@@ -1,11 +1,12 @@
-//! What all the shards of a node share: one budget for memtables, one cache, one file system.
+//! What all the shards of a node share: one budget for memtables, one cache, one environment.
 
 use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use lockstep_env::Env;
+
 use crate::SourceId;
-use crate::store::fs::{FileSystem, RealFiles};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -35,21 +36,17 @@ impl Default for Settings {
 pub struct Resources {
     pub(crate) settings: Settings,
     pub(crate) cache: Cache,
-    pub(crate) files: Arc<dyn FileSystem>,
+    pub(crate) env: Env,
     memtable_bytes: AtomicUsize,
     /// The shards whose memtable is not empty.
     memtables: AtomicUsize,
 }
 
 impl Resources {
-    pub fn new(settings: Settings) -> Arc<Self> {
-        Self::on(Arc::new(RealFiles), settings)
-    }
-
-    pub(crate) fn on(files: Arc<dyn FileSystem>, mut settings: Settings) -> Arc<Self> {
+    pub fn new(env: Env, mut settings: Settings) -> Arc<Self> {
         settings.block_rows = settings.block_rows.clamp(1, 4096);
         let cache = Cache::new(settings.cache_bytes);
-        Arc::new(Self { settings, cache, files, memtable_bytes: AtomicUsize::new(0), memtables: AtomicUsize::new(0) })
+        Arc::new(Self { settings, cache, env, memtable_bytes: AtomicUsize::new(0), memtables: AtomicUsize::new(0) })
     }
 
     pub fn memtable_bytes(&self) -> usize {

@@ -6,7 +6,6 @@
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::time::Instant;
 
 use arc_swap::ArcSwap;
 use bytes::Bytes;
@@ -71,7 +70,7 @@ pub struct Shard {
 impl Shard {
     /// Opens the shard in `dir`, in the state of its last flush, or creates an empty one. Nothing else may use `dir`.
     pub fn open(dir: &Path, resources: Arc<Resources>) -> Result<Self, StorageError> {
-        let dir = Dir::new(resources.files.clone(), dir);
+        let dir = Dir::new(resources.env.clone(), dir);
         let durable = Durable::open_or_create(&dir)?;
         let writer = writer_at(&durable, &resources);
         Ok(Self {
@@ -92,7 +91,7 @@ impl Shard {
     /// Opens `dir`, which holds a checkpoint's files or a closed shard, as the start of a new log. Rows, versions and
     /// lasting tombstones stay; history, snapshots and remembered requests do not.
     pub fn restore(dir: &Path, resources: Arc<Resources>, restore: Restore) -> Result<Self, StorageError> {
-        Durable::restore(&Dir::new(resources.files.clone(), dir), restore)?;
+        Durable::restore(&Dir::new(resources.env.clone(), dir), restore)?;
         Self::open(dir, resources)
     }
 
@@ -121,7 +120,7 @@ impl Shard {
         let outcomes = writer.apply(entries.into_iter()).map_err(Halt);
         writer.halted = outcomes.as_ref().err().cloned();
         if outcomes.is_ok() {
-            (writer.mark, writer.applied_at) = (Some(mark), Instant::now());
+            (writer.mark, writer.applied_at) = (Some(mark), self.resources.env.now());
             self.publish(&writer);
         }
         outcomes
@@ -245,7 +244,7 @@ fn writer_at(durable: &Durable, resources: &Arc<Resources>) -> Writer {
         mark: durable.mark.clone(),
         claimed: Vec::new(),
         replay_bytes: 0,
-        applied_at: Instant::now(),
+        applied_at: resources.env.now(),
         halted: None,
         resources: resources.clone(),
     }

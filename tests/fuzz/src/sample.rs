@@ -4,6 +4,7 @@ use std::path::Path;
 use std::{fs, iter};
 
 use arrow_array::RecordBatch;
+use lockstep_env::Env;
 use lockstep_model::{
     Analyzer, Applied, ColumnSpec, ColumnType, Command, IndexKindSpec, IndexSpec, Metric, Op, Params, RequestId,
     ShardWrite, SnapshotId, Table, TableId, TableSpec, Value,
@@ -50,7 +51,7 @@ impl Sample {
 }
 
 pub fn open(dir: &Path) -> Result<Shard, StorageError> {
-    Shard::open(dir, Resources::new(Settings { block_rows: 16, ..Settings::default() }))
+    Shard::open(dir, Resources::new(Env::real(), Settings { block_rows: 16, ..Settings::default() }))
 }
 
 pub fn apply(shard: &Shard, command: &Command) -> Result<Option<Applied>, StorageError> {

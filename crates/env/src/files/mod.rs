@@ -1,5 +1,6 @@
 //! The file system, as far as a node uses it.
 
+mod memory;
 mod real;
 
 use std::any::Any;
@@ -8,6 +9,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 
+pub use self::memory::{Fault, MemoryFiles};
 pub use self::real::RealFiles;
 
 pub trait FileSystem: Send + Sync {

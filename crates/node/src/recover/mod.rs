@@ -17,6 +17,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use lockstep_consensus::{ClusterId, Entry, GroupId, Mark};
+use lockstep_env::Env;
 use lockstep_model::{Command, Error, Result, Table};
 use lockstep_shard::{Resources, Restore, Settings, Shard};
 
@@ -76,7 +77,7 @@ impl Recovery {
     }
 
     pub fn apply(self) -> Result<()> {
-        let resources = Resources::new(Settings::default());
+        let resources = Resources::new(Env::real(), Settings::default());
         let catalog = if self.has_gathered() { self.catalog.clone() } else { self.gather(&resources)? };
         let (dir, identity) = (self.heir.dir.clone(), self.heir.identity.clone());
         // The log must be closed before it is removed.

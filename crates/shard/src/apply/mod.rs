@@ -8,9 +8,9 @@ mod staging;
 mod write;
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use bytes::Bytes;
+use lockstep_env::Instant;
 use lockstep_model::{Applied, Command, Error, Position, ShardWrite, Table};
 
 use self::requests::Requests;

@@ -4,7 +4,6 @@
 //! manifest and must find every row that was visible or readable there.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::policy;
 use crate::store::Durable;
@@ -36,7 +35,7 @@ impl Shard {
 
     fn merge_generations(&self, inputs: &[Arc<Source>]) -> Result<(), StorageError> {
         self.proceed()?;
-        let (started, mut lease) = (Instant::now(), self.dir.lease());
+        let (started, mut lease) = (self.resources.env.now(), self.dir.lease());
         let state = self.durable.load().state.clone();
         let (mut replacement, outputs) = self.write_generations(&mut lease, inputs, &state)?;
 
@@ -54,7 +53,7 @@ impl Shard {
         next.save_hides(&mut lease, &previous)?;
         self.commit(next)?;
         self.swap_in(&mut [replacement], |_| {});
-        metrics::histogram!("lockstep_compaction_seconds").record(started.elapsed());
+        metrics::histogram!("lockstep_compaction_seconds").record(self.resources.env.elapsed(started));
         Ok(())
     }
 }

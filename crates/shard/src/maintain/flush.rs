@@ -5,7 +5,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
 
 use lockstep_model::Blob;
 use parking_lot::MutexGuard;
@@ -52,7 +51,7 @@ impl Shard {
     }
 
     fn flush_memtable(&self) -> Result<(), StorageError> {
-        let started = Instant::now();
+        let started = self.resources.env.now();
         let mut writer = self.running_writer()?;
         if writer.mark == self.durable() {
             return Ok(());
@@ -86,7 +85,7 @@ impl Shard {
             writer.requests.set_buckets(buckets);
             writer.replay_bytes -= replay_bytes;
         });
-        metrics::histogram!("lockstep_flush_seconds").record(started.elapsed());
+        metrics::histogram!("lockstep_flush_seconds").record(self.resources.env.elapsed(started));
         Ok(())
     }
 

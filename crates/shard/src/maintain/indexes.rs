@@ -52,7 +52,7 @@ impl Shard {
     pub(super) fn index_a_run(&self) -> Result<bool, StorageError> {
         let view = self.view();
         let runs = || view.sources.iter().filter(|source| source.is_run() && source.family == Family::Rows);
-        let is_quiet = self.writer.lock().applied_at.elapsed() >= QUIET;
+        let is_quiet = self.resources.env.elapsed(self.writer.lock().applied_at) >= QUIET;
         for index in view.side_indexes() {
             let key = index.side_key();
             if (is_quiet || runs().any(|run| run.sides.has(key)))

@@ -10,7 +10,9 @@ pub mod policy;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use lockstep_env::{Env, Instant};
 
 use crate::source::Family;
 use crate::source::merge::{self, History, Replacement};
@@ -39,12 +41,16 @@ pub struct Lane {
 }
 
 impl Lane {
-    fn run(&mut self, step: impl FnOnce(&mut Self) -> Result<bool, StorageError>) -> Result<bool, StorageError> {
-        if self.resting_until.is_some_and(|until| Instant::now() < until) {
+    fn run(
+        &mut self,
+        env: &Env,
+        step: impl FnOnce(&mut Self) -> Result<bool, StorageError>,
+    ) -> Result<bool, StorageError> {
+        if self.resting_until.is_some_and(|until| env.now() < until) {
             return Ok(false);
         }
         let worked = step(self);
-        self.resting_until = matches!(worked, Err(StorageError::DiskFull { .. })).then(|| Instant::now() + REST);
+        self.resting_until = matches!(worked, Err(StorageError::DiskFull { .. })).then(|| env.now() + REST);
         worked
     }
 }
@@ -60,12 +66,12 @@ impl Shard {
                 true => self.flush_in(lane).map(|()| true),
                 false => self.merge_runs(),
             };
-            if lane.run(step)? {
+            if lane.run(&self.resources.env, step)? {
                 return Ok(true);
             }
         }
         let Some(mut lane) = self.compacting.try_lock() else { return Ok(false) };
-        lane.run(|_| match self.update_side_indexes() {
+        lane.run(&self.resources.env, |_| match self.update_side_indexes() {
             Ok(worked) => Ok(worked || self.compact_once()? || self.index_a_run()?),
             Err(StorageError::DiskFull { .. }) if self.compact_once()? => Ok(true),
             Err(error) => Err(error),
@@ -91,7 +97,8 @@ impl Shard {
         if replay_bytes == 0 {
             return false;
         }
-        let (view, age) = (self.view(), lane.dirty_since.get_or_insert_with(Instant::now).elapsed());
+        let now = self.resources.env.now();
+        let (view, age) = (self.view(), now - *lane.dirty_since.get_or_insert(now));
         let memtable_bytes = self.memtable_bytes.load(Ordering::Relaxed);
         let is_waste = |source: &Arc<Source>| !source.is_run() && policy::is_mostly_waste(source, &view.state);
         let flush_bytes = self.resources.settings.flush_bytes;
@@ -101,7 +108,7 @@ impl Shard {
         let is_due = memtable_bytes >= flush_bytes
             || age >= FLUSH_AGE
             || age >= RECLAIM_AGE && self.compacts_by_itself() && view.sources.iter().any(is_waste);
-        cannot_wait || is_due && lane.due_since.get_or_insert_with(Instant::now).elapsed() >= lane.delay
+        cannot_wait || is_due && now - *lane.due_since.get_or_insert(now) >= lane.delay
     }
 
     fn compacts_by_itself(&self) -> bool {

@@ -4,47 +4,43 @@
 //! the manifest names it or a [`Lease`] holds it. Readers need neither, since a mapping outlives its file's name.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use lockstep_env::Env;
 use parking_lot::Mutex;
 
 use super::file::{FORMAT, FileEntry, FileWriter, Folder};
-use super::fs::FileSystem;
 use crate::StorageError;
 
 pub struct Dir {
-    files: Arc<dyn FileSystem>,
+    env: Env,
     path: PathBuf,
     names: Mutex<Names>,
 }
 
 #[derive(Default)]
 struct Names {
-    /// Randomly keyed, so that no two replicas, and no two runs of one, draw the same name.
-    hasher: RandomState,
-    drawn: u64,
     kept: BTreeSet<String>,
     leases: BTreeMap<String, usize>,
     frozen: bool,
 }
 
 impl Dir {
-    pub fn new(files: Arc<dyn FileSystem>, path: &Path) -> Arc<Self> {
-        Arc::new(Self { files, path: path.to_owned(), names: Mutex::default() })
+    pub fn new(env: Env, path: &Path) -> Arc<Self> {
+        Arc::new(Self { env, path: path.to_owned(), names: Mutex::default() })
     }
 
     pub fn folder(&self) -> Folder<'_> {
-        Folder { files: &*self.files, path: &self.path }
+        Folder { files: &**self.env.files(), path: &self.path }
     }
 
     pub fn list(&self) -> Result<Vec<String>, StorageError> {
-        self.files.list(&self.path).map_err(|error| StorageError::io(&self.path, &error))
+        self.env.files().list(&self.path).map_err(|error| StorageError::io(&self.path, &error))
     }
 
     pub fn sync(&self) -> Result<(), StorageError> {
-        self.files.sync_dir(&self.path).map_err(|error| StorageError::io(&self.path, &error))
+        self.env.files().sync_dir(&self.path).map_err(|error| StorageError::io(&self.path, &error))
     }
 
     pub fn lease(self: &Arc<Self>) -> Lease {
@@ -74,7 +70,7 @@ impl Dir {
         for name in candidates {
             if !names.frozen && !names.kept.contains(&name) && !names.leases.contains_key(&name) {
                 // The next opening tries again.
-                if let Err(error) = self.files.remove(&self.path.join(&name))
+                if let Err(error) = self.env.files().remove(&self.path.join(&name))
                     && error.kind() != std::io::ErrorKind::NotFound
                 {
                     tracing::warn!(dir = %self.path.display(), name, %error, "cannot remove an unused file");
@@ -110,13 +106,10 @@ impl Lease {
     }
 
     pub fn create(&mut self, extension: &str) -> Result<FileWriter, StorageError> {
-        let name = {
-            let mut names = self.dir.names.lock();
-            names.drawn += 1;
-            format!("{:016x}.{extension}", names.hasher.hash_one(names.drawn))
-        };
+        // Random, so that no two replicas, and no two runs of one, draw the same name.
+        let name = format!("{:016x}.{extension}", self.dir.env.random::<u64>());
         self.hold(&name);
-        FileWriter::create(&*self.dir.files, &self.dir.path, name)
+        FileWriter::create(self.folder().files, &self.dir.path, name)
     }
 
     /// Writes and syncs a sealed file.

@@ -8,11 +8,11 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
+use lockstep_env::files::{FileSystem, NewFile};
 use lockstep_model::{Blob, Corrupt, PAGE_BYTES};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::fs::{FileSystem, NewFile};
 use crate::StorageError;
 
 /// The version of everything that a shard stores.

@@ -6,7 +6,6 @@
 pub mod checkpoint;
 pub mod dir;
 pub mod file;
-pub mod fs;
 pub mod generation;
 mod hide_files;
 

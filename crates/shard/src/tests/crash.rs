@@ -4,17 +4,16 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use lockstep_env::files::{Fault, FileSystem, MemoryFiles};
 use lockstep_model::{Command, IndexKindSpec, SnapshotId, TableChange};
 use rand::prelude::*;
 
 use super::Fixture;
-use super::files::{Fault, MemoryFiles};
 use super::fixture::{DIR, INCOMING, catch_up, open};
 use super::leaks::row;
 use super::random::{index, searchable_spec};
 use super::reads::digest;
 use crate::store::MANIFEST;
-use crate::store::fs::FileSystem;
 use crate::{Settings, Shard, StorageError};
 
 /// Two flushes with hides, tombstones and history, then more of each in the memtable, and an index to build.

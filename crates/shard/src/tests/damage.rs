@@ -3,18 +3,17 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use lockstep_env::files::{FileSystem, MemoryFiles};
 use lockstep_model::{ColumnType, Command, Metric, Value};
 use rand::prelude::*;
 
 use super::Fixture;
 use super::crash::busy_shard;
-use super::files::MemoryFiles;
 use super::fixture::{DIR, INCOMING, open};
 use super::reads::{digest, fetch, key};
 use crate::query::ShardRead;
 use crate::store::MANIFEST;
 use crate::store::file::{FORMAT, FileWriter};
-use crate::store::fs::FileSystem;
 use crate::{ReadError, StorageError};
 
 fn assert_names<T>(result: Result<T, StorageError>, path: &Path) {

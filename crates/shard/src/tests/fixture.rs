@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use bytes::Bytes;
+use lockstep_env::Env;
+use lockstep_env::files::{FileSystem, MemoryFiles};
 use lockstep_model::{
     Applied, ColumnSpec, ColumnType, Command, Moment, Op, OpResult, Params, Position, RequestId, ShardTime, ShardWrite,
     Stamp, Table, TableChange, TableId, TableSpec, Value,
 };
 
-use super::files::MemoryFiles;
-use crate::store::fs::FileSystem;
 use crate::{Checkpoint, Mark, Reader, Resources, Settings, Shard, StorageError};
 
 pub const DIR: &str = "/shard";
@@ -147,7 +147,8 @@ impl Fixture {
 }
 
 pub fn open(files: &MemoryFiles, settings: &Settings) -> Result<Arc<Shard>, StorageError> {
-    Shard::open(Path::new(DIR), Resources::on(Arc::new(files.clone()), settings.clone())).map(Arc::new)
+    Shard::open(Path::new(DIR), Resources::new(Env::with_files(Arc::new(files.clone())), settings.clone()))
+        .map(Arc::new)
 }
 
 pub fn catch_up(shard: &Shard, log: &[Option<Bytes>], most: usize) -> Vec<Option<Applied>> {

@@ -3,18 +3,18 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use lockstep_env::Env;
+use lockstep_env::files::{FileSystem, MemoryFiles};
 use lockstep_model::{
     Applied, Command, Metric, Op, OpResult, Position, ShardTime, SnapshotId, TableId, TableSpec, Value,
 };
 use rand::prelude::*;
 
 use super::Fixture;
-use super::files::MemoryFiles;
 use super::fixture::{DIR, catch_up};
 use super::leaks::row;
 use super::random::searchable_spec;
 use super::reads::{digest, fetch, ids, near, search, vector};
-use crate::store::fs::FileSystem;
 use crate::{Mark, Resources, Restore, Settings, Shard};
 
 fn keeping(seconds: u64) -> Fixture {
@@ -129,7 +129,8 @@ fn a_restore_keeps_rows_versions_and_tombstones_and_forgets_the_rest() {
     table.id = TableId(2);
     let restore = Restore { table: Some(table), gap: 100, mark: Mark { index: 1, bytes: "".into() } };
     let restored =
-        Shard::restore(Path::new(DIR), Resources::on(Arc::new(files), Settings::default()), restore).unwrap();
+        Shard::restore(Path::new(DIR), Resources::new(Env::with_files(Arc::new(files)), Settings::default()), restore)
+            .unwrap();
     let (view, old) = (restored.view(), source.reader());
     assert_eq!((view.position().0, view.table().unwrap().id), (old.position().0 + 101, TableId(2)));
     assert_eq!(fetch(&view.latest().unwrap(), 0..9), fetch(&old, 0..9));

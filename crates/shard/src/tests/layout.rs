@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use arrow_ipc::reader::FileReader;
+use lockstep_env::Env;
 use lockstep_model::{ColumnType, IndexKindSpec, TableChange, TableSpec, Value};
 
 use super::Fixture;
@@ -150,7 +151,7 @@ fn a_generation_on_a_real_disk_is_a_plain_arrow_file() {
         vec![Value::Int(1), true.into(), 1.5.into(), "é".into(), binary, Value::Timestamp(7), list, json, vector];
     let dir = tempfile::tempdir().unwrap();
     let settings = fixture.settings.clone();
-    let open = || Shard::open(&dir.path().join("a/b"), Resources::new(settings.clone())).unwrap();
+    let open = || Shard::open(&dir.path().join("a/b"), Resources::new(Env::real(), settings.clone())).unwrap();
     fixture.upsert(&[full.clone(), vec![Value::Int(2)], vec![Value::Int(3)]]);
     let shard = open();
     catch_up(&shard, &fixture.log, usize::MAX);

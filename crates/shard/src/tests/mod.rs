@@ -2,7 +2,6 @@
 
 mod crash;
 mod damage;
-mod files;
 mod fixture;
 mod history;
 mod layout;
