@@ -1,7 +1,7 @@
 //! Managing tables, snapshots, nodes and backups.
 
 use lockstep_model::{
-    BackupInfo, ClusterStatus, Code, Error, Result, SnapshotInfo, TableChange, TableDescription, TableSpec,
+    BackupInfo, ClusterStatus, Code, Error, Event, Result, SnapshotInfo, TableChange, TableDescription, TableSpec,
     TableSummary, VerifyReport,
 };
 use lockstep_proto::v1;
@@ -102,6 +102,12 @@ impl Client {
     /// The state of each node, and the replica moves in progress.
     pub async fn cluster_status(&self) -> Result<ClusterStatus> {
         Attempts::new(self).run(&v1::DescribeClusterRequest {}, method!(describe_cluster)).await?.try_into()
+    }
+
+    /// The newest events of every node that answers, newest first: `limit` of them, or 1,000.
+    pub async fn events(&self, limit: Option<u32>) -> Result<Vec<Event>> {
+        let reply = Attempts::new(self).run(&v1::ListEventsRequest { limit }, method!(list_events)).await?;
+        Ok(reply.events.into_iter().map(Into::into).collect())
     }
 
     /// Asks each of this client's nodes, once, whether it is ready to serve, and fails at the first that is not.

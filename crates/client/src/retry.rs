@@ -20,6 +20,8 @@ pub(crate) struct Attempts {
     client: Client,
     node: usize,
     failures: usize,
+    /// The attempts that met a node without the method.
+    older_nodes: usize,
     started: Instant,
     first_failure: Option<Instant>,
     /// What a node itself last said, which tells more than another's refused connection.
@@ -35,6 +37,7 @@ impl Attempts {
             client: client.clone(),
             node: client.0.current.load(Relaxed),
             failures: 0,
+            older_nodes: 0,
             started: Instant::now(),
             first_failure: None,
             last_answer: None,
@@ -66,6 +69,9 @@ impl Attempts {
 
     /// Returns when it is time for the next attempt, or gives the error to report.
     pub async fn failed(&mut self, status: &Status) -> Result<()> {
+        if status.code() == tonic::Code::Unimplemented {
+            return self.pass_over_older_node(status);
+        }
         let (error, answered, sent) = self.examine(status);
         let shared = &self.client.0;
         self.earlier_may_have_applied |= self.latest_may_have_applied;
@@ -94,6 +100,17 @@ impl Attempts {
             let pause = (FIRST_PAUSE * (1 << rounds.min(8))).min(LONGEST_PAUSE);
             tokio::time::sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
         }
+        Ok(())
+    }
+
+    /// During a rolling upgrade, another node may have a method that this one lacks.
+    fn pass_over_older_node(&mut self, status: &Status) -> Result<()> {
+        self.older_nodes += 1;
+        if self.older_nodes >= self.client.0.nodes.len() {
+            let (url, why) = (&self.node().url, status.message());
+            return Err(Error::not_found(format!("{url} runs an older release, or is not Lockstep: {why}")));
+        }
+        self.node = (self.node + 1) % self.client.0.nodes.len();
         Ok(())
     }
 
@@ -160,6 +177,13 @@ mod tests {
         assert_eq!((result.unwrap_err().code, attempts.may_have_applied()), (Code::DiskFull, false));
         let (result, attempts) = run(vec![Status::internal("connection reset"), refusal(Code::DiskFull)]).await;
         assert_eq!((result.unwrap_err().code, attempts.may_have_applied()), (Code::DiskFull, true));
+    }
+
+    #[tokio::test]
+    async fn a_method_that_one_node_lacks_is_asked_of_each_other_once() {
+        assert_eq!(run(vec![Status::unimplemented("no method")]).await.0, Ok(()));
+        let (result, _) = run(vec![Status::unimplemented("no method"); 2]).await;
+        assert!(result.unwrap_err().message.contains("older release"));
     }
 
     #[tokio::test]

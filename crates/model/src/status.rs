@@ -1,4 +1,4 @@
-//! What the store reports about its tables, nodes, snapshots and backups.
+//! What the store reports about its tables, nodes, events, snapshots and backups.
 
 use serde::{Deserialize, Serialize};
 
@@ -98,6 +98,17 @@ pub struct ClusterStatus {
     pub nodes: Vec<NodeStatus>,
     /// Replica moves that have not finished.
     pub moves: u64,
+    /// The level that the cluster works at, which no member's build is below.
+    pub feature_level: u32,
+    pub warnings: Vec<TableWarning>,
+}
+
+/// A table that would not survive the loss of one node, although the cluster has three.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TableWarning {
+    pub table: String,
+    /// Names no other table, since it is shown to tokens that are limited to this one.
+    pub message: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,6 +137,8 @@ pub struct NodeStatus {
     pub zone: Option<String>,
     /// The build that it runs, if it answered.
     pub version: Option<String>,
+    /// The highest level of that build.
+    pub feature_level: Option<u32>,
     pub catalog_voter: bool,
     pub replicas: u64,
     pub leaders: u64,
@@ -133,6 +146,56 @@ pub struct NodeStatus {
     pub lag: u64,
     /// Every group would keep a caught-up majority without it.
     pub safe_to_stop: bool,
+    /// The tables that would lose a majority without it.
+    pub needed_by: Vec<String>,
+}
+
+/// An entry of a node's journal.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    /// Microseconds since 1970, by the node's clock.
+    pub at: i64,
+    pub node: String,
+    /// The name of an [`EventKind`]. It is text so that older clients and peers can show newer kinds.
+    pub kind: String,
+    pub message: String,
+}
+
+impl Event {
+    /// How many events a request gets if it does not say.
+    pub const DEFAULT_LIMIT: u32 = 1000;
+    /// The most that it may ask for.
+    pub const MAX_LIMIT: u32 = 10_000;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EventKind {
+    Start,
+    Election,
+    Move,
+    Repair,
+    Schema,
+    SlowQuery,
+    Membership,
+    Upgrade,
+    Backup,
+}
+
+impl EventKind {
+    /// The name that the API uses.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Start => "start",
+            Self::Election => "election",
+            Self::Move => "move",
+            Self::Repair => "repair",
+            Self::Schema => "schema",
+            Self::SlowQuery => "slow_query",
+            Self::Membership => "membership",
+            Self::Upgrade => "upgrade",
+            Self::Backup => "backup",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,16 +1,16 @@
 //! One request's way to the node, shared by both protocols.
 //!
 //! Invariant: a token that is limited to some tables reaches no other, and learns no other's name, whether by
-//! an alias, a listing or a backup. Its role was checked before the request's body was read.
+//! an alias, a listing, a warning or a backup. Its role was checked before the request's body was read.
 
 use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
 
 use arrow_array::RecordBatch;
 use lockstep_model::{
-    AggregateReply, AggregateRequest, BackupInfo, ClusterStatus, Code, ContainsRequest, Error, GetReply, GetRequest,
-    QueryReply, QueryRequest, Result, ScanRequest, SnapshotInfo, Table, TableChange, TableDescription, TableSpec,
-    TableSummary, VerifyReport, WriteReply, WriteRequest, quoted,
+    AggregateReply, AggregateRequest, BackupInfo, ClusterStatus, Code, ContainsRequest, Error, Event, EventKind,
+    GetReply, GetRequest, QueryReply, QueryRequest, Result, ScanRequest, SnapshotInfo, Table, TableChange,
+    TableDescription, TableSpec, TableSummary, VerifyReport, WriteReply, WriteRequest, quoted,
 };
 use lockstep_node::{Node, Scan};
 use parking_lot::Mutex;
@@ -35,7 +35,8 @@ pub struct Call {
     pub notes: Notes,
 }
 
-/// What the slow-query log says about a request. Bound parameters, search words and rows are never part of it.
+/// What the log and the journal say about a slow request. Bound parameters, search words and rows are never
+/// part of it.
 #[derive(Default)]
 pub struct Notes {
     pub table: OnceLock<String>,
@@ -214,7 +215,35 @@ impl Call {
     }
 
     pub async fn describe_cluster(&self) -> Result<ClusterStatus> {
-        self.node.cluster_status().await
+        let mut status = self.node.cluster_status().await?;
+        status.warnings.retain(|warning| self.grant.covers(&warning.table));
+        for node in &mut status.nodes {
+            node.needed_by.retain(|table| self.grant.covers(table));
+        }
+        Ok(status)
+    }
+
+    /// An event's message may name any table, and quote any user's filter.
+    pub async fn list_events(&self, limit: Option<u32>) -> Result<Vec<Event>> {
+        self.grant.require_unlimited()?;
+        let limit = limit.unwrap_or(Event::DEFAULT_LIMIT);
+        if !(1..=Event::MAX_LIMIT).contains(&limit) {
+            return Err(Error::invalid_argument(format!("limit must be from 1 to {}, not {limit}", Event::MAX_LIMIT)));
+        }
+        self.node.events(limit as usize).await
+    }
+
+    /// Puts this request in the node's journal. `summary` says what it was and how it ended.
+    pub fn record_as_slow(&self, summary: String) {
+        let Notes { table, search, filter } = &self.notes;
+        let details = [
+            ("table", table.get().map(String::as_str)),
+            ("search", search.get().copied()),
+            ("filter", filter.get().map(String::as_str)),
+        ];
+        let details: String =
+            details.iter().filter_map(|(name, text)| Some(format!("; {name}: {}", (*text)?))).collect();
+        self.node.record_event(EventKind::SlowQuery, summary + &details);
     }
 
     pub async fn remove_node(&self, name: &str) -> Result<()> {

@@ -134,6 +134,10 @@ methods! {
         Ok(call.describe_cluster().await?.into())
     }
 
+    list_events(call, request: ListEventsRequest) -> v1::ListEventsResponse {
+        Ok(v1::ListEventsResponse { events: all(call.list_events(request.limit).await?) })
+    }
+
     remove_node(call, request: RemoveNodeRequest) -> v1::RemoveNodeResponse {
         call.remove_node(&request.name).await.map(empty)
     }

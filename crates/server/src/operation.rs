@@ -62,6 +62,7 @@ operations! {
     LIST_SNAPSHOTS "list_snapshots" READER, Control, "ListSnapshots";
     DROP_SNAPSHOT "drop_snapshot" ADMIN, Control, "DropSnapshot";
     DESCRIBE_CLUSTER "describe_cluster" READER, Control, "DescribeCluster";
+    LIST_EVENTS "list_events" ADMIN, Control, "ListEvents";
     REMOVE_NODE "remove_node" ADMIN, Control, "RemoveNode";
     CREATE_BACKUP "create_backup" ADMIN, Control, "CreateBackup";
     LIST_BACKUPS "list_backups" ADMIN, Control, "ListBackups";

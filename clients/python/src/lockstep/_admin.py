@@ -140,8 +140,16 @@ def drop_alias(client: ClientHandle, alias: str) -> Steps[None]:
 
 
 def cluster(client: ClientHandle) -> Steps[dict[str, Any]]:
-    """Each node's state, and the number of replica moves in progress."""
-    return as_dict((yield from call(client._nodes, "DescribeCluster", pb.DescribeClusterRequest())))
+    """Each node's state, the number of replica moves in progress, the feature level, and warnings about tables."""
+    reply = yield from call(client._nodes, "DescribeCluster", pb.DescribeClusterRequest())
+    # A server of the first level names none.
+    return as_dict(reply) | {"feature_level": reply.feature_level or 1}
+
+
+def events(client: ClientHandle, limit: int | None = None) -> Steps[list[dict[str, Any]]]:
+    """The newest events of every node that answers, newest first: `limit` of them, or 1,000."""
+    reply = yield from call(client._nodes, "ListEvents", pb.ListEventsRequest(limit=limit))
+    return [as_dict(event) for event in reply.events]
 
 
 def remove_node(client: ClientHandle, name: str) -> Steps[None]:

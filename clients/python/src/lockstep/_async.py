@@ -146,6 +146,7 @@ class AsyncClient(ClientHandle):
     set_alias = _awaitable(_admin.set_alias)
     drop_alias = _awaitable(_admin.drop_alias)
     cluster = _awaitable(_admin.cluster)
+    events = _awaitable(_admin.events)
     remove_node = _awaitable(_admin.remove_node)
     backups = _awaitable(_admin.backups)
     delete_backup = _awaitable(_admin.delete_backup)

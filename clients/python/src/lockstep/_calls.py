@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import grpc
 from google.protobuf.message import Message
 
-from ._errors import InvalidArgument, LockstepError, NotFound, Overloaded, Unavailable
+from ._errors import InvalidArgument, LockstepError, NoSuchMethod, NotFound, Overloaded, Unavailable
 from .v1 import lockstep_pb2 as pb
 
 T = TypeVar("T")
@@ -114,6 +114,9 @@ class Retries:
     def after(self, error: LockstepError, node: int) -> Steps[None]:
         count = len(self._nodes.channels)
         self._failures += 1
+        if isinstance(error, NoSuchMethod) and self._failures < count:
+            self._nodes.current = (node + 1) % count
+            return
         if not isinstance(error, Unavailable | Overloaded) or (self._failures >= count and time.monotonic() >= self._deadline):
             raise error
         self._nodes.current = (node + 1) % count

@@ -114,7 +114,7 @@ def _plain(field: Any, value: Any) -> Any:
         return as_dict(value)
     if field.type == FieldDescriptor.TYPE_ENUM:
         return enum_names(field.enum_type).get(value)
-    return EPOCH + timedelta(microseconds=value) if field.name == "created_at" else value
+    return EPOCH + timedelta(microseconds=value) if field.name in ("at", "created_at") else value
 
 
 def description(reply: pb.DescribeTableResponse) -> dict[str, Any]:

@@ -59,6 +59,10 @@ class DiskFull(LockstepError):
     code = "disk_full"
 
 
+class NoSuchMethod(NotFound):
+    """During a rolling upgrade, another node may have it."""
+
+
 _BY_CODE = {error.code: error for error in LockstepError.__subclasses__()}
 
 # What gRPC itself reports, where no handler of the server has answered.
@@ -77,4 +81,6 @@ def from_rpc(failure: Any, address: str) -> LockstepError:
     trailers = dict(tuple(failure.trailing_metadata() or ()))
     if code := trailers.get("lockstep-code"):
         return _BY_CODE.get(code, Internal)(failure.details(), trailers.get("lockstep-outcome"))
+    if failure.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return NoSuchMethod(f"{address} runs an older release, or is not Lockstep: {failure.details()}")
     return _BY_STATUS.get(failure.code(), Internal)(f"{address}: {failure.details()}")

@@ -142,6 +142,7 @@ class Client(ClientHandle):
     set_alias = _blocking(_admin.set_alias)
     drop_alias = _blocking(_admin.drop_alias)
     cluster = _blocking(_admin.cluster)
+    events = _blocking(_admin.events)
     remove_node = _blocking(_admin.remove_node)
     backups = _blocking(_admin.backups)
     delete_backup = _blocking(_admin.delete_backup)

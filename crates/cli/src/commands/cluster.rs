@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use lockstep_client::Client;
-use lockstep_model::{Verdict, VerifyReport, quoted};
+use lockstep_model::{Event, NodeStatus, Verdict, VerifyReport, quoted};
 use lockstep_proto::json;
 
 use crate::output::{Format, Grid, Output, count, note, print};
@@ -14,7 +14,7 @@ const POLL: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  lockstep cluster status\n  lockstep cluster safe-to-stop n2 --wait\n  lockstep cluster remove n3 --wait"
+    after_help = "Examples:\n  lockstep cluster status\n  lockstep cluster events --limit 50\n  lockstep cluster safe-to-stop n2 --wait\n  lockstep cluster remove n3 --wait"
 )]
 pub struct ClusterArgs {
     #[command(subcommand)]
@@ -23,8 +23,14 @@ pub struct ClusterArgs {
 
 #[derive(Subcommand)]
 enum ClusterCommand {
-    /// Show each node's state, leaders and lag, and whether it is safe to stop (the default)
+    /// Show each node's state, leaders and lag, whether it is safe to stop, and any warnings (the default)
     Status,
+    /// Show the starts, elections, moves, repairs, schema changes and slow queries of every node, newest first
+    Events {
+        /// How many to show, up to 10000
+        #[arg(long, default_value_t = Event::DEFAULT_LIMIT)]
+        limit: u32,
+    },
     /// Succeed if every node in --url is ready to serve; for health checks, so it needs no token and never retries
     Ready,
     /// Succeed if every shard, and the catalog, would keep a caught-up majority without a node
@@ -46,6 +52,9 @@ enum ClusterCommand {
 pub async fn cluster(client: &Client, args: ClusterArgs, output: Output) -> Result<()> {
     match args.command.unwrap_or(ClusterCommand::Status) {
         ClusterCommand::Status => status(client, output).await,
+        ClusterCommand::Events { limit } => {
+            output.list(&json::EventList::from(client.events(Some(limit)).await?), "events")
+        }
         ClusterCommand::Ready => Ok(client.check_ready().await?),
         ClusterCommand::SafeToStop { node, wait } => safe_to_stop(client, &node, wait).await,
         ClusterCommand::Remove { node, wait } => remove(client, &node, wait).await,
@@ -55,8 +64,15 @@ pub async fn cluster(client: &Client, args: ClusterArgs, output: Output) -> Resu
 async fn status(client: &Client, output: Output) -> Result<()> {
     let status = client.cluster_status().await?;
     let moves = count(status.moves, "replica move");
-    output.list(&json::ClusterStatus::from(status), "nodes")?;
-    output.heading(&format!("{moves} to finish"))
+    output.list(&json::ClusterStatus::from(status.clone()), "nodes")?;
+    output.heading(&format!("{moves} to finish; feature level {}", status.feature_level))?;
+    // Only `json` has them among its data.
+    if output.format != Format::Json {
+        for warning in &status.warnings {
+            note(format!("warning: table {}: {}", quoted(&warning.table), warning.message));
+        }
+    }
+    Ok(())
 }
 
 async fn safe_to_stop(client: &Client, node: &str, wait: bool) -> Result<()> {
@@ -66,8 +82,18 @@ async fn safe_to_stop(client: &Client, node: &str, wait: bool) -> Result<()> {
             None => bail!("the cluster has no node {}; see `lockstep cluster status`", quoted(node)),
             Some(member) if member.safe_to_stop => return Ok(()),
             Some(_) if wait => tokio::time::sleep(POLL).await,
-            Some(_) => bail!("without {node}, a shard or the catalog would have no caught-up majority"),
+            Some(member) => bail!("without {node}, {} would have no caught-up majority", in_the_way(member)),
         }
+    }
+}
+
+/// No table is named if only the catalog needs the node, if the token is for other tables, or by a server of level 1.
+fn in_the_way(node: &NodeStatus) -> String {
+    let names: Vec<_> = node.needed_by.iter().map(|table| quoted(table).to_string()).collect();
+    match names.as_slice() {
+        [] => "a shard or the catalog".into(),
+        [table] => format!("table {table}"),
+        tables => format!("tables {}", tables.join(", ")),
     }
 }
 

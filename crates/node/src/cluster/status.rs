@@ -37,6 +37,8 @@ impl Node {
                 peer_address: member.address.clone(),
                 zone: member.zone.clone(),
                 version: survey.node(node).map(|report| report.version.clone()),
+                feature_level: None,
+                needed_by: Vec::new(),
                 catalog_voter: voters.contains(&node),
                 replicas: 0,
                 leaders: 0,
@@ -59,8 +61,19 @@ impl Node {
         };
         let mut nodes: Vec<NodeStatus> = catalog.members.iter().map(status_of).collect();
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(ClusterStatus { nodes, moves: self.unfinished_moves(&catalog, &voters) })
+        Ok(ClusterStatus {
+            nodes,
+            moves: self.unfinished_moves(&catalog, &voters),
+            feature_level: 1,
+            warnings: Vec::new(),
+        })
     }
+
+    pub async fn events(&self, _limit: usize) -> Result<Vec<lockstep_model::Event>> {
+        Ok(Vec::new())
+    }
+
+    pub fn record_event(&self, _kind: lockstep_model::EventKind, _message: String) {}
 
     /// Starts to move a node's replicas away. It leaves the cluster once they have gone.
     pub async fn remove_node(&self, name: &str) -> Result<()> {

@@ -1,6 +1,8 @@
 //! Reports about replicas, nodes, snapshots and backups.
 
-use lockstep_model::{ClusterStatus, Error, NodeStatus, Position, Result, ShardId, ShardVerdict, VerifyReport};
+use lockstep_model::{
+    ClusterStatus, Error, FeatureLevel, NodeStatus, Position, Result, ShardId, ShardVerdict, VerifyReport,
+};
 
 use super::{all, enum_pair, missing, struct_pair, try_all};
 use crate::v1;
@@ -8,6 +10,8 @@ use crate::v1;
 enum_pair!(Verdict, Identical, Incomplete, Diverged);
 enum_pair!(NodeState, Up, Down, Draining);
 struct_pair!(ReplicaDigest, ReplicaDigest, node, rows, hash, error);
+struct_pair!(TableWarning, TableWarning, table, message);
+struct_pair!(Event, Event, at, node, kind, message);
 struct_pair!(SnapshotInfo, Snapshot, name, token, created_at);
 struct_pair!(BackupInfo, Backup, backup, table, created_at, rows, bytes, bytes_uploaded);
 
@@ -42,8 +46,8 @@ impl TryFrom<v1::ShardVerdict> for ShardVerdict {
 }
 
 impl From<ClusterStatus> for v1::DescribeClusterResponse {
-    fn from(cluster: ClusterStatus) -> Self {
-        Self { nodes: all(cluster.nodes), moves: cluster.moves }
+    fn from(ClusterStatus { nodes, moves, feature_level, warnings }: ClusterStatus) -> Self {
+        Self { nodes: all(nodes), moves, feature_level, warnings: all(warnings) }
     }
 }
 
@@ -51,7 +55,13 @@ impl TryFrom<v1::DescribeClusterResponse> for ClusterStatus {
     type Error = Error;
 
     fn try_from(cluster: v1::DescribeClusterResponse) -> Result<Self> {
-        Ok(Self { nodes: try_all(cluster.nodes)?, moves: cluster.moves })
+        Ok(Self {
+            nodes: try_all(cluster.nodes)?,
+            moves: cluster.moves,
+            // A server of the first level names none.
+            feature_level: cluster.feature_level.max(FeatureLevel::FIRST.0),
+            warnings: all(cluster.warnings),
+        })
     }
 }
 
@@ -68,6 +78,8 @@ impl From<NodeStatus> for v1::NodeStatus {
             leaders: node.leaders,
             lag: node.lag,
             safe_to_stop: node.safe_to_stop,
+            feature_level: node.feature_level,
+            needed_by: node.needed_by,
         }
     }
 }
@@ -87,6 +99,8 @@ impl TryFrom<v1::NodeStatus> for NodeStatus {
             leaders: node.leaders,
             lag: node.lag,
             safe_to_stop: node.safe_to_stop,
+            feature_level: node.feature_level,
+            needed_by: node.needed_by,
         })
     }
 }

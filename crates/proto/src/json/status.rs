@@ -110,6 +110,16 @@ pub struct ClusterStatus {
     nodes: Vec<NodeStatus>,
     /// Replica moves that have not finished.
     moves: u64,
+    /// The level that the cluster works at. It rises once every node's build has a higher one.
+    feature_level: u32,
+    warnings: Vec<TableWarning>,
+}
+
+/// A table that would not survive the loss of one node, although the cluster has three.
+#[derive(Debug, Serialize, JsonSchema)]
+struct TableWarning {
+    table: String,
+    message: String,
 }
 
 #[derive(Debug, Serialize, JsonSchema)]
@@ -121,6 +131,8 @@ struct NodeStatus {
     zone: Option<String>,
     /// The build that it runs, if it answered.
     version: Option<String>,
+    /// The highest level of that build.
+    feature_level: Option<u32>,
     catalog_voter: bool,
     replicas: u64,
     leaders: u64,
@@ -128,6 +140,8 @@ struct NodeStatus {
     lag: u64,
     /// Every group would keep a caught-up majority without it.
     safe_to_stop: bool,
+    /// The tables that would lose a majority without it, among those that the caller may read.
+    needed_by: Vec<String>,
 }
 
 impl From<model::ClusterStatus> for ClusterStatus {
@@ -138,13 +152,54 @@ impl From<model::ClusterStatus> for ClusterStatus {
             peer_address: node.peer_address,
             zone: node.zone,
             version: node.version,
+            feature_level: node.feature_level,
             catalog_voter: node.catalog_voter,
             replicas: node.replicas,
             leaders: node.leaders,
             lag: node.lag,
             safe_to_stop: node.safe_to_stop,
+            needed_by: node.needed_by,
         };
-        Self { nodes: cluster.nodes.into_iter().map(status).collect(), moves: cluster.moves }
+        let warning = |model::TableWarning { table, message }| TableWarning { table, message };
+        Self {
+            nodes: cluster.nodes.into_iter().map(status).collect(),
+            moves: cluster.moves,
+            feature_level: cluster.feature_level,
+            warnings: cluster.warnings.into_iter().map(warning).collect(),
+        }
+    }
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EventChoice {
+    /// How many of the newest events to give. Default: 1,000.
+    #[schemars(range(min = 1, max = model::Event::MAX_LIMIT))]
+    pub limit: Option<u32>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct EventList {
+    /// Newest first.
+    events: Vec<Event>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+struct Event {
+    /// By the node's clock.
+    #[schemars(extend("format" = "date-time"))]
+    at: String,
+    node: String,
+    /// Such as `start`, `election`, `move`, `repair`, `schema` or `slow_query`. Later releases may add kinds.
+    kind: String,
+    /// For people to read. It may quote users' text.
+    message: String,
+}
+
+impl From<Vec<model::Event>> for EventList {
+    fn from(events: Vec<model::Event>) -> Self {
+        let event = |model::Event { at, node, kind, message }| Event { at: timestamp::format(at), node, kind, message };
+        Self { events: events.into_iter().map(event).collect() }
     }
 }
 

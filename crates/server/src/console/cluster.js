@@ -1,26 +1,31 @@
-// The cluster's page: its nodes, and which of them holds and leads each shard.
+// The cluster's page: its nodes, which of them holds and leads each shard, and their newest events.
 
 import { request, tablePath } from "./api.js";
 import { count, counted, element, grid, muted, section, show, verdict } from "./dom.js";
 
 // Describing a table asks all of its replicas, so the map stops at this many.
 const MAPPED_TABLES = 50;
+const SHOWN_EVENTS = 20;
 
 export const tableLink = (name, attributes = {}) => element("a", { href: `#/tables/${name}`, ...attributes }, name);
 
 // The nodes are drawn first and by themselves, since without a majority the tables cannot be listed.
 export function clusterPage(view) {
-  const [members, shards] = [1, 2].map(() => element("div", {}));
-  view.append(members, shards);
+  const [members, shards, journal] = [1, 2, 3].map(() => element("div", {}));
+  view.append(members, shards, journal);
   return async (listing) => {
     const cluster = await request("/v1/cluster");
     const up = cluster.nodes.filter((node) => node.state !== "down").length;
     show(
       members,
       element("h1", {}, "Cluster"),
-      element("p", { class: "muted" }, `${up} of ${counted(cluster.nodes.length, "node")} up · ${counted(cluster.moves, "replica move")} in progress`),
+      element("p", { class: "muted" }, `${up} of ${counted(cluster.nodes.length, "node")} up · ${counted(cluster.moves, "replica move")} in progress · feature level ${cluster.feature_level}`),
+      cluster.warnings.length > 0 && section("Warnings", warnings(cluster.warnings)),
       section("Nodes", nodes(cluster.nodes)),
     );
+    // Only an admin's token that is not limited to some tables may read the events.
+    const recent = await request(`/v1/cluster/events?limit=${SHOWN_EVENTS}`).catch(() => undefined);
+    show(journal, recent && section("Events", events(recent.events)));
     const listed = await listing.catch(() => undefined);
     if (!listed) return show(shards);
     const tables = await Promise.all(listed.slice(0, MAPPED_TABLES).map(({ name }) => request(tablePath(name)).catch(() => ({ name }))));
@@ -39,10 +44,24 @@ function nodes(all) {
     ["Peer address", (node) => node.peer_address],
     ...(all.some((node) => node.zone) ? [["Zone", (node) => node.zone]] : []),
     ["Version", (node) => node.version],
-    ["Safe to stop", (node) => (node.safe_to_stop ? "yes" : "no")],
+    ["Level", (node) => node.feature_level, true],
+    ["Safe to stop", (node) => (node.safe_to_stop ? "yes" : node.needed_by.length ? `no: ${node.needed_by.join(", ")}` : "no")],
     ["Replicas", (node) => count(node.replicas), true],
     ["Leaders", (node) => count(node.leaders), true],
     ["Lag", (node) => count(node.lag), true],
+  ], all);
+}
+
+function warnings(all) {
+  return grid("Warnings", [["Table", (warning) => tableLink(warning.table)], ["Warning", (warning) => verdict(false, warning.message)]], all);
+}
+
+function events(all) {
+  return grid("Events", [
+    ["At", (event) => event.at],
+    ["Node", (event) => event.node],
+    ["Kind", (event) => event.kind],
+    ["Message", (event) => event.message],
   ], all);
 }
 

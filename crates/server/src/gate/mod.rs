@@ -213,9 +213,12 @@ impl Gate {
 }
 
 async fn serve_route(route: &rest::Route, call: &Call, head: &Parts, body: &[u8]) -> Result<Response<Body>> {
-    if head.uri.query().is_some_and(|query| !query.is_empty()) {
-        return Err(Error::invalid_argument("no route takes a query string; put the fields in the JSON body"));
+    let query = head.uri.query().filter(|query| !query.is_empty());
+    let query = query.map(|query| route.body_of_query(query)).transpose()?;
+    if query.is_some() && !body.is_empty() {
+        return Err(Error::invalid_argument("a request with a query string takes no body"));
     }
+    let body = query.as_deref().unwrap_or(body);
     let reply = (route.handle)(call, &route.names(head.uri.path())?, body).await;
     Ok(rest::reply(rest::JSON, reply.map_err(|error| call.redact(error))?))
 }

@@ -3,6 +3,8 @@
 mod openapi;
 mod routes;
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use http::header::{ALLOW, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, Method, Response, StatusCode};
@@ -39,6 +41,27 @@ impl Route {
             Err(_) => Err(Error::invalid_argument(format!("{} in the path is not UTF-8", quoted(segment)))),
         };
         self.path.split('/').zip(path.split('/')).filter(|(pattern, _)| is_name(pattern)).map(decode).collect()
+    }
+
+    /// The JSON body that a query string stands for.
+    pub fn body_of_query(&self, query: &str) -> Result<Vec<u8>> {
+        if self.query.is_empty() {
+            return Err(Error::invalid_argument("this route takes no query string; put the fields in the JSON body"));
+        }
+        let mut fields = BTreeMap::new();
+        for pair in query.split('&') {
+            let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+            if !self.query.contains(&name) {
+                let known = self.query.join(", ");
+                return Err(Error::invalid_argument(format!("the query string takes {known}, not {}", quoted(name))));
+            }
+            let not_whole =
+                |_| Error::invalid_argument(format!("{name} must be a whole number, not {}", quoted(value)));
+            if fields.insert(name, value.parse::<u64>().map_err(not_whole)?).is_some() {
+                return Err(Error::invalid_argument(format!("{name} is in the query string twice")));
+            }
+        }
+        encode(&fields)
     }
 }
 

@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 use http::Method;
 use lockstep_model::Code;
 use lockstep_proto::json::{Empty, Failure};
-use schemars::SchemaGenerator;
 use schemars::generate::SchemaSettings;
+use schemars::{Schema, SchemaGenerator};
 use serde_json::{Value, json};
 
 use super::{JSON, ROUTES, Route, is_name, status};
@@ -53,7 +53,16 @@ fn describe(route: &Route, generator: &mut SchemaGenerator) -> Value {
     for &code in Code::ALL {
         responses[status(code).as_str()] = json!({"$ref": format!("#/components/responses/{}", code.name())});
     }
-    let parameters: Vec<_> = route.path.split('/').filter(|segment| is_name(segment)).map(parameter).collect();
+    let request = (route.request)(generator);
+    let fields = definition(&request, generator).map(|definition| &definition["properties"]);
+    let in_query = |&name: &&str| {
+        let mut schema = fields.map(|fields| fields[name].clone()).unwrap_or_default();
+        // JSON would also take null.
+        schema["type"] = "integer".into();
+        json!({"name": name, "in": "query", "schema": schema})
+    };
+    let in_path = route.path.split('/').filter(|segment| is_name(segment)).map(parameter);
+    let parameters: Vec<_> = in_path.chain(route.query.iter().map(in_query)).collect();
     let mut operation = json!({
         "operationId": route.id,
         "summary": route.summary.trim(),
@@ -63,14 +72,16 @@ fn describe(route: &Route, generator: &mut SchemaGenerator) -> Value {
     if let Some(role) = route.operation.role {
         operation["description"] = format!("Needs the `{}` role.", role.name()).into();
     }
-    let request = (route.request)(generator);
     if request != generator.subschema_for::<Empty>() && route.method != Method::GET {
         // No body stands for `{}`, which is enough unless a field is required.
-        let name = request.get("$ref").and_then(Value::as_str).and_then(|path| path.rsplit('/').next());
-        let required = name.and_then(|name| generator.definitions().get(name)?.get("required")).is_some();
+        let required = definition(&request, generator).is_some_and(|definition| definition.get("required").is_some());
         operation["requestBody"] = json!({"required": required, "content": {JSON: {"schema": request}}});
     }
     operation
+}
+
+fn definition<'a>(reference: &Schema, generator: &'a SchemaGenerator) -> Option<&'a Value> {
+    generator.definitions().get(reference.get("$ref")?.as_str()?.rsplit('/').next()?)
 }
 
 fn parameter(segment: &str) -> Value {

@@ -16,6 +16,8 @@ type Handler = for<'a> fn(&'a Call, &'a [String], &'a [u8]) -> BoxFuture<'a, Res
 pub struct Route {
     pub method: Method,
     pub path: &'static str,
+    /// The fields of the request that go in the query string, since a `GET` has no body. They are whole numbers.
+    pub query: &'static [&'static str],
     pub id: &'static str,
     pub summary: &'static str,
     pub operation: &'static Operation,
@@ -29,12 +31,13 @@ pub struct Route {
 macro_rules! routes {
     ($(
         #[doc = $summary:literal]
-        $id:ident: $method:ident $path:literal, $operation:ident, $request:ident => $reply:ident $(with $rows:ident)?,
+        $id:ident: $method:ident $path:literal $(? $($query:ident)&+)?, $operation:ident, $request:ident => $reply:ident $(with $rows:ident)?,
         |$call:ident, $names:pat_param, $body:pat_param $(, $size:ident)?| $handler:expr;
     )*) => {
         pub static ROUTES: &[Route] = &[$(Route {
             method: Method::$method,
             path: $path,
+            query: &[$($(stringify!($query)),+)?],
             id: stringify!($id),
             summary: $summary,
             operation: operation::$operation,
@@ -160,6 +163,10 @@ routes! {
     /// Gives the state of each node, and the replica moves in progress.
     describe_cluster: GET "/v1/cluster", DESCRIBE_CLUSTER, Empty => ClusterStatus,
     |call, [], _| call.describe_cluster().await?;
+
+    /// Lists the newest events of every node that answers.
+    list_events: GET "/v1/cluster/events" ? limit, LIST_EVENTS, EventChoice => EventList,
+    |call, [], choice| call.list_events(choice.limit).await?;
 
     /// Moves a node's replicas away, whether it is alive or dead, and then removes it.
     remove_node: DELETE "/v1/cluster/nodes/{node}", REMOVE_NODE, Empty => Empty,

@@ -1,4 +1,4 @@
-//! What is recorded about one request: its span, its metrics, and a log line if it was slow.
+//! What is recorded about one request: its span, its metrics, and a log line and an event if it was slow.
 //!
 //! Invariant: every request is counted exactly once, also if its client leaves before the reply.
 
@@ -82,6 +82,7 @@ impl Drop for Observation {
                 trace_id = traces::trace_id(&self.span),
                 "slow query"
             );
+            call.record_as_slow(format!("{operation} over {protocol} took {} ms ({code})", elapsed.as_millis()));
         }
     }
 }
