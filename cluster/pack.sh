@@ -4,14 +4,21 @@ set -eu
 here=$(dirname "$0")
 binary=${1:-$here/../target/release/lockstep}
 root=$here/rootfs
+trust=/etc/ssl/certs/ca-certificates.crt
 
-rm -rf "$root"
+if [ -e "$root" ]; then
+    other=$(cd "$root" && find . ! -type d ! -path ./usr/bin/lockstep ! -path ".$trust" ! -path './*lib*/*.so*' | head -n 1)
+    if [ -n "$other" ]; then
+        echo "$root holds $other, which this script did not put there; move it away" >&2
+        exit 1
+    fi
+    rm -rf "$root"
+fi
 mkdir -p "$root/data"
 install -D "$binary" "$root/usr/bin/lockstep"
 for library in $(ldd "$binary" | grep -o '/[^ ]*'); do
     install -D "$library" "$root$library"
 done
-trust=/etc/ssl/certs/ca-certificates.crt
 if [ -f "$trust" ]; then
     install -D -m 644 "$trust" "$root$trust"
 fi

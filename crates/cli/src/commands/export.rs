@@ -1,15 +1,16 @@
 //! `lockstep export`: one snapshot of a table, in key order, as a file that `load` reads back.
 //!
-//! Invariant: the file appears under its name only when it is complete.
+//! Invariant: the file appears under its name only when it is complete. It replaces nothing but a regular file of that
+//! name, whose permissions it takes.
 
 use std::collections::HashMap;
-use std::fs::{File, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::{BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use arrow_array::RecordBatch;
 use arrow_ipc::writer::FileWriter;
 use arrow_schema::SchemaRef;
@@ -20,6 +21,7 @@ use lockstep_proto::json::Rows;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
+use tempfile::NamedTempFile;
 
 use super::flags::{FilterFlags, ReadFlags};
 use super::interrupted;
@@ -66,20 +68,33 @@ pub async fn run(client: &Client, args: ExportArgs, output: Output) -> Result<()
         _ => bail!("cannot tell the format of {}; end its name in .parquet, .arrow or .jsonl", path.display()),
     };
     let (cannot_write, interrupted) = (|| format!("cannot write {}", path.display()), interrupted()?);
-    let mut options = tempfile::Builder::new();
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let draft = options.prefix(".export-").permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
-    let draft = draft.with_context(cannot_write)?;
+    let (draft, target) = draft_for(&path).with_context(cannot_write)?;
     let rows = tokio::select! {
-        rows = export(client, args, Some((kind, draft.reopen()?))) => rows?,
+        rows = export(client, args, Some((kind, draft.as_file().try_clone()?))) => rows?,
         () = interrupted => bail!("interrupted; {} was not written", path.display()),
     };
     draft.as_file().sync_all().with_context(cannot_write)?;
-    draft.persist(&path).with_context(cannot_write)?;
+    draft.persist(target).with_context(cannot_write)?;
     match output.format {
         Format::Table => print(&format!("{} exported\n", count(rows, "row"))),
         _ => output.object(&serde_json::json!({"rows": rows})),
     }
+}
+
+/// A temporary file, and the path to rename it to. A link is followed, since a rename would destroy it.
+fn draft_for(path: &Path) -> Result<(NamedTempFile, PathBuf)> {
+    let target = if path.is_symlink() { path.canonicalize()? } else { path.to_owned() };
+    let existing = fs::metadata(&target).ok();
+    ensure!(existing.as_ref().is_none_or(fs::Metadata::is_file), "it is not a regular file; \"-\" writes to a pipe");
+    let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let mode = if existing.is_some() { 0o600 } else { 0o666 };
+    let draft =
+        tempfile::Builder::new().prefix(".export-").permissions(Permissions::from_mode(mode)).tempfile_in(folder)?;
+    if let Some(existing) = existing {
+        // Some file systems have no permissions to set.
+        _ = draft.as_file().set_permissions(existing.permissions());
+    }
+    Ok((draft, target))
 }
 
 async fn export(client: &Client, args: ExportArgs, mut file: Option<(Kind, File)>) -> Result<u64> {

@@ -1,7 +1,9 @@
 //! Sets broken records aside, as they were written, so that the file can be corrected and loaded in turn.
 
-use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::fs::{self, File, Metadata};
+use std::io::{self, BufWriter, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -18,9 +20,8 @@ pub struct Rejects {
 
 impl Rejects {
     pub fn create(path: &Path, inputs: &[PathBuf]) -> Result<Self> {
-        let is_input = path
-            .canonicalize()
-            .is_ok_and(|own| inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == own)));
+        let is_input =
+            fs::metadata(path).is_ok_and(|own| own.is_file() && inputs.iter().any(|input| reads(input, &own)));
         ensure!(!is_input, "--rejects {} would overwrite a file that is being loaded; name another", path.display());
         let file = File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
         Ok(Self { file: BufWriter::new(file), header: Vec::new(), header_written: true, count: 0 })
@@ -44,4 +45,11 @@ impl Rejects {
         let written = [header, &record, end].iter().try_for_each(|part| self.file.write_all(part));
         written.and_then(|()| self.file.flush()).context("cannot write the rejects file")
     }
+}
+
+/// Whether `input` is `file`, under any of its names or as standard input.
+fn reads(input: &Path, file: &Metadata) -> bool {
+    let stdin = || File::from(io::stdin().as_fd().try_clone_to_owned()?).metadata();
+    let input = if input == Path::new("-") { stdin() } else { fs::metadata(input) };
+    input.is_ok_and(|input| (input.dev(), input.ino()) == (file.dev(), file.ino()))
 }

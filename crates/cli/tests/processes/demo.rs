@@ -2,12 +2,15 @@
 
 use std::process::{Command, Output};
 
-/// Runs the demo, and checks that it left no files.
+/// Runs the demo, and checks that it left no files and removed no others.
 fn demo(arguments: &[&str]) -> Output {
     let scratch = tempfile::tempdir().unwrap();
+    let theirs = scratch.path().join("lockstep-demo-notes");
+    std::fs::write(&theirs, "kept").unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_lockstep"));
     let output = command.arg("demo").args(arguments).env("TMPDIR", scratch.path()).output().unwrap();
-    assert_eq!(scratch.path().read_dir().unwrap().count(), 0);
+    assert_eq!(scratch.path().read_dir().unwrap().count(), 1);
+    assert!(theirs.exists());
     output
 }
 
