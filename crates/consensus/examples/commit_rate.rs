@@ -12,7 +12,7 @@ use futures::future::try_join_all;
 use lockstep_consensus::{
     Checkpoint, ClusterId, Config, Entry, Group, GroupId, Host, MachineError, Mark, Start, StateMachine,
 };
-use lockstep_model::NodeId;
+use lockstep_model::{Incarnation, NodeId};
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
 
@@ -49,7 +49,7 @@ impl StateMachine for Sink {
 /// Gives the group's replicas, the leader first, once it takes writes.
 async fn found(hosts: &[Host], id: u64) -> Result<Vec<Group>> {
     let start = Start::Found { voters: NODES.into(), leader: NODES[0] };
-    let start = |host| Host::start_group(host, GroupId(id), start.clone(), Arc::new(Sink::default()));
+    let start = |host| Host::start_group(host, GroupId(id), Incarnation(0), start.clone(), Arc::new(Sink::default()));
     let replicas = try_join_all(hosts.iter().map(start)).await?;
     replicas[0].read_barrier().await?;
     Ok(replicas)

@@ -13,7 +13,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use lockstep_model::NodeId;
 use lockstep_proto::peer::{self as pb, request::Kind};
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -22,8 +21,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::error::storage;
 use crate::group::{Context, Replica};
 use crate::raft::wire;
-use crate::transport::{Lane, Transport};
-use crate::{Checkpoint, Error, GroupId, MachineError, Mark};
+use crate::transport::{Lane, Route, Transport};
+use crate::{Checkpoint, Error, MachineError, Mark};
 
 const CHUNK_BYTES: u32 = 1 << 20;
 const CHUNKS_IN_FLIGHT: usize = 3;
@@ -147,26 +146,25 @@ impl Drop for Staged {
 /// A loan as its borrower holds it. Dropping it tells the lender.
 struct Borrowed {
     transport: Arc<Transport>,
-    lender: NodeId,
-    group: GroupId,
+    route: Route,
     loan: u64,
 }
 
 impl Drop for Borrowed {
     fn drop(&mut self) {
-        let (transport, lender, group, end) =
-            (self.transport.clone(), self.lender, self.group, Kind::EndLoan(self.loan));
+        let (transport, route, end) = (self.transport.clone(), self.route, Kind::EndLoan(self.loan));
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn(async move { transport.ask::<pb::Done>(lender, Lane::Calls, group, end).await });
+            runtime.spawn(async move { transport.ask::<pb::Done>(route, Lane::Calls, end).await });
         }
     }
 }
 
-pub async fn fetch(context: &Context, group: GroupId, lender: NodeId, min_index: u64) -> Result<Staged, Error> {
-    let transport = context.transport.clone();
+/// Borrows from whichever replica of the group runs on the node that `route` leads to.
+pub async fn fetch(context: &Context, route: Route, min_index: u64) -> Result<Staged, Error> {
+    let (transport, group, lender) = (context.transport.clone(), route.group, route.to.node);
     transport.wait_up(lender, context.config.peer_timeout).await;
-    let loan: pb::Loan = transport.ask(lender, Lane::Calls, group, Kind::Borrow(pb::Borrow { min_index })).await?;
-    let borrowed = Borrowed { transport, lender, group, loan: loan.id };
+    let loan: pb::Loan = transport.ask(route, Lane::Calls, Kind::Borrow(pb::Borrow { min_index })).await?;
+    let borrowed = Borrowed { transport, route, loan: loan.id };
     let unfit = |why: &str| Error::Unavailable(format!("node {lender}'s checkpoint of group {group} {why}"));
     let applied = wire::get_mark(loan.mark.clone()).ok().and_then(|meta| meta.last_log_id);
     let index = applied.ok_or_else(|| unfit("has a malformed mark"))?.index;
@@ -204,9 +202,9 @@ impl Borrowed {
         let read = |offset: u64| async move {
             let size = (size - offset).min(CHUNK_BYTES.into()) as u32;
             let request = Kind::ReadChunk(pb::ReadChunk { loan: self.loan, file, offset, size });
-            let chunk: pb::Chunk = self.transport.ask(self.lender, Lane::Calls, self.group, request).await?;
+            let chunk: pb::Chunk = self.transport.ask(self.route, Lane::Calls, request).await?;
             if chunk.data.len() != size as usize || xxh3_64(&chunk.data) != chunk.xxh3 {
-                return Err(Error::Unavailable(format!("a chunk from node {} arrived damaged", self.lender)));
+                return Err(Error::Unavailable(format!("a chunk from node {} arrived damaged", self.route.to.node)));
             }
             Ok(chunk.data)
         };

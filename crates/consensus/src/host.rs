@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use futures::future::{BoxFuture, join_all};
-use lockstep_model::NodeId;
+use lockstep_model::{Incarnation, NodeId, ReplicaId};
 use openraft::LogIdOptionExt;
 use parking_lot::{Mutex, RwLock};
 use tokio::net::TcpListener;
@@ -22,7 +22,7 @@ use crate::error::storage;
 use crate::group::{Context, Replica};
 use crate::log::LogStore;
 use crate::raft::wire;
-use crate::transport::{self, Lane, Transport, node_frame};
+use crate::transport::{self, Lane, Route, Transport, node_frame};
 use crate::{CallError, ClusterId, Config, Error, Group, GroupId, Mark, Start, StateMachine, checkpoint, ticker};
 
 /// A call from this node to a peer's [`Handler`].
@@ -176,7 +176,14 @@ impl Host {
 
     /// Starts a replica, after replaying the entries past the machine's durable mark that are known to be
     /// committed. It is a `Storage` error if that fails, or if the machine is behind the log's purge point.
-    pub async fn start_group(&self, id: GroupId, start: Start, machine: Arc<dyn StateMachine>) -> Result<Group, Error> {
+    /// It is `Invalid` if the log here is another incarnation's, which must be destroyed first.
+    pub async fn start_group(
+        &self,
+        id: GroupId,
+        incarnation: Incarnation,
+        start: Start,
+        machine: Arc<dyn StateMachine>,
+    ) -> Result<Group, Error> {
         self.in_turn(id, move |host| async move {
             if host.context.is_leaving() {
                 return Err(Error::Stopped);
@@ -184,7 +191,7 @@ impl Host {
             if host.replica(id).is_some() {
                 return Err(Error::Invalid(format!("group {id} is already started")));
             }
-            let replica = Replica::start(host.context.clone(), &host.store, id, start, machine).await?;
+            let replica = Replica::start(host.context.clone(), &host.store, id, incarnation, start, machine).await?;
             host.replicas.write().insert(id, replica.clone());
             Ok(Group(replica))
         })
@@ -205,7 +212,7 @@ impl Host {
         self.in_turn(id, stop).await.ok();
     }
 
-    /// Stops the replica and removes its vote and log. Idempotent.
+    /// Stops the replica and removes its vote and log. Idempotent. That incarnation must never start again.
     pub async fn destroy_group(&self, id: GroupId) -> Result<(), Error> {
         self.in_turn(id, move |host| async move {
             // No hand-over: when a whole group goes, each successor would only be next.
@@ -223,11 +230,17 @@ impl Host {
         self.0.store.groups()
     }
 
+    /// Whose vote and log are here, started or not.
+    pub fn stored_incarnation(&self, id: GroupId) -> Option<Incarnation> {
+        self.0.store.get(id).map(|log| log.state().incarnation)
+    }
+
     /// For repair, while the group is stopped here: pulls `from`'s checkpoint, at or past this log's purge
     /// point, into a new directory. The caller installs it, removes the directory and starts the group.
     pub async fn fetch_checkpoint(&self, id: GroupId, from: NodeId) -> Result<(PathBuf, Mark), Error> {
-        let purged = self.0.store.get(id).and_then(|log| log.state().purged.index());
-        Ok(checkpoint::fetch(&self.0.context, id, from, purged.unwrap_or(0)).await?.keep())
+        let state = self.0.store.get(id).map(|log| log.state()).unwrap_or_default();
+        let route = Route { group: id, from: state.incarnation, to: ReplicaId::first(from) };
+        Ok(checkpoint::fetch(&self.0.context, route, state.purged.index().unwrap_or(0)).await?.keep())
     }
 
     /// For repair, once the checkpoint at `mark` is installed: drops the entries that it covers, in case they were

@@ -41,7 +41,7 @@ impl Mark {
     /// log alone would leave that state out.
     pub fn seeded(voters: &[NodeId]) -> Self {
         let id = raft::founding_id(Self::SEEDED_INDEX);
-        raft::wire::put_mark(id, &raft::StoredMembership::new(Some(id), raft::membership_of(voters)))
+        raft::wire::put_mark(id, &raft::StoredMembership::new(Some(id), raft::founding_membership(voters)))
     }
 }
 

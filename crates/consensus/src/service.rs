@@ -1,20 +1,21 @@
 //! Answers peers: Raft's requests here, and the node's own calls through its handler.
 //!
-//! Invariant: only a node of the same cluster reaches a group, and only a group that was started here.
+//! Invariant: only a node of the same cluster reaches a group, and only the very replica that it names. A replica
+//! that has taken the place of another must not vote, acknowledge or vouch for a read in that one's name.
 
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use futures::future::{BoxFuture, FutureExt, ready};
-use lockstep_model::NodeId;
+use lockstep_model::{Incarnation, NodeId, ReplicaId};
 use lockstep_proto::peer::request::Kind;
 use lockstep_proto::peer::{self as pb, frame};
-use openraft::raft::{AppendEntriesResponse, VoteRequest};
+use openraft::raft::{AppendError, VoteRequest, VoteResponse};
 
 use crate::group::Replica;
 use crate::host::Inner;
 use crate::raft::wire::{self, encode};
-use crate::raft::{Snapshot, Vote};
+use crate::raft::{LogId, Snapshot, Types, Vote};
 use crate::transport::{Caller, Service};
 use crate::{Call, CallError, GroupId, Incoming, checkpoint};
 
@@ -37,13 +38,18 @@ fn route(host: &Inner, caller: Caller, frame: pb::Frame) -> Result<Answer, CallE
             Ok(async move { Ok(handler.handle(incoming).await) }.boxed())
         }
         frame::Kind::RaftCall => {
-            let pb::Request { group, kind } = wire::decode(frame.body)?;
+            let pb::Request { group, kind, from_incarnation, to_incarnation } = wire::decode(frame.body)?;
             let replica = |group| host.replica(GroupId(group)).filter(|it| caller.same_cluster && !it.has_ended());
             match kind.ok_or_else(unknown)? {
                 Kind::Ping(ping) => Ok(ready(Ok(encode(&pong(caller.node, ping, replica)))).boxed()),
                 kind => {
-                    let absent = || CallError::NotDelivered(format!("group {group} does not run there"));
-                    Ok(serve(replica(group).ok_or_else(absent)?, caller.node, kind).boxed())
+                    // A checkpoint holds only what is committed, so any replica's will do.
+                    let is_for_any = matches!(kind, Kind::Borrow(_) | Kind::ReadChunk(_) | Kind::EndLoan(_));
+                    let replica = replica(group).filter(|it| is_for_any || it.member.incarnation.0 == to_incarnation);
+                    let absent =
+                        || CallError::NotDelivered(format!("that replica of group {group} does not run there"));
+                    let from = ReplicaId { node: caller.node, incarnation: Incarnation(from_incarnation) };
+                    Ok(serve(replica.ok_or_else(absent)?, from, kind).boxed())
                 }
             }
         }
@@ -51,12 +57,15 @@ fn route(host: &Inner, caller: Caller, frame: pb::Frame) -> Result<Answer, CallE
     }
 }
 
-fn pong(from: NodeId, ping: pb::Ping, replica: impl Fn(u64) -> Option<Arc<Replica>>) -> pb::Pong {
+fn pong(node: NodeId, ping: pb::Ping, replica: impl Fn(u64) -> Option<Arc<Replica>>) -> pb::Pong {
     let mut pong = pb::Pong::default();
     for claim in ping.claims {
-        match replica(claim.group) {
-            Some(replica) => pong.stale.extend(replica.hear_claim(from, &claim).then_some(claim.group)),
-            None => pong.absent.push(claim.group),
+        let (group, incarnation) = (claim.group, claim.to_incarnation);
+        let leader = ReplicaId { node, incarnation: Incarnation(claim.from_incarnation) };
+        match replica(group).filter(|replica| replica.member.incarnation.0 == incarnation) {
+            Some(replica) => pong.stale.extend(replica.hear_claim(leader, &claim).then_some(group)),
+            None if incarnation == 0 => pong.absent.push(group),
+            None => pong.absent_replicas.push(pb::pong::Replica { group, incarnation }),
         }
     }
     pong
@@ -66,17 +75,16 @@ fn failed(error: impl std::fmt::Display) -> CallError {
     CallError::Unknown(error.to_string())
 }
 
-async fn serve(replica: Arc<Replica>, from: NodeId, request: Kind) -> Result<Bytes, CallError> {
+async fn serve(replica: Arc<Replica>, from: ReplicaId, request: Kind) -> Result<Bytes, CallError> {
     Ok(match request {
         Kind::Ping(_) => return Err(failed("a ping has no group")),
         Kind::Append(append) => {
             encode(&match replica.raft.append_entries(wire::get_append(append)?).await.map_err(failed)? {
-                AppendEntriesResponse::Success => pb::Appended::default(),
-                AppendEntriesResponse::Conflict => pb::Appended { conflict: true, higher: None },
-                AppendEntriesResponse::HigherVote(vote) => {
+                Ok(_) => pb::Appended::default(),
+                Err(AppendError::Conflict { .. }) => pb::Appended { conflict: true, higher: None },
+                Err(AppendError::HigherVote(vote)) => {
                     pb::Appended { conflict: false, higher: Some(wire::put_vote(vote)) }
                 }
-                AppendEntriesResponse::PartialSuccess(_) => return Err(failed("only some of the entries were taken")),
             })
         }
         Kind::PreVote(candidacy) => {
@@ -84,11 +92,8 @@ async fn serve(replica: Arc<Replica>, from: NodeId, request: Kind) -> Result<Byt
             encode(&pb::Ballot { granted, ..Default::default() })
         }
         Kind::Vote(candidacy) => {
-            // The candidate has won a pre-vote or was asked to take over, so no lease may stand in its way.
             let vote = wire::get_vote(wire::required(candidacy.vote, "vote")?);
-            let request =
-                VoteRequest { vote, last_log_id: candidacy.last.map(wire::get_id), leadership_transfer: true };
-            let ballot = replica.raft.vote(request).await.map_err(failed)?;
+            let ballot = cast_vote(&replica, vote, candidacy.last.map(wire::get_id)).await?;
             let (vote, last) = (Some(wire::put_vote(ballot.vote)), ballot.last_log_id.map(wire::put_id));
             encode(&pb::Ballot { granted: ballot.vote_granted, vote, last })
         }
@@ -115,12 +120,30 @@ async fn serve(replica: Arc<Replica>, from: NodeId, request: Kind) -> Result<Byt
     })
 }
 
-async fn install(replica: &Replica, leader: NodeId, offer: pb::Offer) -> Result<Vote, CallError> {
+/// The candidate has won a pre-vote or was asked to take over, so no lease may stand in its way. `openraft` waives the
+/// lease for a transfer from the very leader that it follows, so the request names whichever that is.
+async fn cast_vote(
+    replica: &Replica,
+    vote: Vote,
+    last_log_id: Option<LogId>,
+) -> Result<VoteResponse<Types>, CallError> {
+    let mut followed = replica.vote();
+    loop {
+        let request = VoteRequest { vote, last_log_id, leadership_transfer_from: Some(followed) };
+        let ballot = replica.raft.vote(request).await.map_err(failed)?;
+        if ballot.vote_granted || ballot.vote == followed {
+            return Ok(ballot);
+        }
+        followed = ballot.vote;
+    }
+}
+
+async fn install(replica: &Replica, leader: ReplicaId, offer: pb::Offer) -> Result<Vote, CallError> {
     let vote = wire::get_vote(wire::required(offer.vote, "vote")?);
     if replica.vote().leader_id > vote.leader_id {
         return Ok(replica.vote());
     }
-    let staged = checkpoint::fetch(&replica.context, replica.id, leader, offer.min_index).await;
+    let staged = checkpoint::fetch(&replica.context, replica.route(leader), offer.min_index).await;
     let staged = staged.inspect_err(|error| tracing::warn!(group = %replica.id, %error, "cannot fetch a checkpoint"));
     let staged = staged.map_err(failed)?;
     let meta = wire::get_mark(staged.mark.bytes.clone())?;

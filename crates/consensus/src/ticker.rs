@@ -4,13 +4,13 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures::future::join_all;
+use lockstep_model::{Incarnation, ReplicaId};
 use lockstep_proto::peer::{self as pb, request::Kind};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
-use crate::GroupId;
 use crate::group::Replica;
 use crate::host::Inner;
-use crate::transport::{Lane, Link, Local};
+use crate::transport::{Lane, Link, Local, Route};
 
 /// Logs are trimmed once in this many heartbeats.
 const TRIM_TICKS: u32 = 5;
@@ -32,8 +32,13 @@ pub async fn beat(host: Weak<Inner>, period: Duration) {
         }
         let led: Vec<_> = replicas.iter().filter_map(|replica| Some((replica, replica.claim()?))).collect();
         for link in links.into_iter().filter(|link| link.is_up()) {
-            let shared = led.iter().filter(|(_, (_, members))| members.membership().get_node(&link.node.0).is_some());
-            let (replicas, claims) = shared.map(|&(replica, (claim, _))| (replica.clone(), claim)).unzip();
+            let (mut replicas, mut claims) = (Vec::new(), Vec::new());
+            for &(replica, (claim, ref members)) in &led {
+                for (member, _) in members.nodes().filter(|(member, _)| member.node == link.node) {
+                    replicas.push(replica.clone());
+                    claims.push(pb::ping::Claim { to_incarnation: member.incarnation.0, ..claim });
+                }
+            }
             tokio::spawn(ping(link, replicas, claims));
         }
     }
@@ -48,14 +53,18 @@ pub async fn react_to_losses(host: Weak<Inner>, local: Arc<Local>) {
     }
 }
 
+/// `replicas` are the leaders that make the claims, in the same order.
 async fn ping(link: Arc<Link>, replicas: Vec<Arc<Replica>>, claims: Vec<pb::ping::Claim>) {
-    let Ok(pong) = link.ask::<pb::Pong>(Lane::Control, GroupId(0), Kind::Ping(pb::Ping { claims })).await else {
-        return;
-    };
+    let ping = Kind::Ping(pb::Ping { claims: claims.clone() });
+    let Ok(pong) = link.ask::<pb::Pong>(Route::to_node(link.node), Lane::Control, ping).await else { return };
     link.heard();
-    for replica in replicas {
-        replica.note_presence(link.node, !pong.absent.contains(&replica.id.0));
-        if pong.stale.contains(&replica.id.0) {
+    for (replica, pb::ping::Claim { group, to_incarnation: incarnation, .. }) in replicas.into_iter().zip(claims) {
+        let is_absent = match incarnation {
+            0 => pong.absent.contains(&group),
+            _ => pong.absent_replicas.contains(&pb::pong::Replica { group, incarnation }),
+        };
+        replica.note_presence(ReplicaId { node: link.node, incarnation: Incarnation(incarnation) }, !is_absent);
+        if !is_absent && pong.stale.contains(&group) {
             replica.raft.trigger().heartbeat().await.ok();
         }
     }

@@ -68,7 +68,8 @@ impl Node {
     /// A leader that cannot store the catalog would hold up every change to it, drops included.
     async fn pass_on_the_catalog(&self) {
         let Some(group) = self.catalog_group().filter(|group| group.is_leader()) else { return };
-        if let Some(heir) = group.status().voters.into_iter().find(|&node| self.has_space(node)) {
+        if let Some(heir) = group.status().voters.into_iter().map(|voter| voter.node).find(|&node| self.has_space(node))
+        {
             timeout(NOTICE_LASTS / 2, group.transfer_leader(heir)).await.ok();
         }
     }

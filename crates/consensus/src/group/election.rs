@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use lockstep_model::NodeId;
+use lockstep_model::ReplicaId;
 use lockstep_proto::peer::ping::Claim;
 use lockstep_proto::peer::{self as pb, request::Kind};
 use openraft::async_runtime::WatchReceiver;
@@ -32,11 +32,11 @@ pub struct Contact {
     /// The vote at the start. Its node is not waiting for any election, so it may campaign at once.
     first_vote: Option<Vote>,
     /// Who should lead before anyone has voted.
-    preferred: Option<u64>,
+    preferred: Option<ReplicaId>,
     /// Ticks since the vote changed, or its leader last claimed the group.
     silence: u32,
-    /// On the leader, the members whose nodes do not run the group.
-    absent: BTreeSet<u64>,
+    /// On the leader, the members whose nodes say that they do not run them.
+    absent: BTreeSet<ReplicaId>,
     /// A campaign or an abdication is under way.
     is_busy: bool,
     last_leader: Option<LeaderId>,
@@ -44,13 +44,13 @@ pub struct Contact {
 }
 
 impl Contact {
-    pub fn new(vote: Option<Vote>, preferred: Option<u64>) -> Self {
+    pub fn new(vote: Option<Vote>, preferred: Option<ReplicaId>) -> Self {
         let absent = BTreeSet::new();
         Self { vote, first_vote: vote, preferred, silence: 0, absent, is_busy: false, last_leader: None, elections: 0 }
     }
 
-    /// The node that leads, or is about to.
-    fn expected(&self) -> Option<u64> {
+    /// The member that leads, or is about to.
+    fn expected(&self) -> Option<ReplicaId> {
         self.vote.map(|vote| vote.leader_id.node_id).or(self.preferred)
     }
 }
@@ -58,7 +58,7 @@ impl Contact {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Standing {
     /// This replica or another leads, and reaches a majority.
-    Led(u64),
+    Led(ReplicaId),
     /// An election is under way, this leader is cut off, or this replica has no say.
     Waiting,
     Leaderless,
@@ -71,9 +71,25 @@ impl Replica {
         (role.state == ServerState::Leader).then(|| role.membership_config.clone())
     }
 
-    /// Whether a member's node is not down, and runs the group.
-    pub(super) fn reaches(&self, contact: &Contact, member: u64) -> bool {
-        !self.context.transport.is_down(NodeId(member)) && !contact.absent.contains(&member)
+    /// Whether a member is known not to run on its node. A node runs one replica of a group at a time, so that goes
+    /// for any other on this node.
+    fn is_absent(&self, contact: &Contact, member: ReplicaId) -> bool {
+        if member.node == self.member.node { member != self.member } else { contact.absent.contains(&member) }
+    }
+
+    /// Whether a member may be running. Its node may still be being dialled.
+    fn reaches(&self, contact: &Contact, member: ReplicaId) -> bool {
+        !self.context.transport.is_down(member.node) && !self.is_absent(contact, member)
+    }
+
+    /// Whether a member's node is up, and runs it as far as this replica knows.
+    pub(super) fn is_running(&self, contact: &Contact, member: ReplicaId) -> bool {
+        self.context.transport.is_up(member.node) && !self.is_absent(contact, member)
+    }
+
+    /// Orders the members differently in each group.
+    pub(super) fn rank(&self, member: ReplicaId) -> u64 {
+        xxh3_64_with_seed(&member.node.0.to_le_bytes(), self.id.0)
     }
 
     fn standing(&self, contact: &mut Contact) -> Standing {
@@ -85,24 +101,28 @@ impl Replica {
         if self.has_ended() {
             return Standing::Waiting;
         }
-        let (node, config) = (self.node(), &self.context.config);
+        let (this, config) = (self.member, &self.context.config);
         let role = self.role.borrow_watched();
         let membership = role.membership_config.membership();
+        if role.state != ServerState::Leader {
+            // Only a leader keeps it up to date.
+            contact.absent.clear();
+        }
         let has_won = vote.is_some_and(|vote| vote.committed);
         let expected = contact.expected();
-        if role.state == ServerState::Leader && expected == Some(node) {
+        if role.state == ServerState::Leader && expected == Some(this) {
             let is_quorate = is_quorum(membership, |voter| self.reaches(contact, voter));
-            return if is_quorate { Standing::Led(node) } else { Standing::Waiting };
+            return if is_quorate { Standing::Led(this) } else { Standing::Waiting };
         }
         let is_gone = contact.silence > config.ticks(config.election_timeout)
-            || expected.is_some_and(|expected| self.context.transport.is_down(NodeId(expected)));
-        if let Some(leader) = expected.filter(|&leader| leader != node && has_won && !is_gone) {
+            || expected.is_some_and(|expected| !self.reaches(contact, expected));
+        if let Some(leader) = expected.filter(|&leader| leader != this && has_won && !is_gone) {
             return Standing::Led(leader);
         }
         // A voter that is being removed may hold the only log that can win.
         let memberships = [membership, role.committed_membership_config.membership()];
-        let is_voter = memberships.iter().flat_map(|it| it.get_joint_config()).any(|voters| voters.contains(&node));
-        let is_first_in_line = expected == Some(node) || is_quorum(membership, |voter| voter == node);
+        let is_voter = memberships.iter().flat_map(|it| it.get_joint_config()).any(|voters| voters.contains(&this));
+        let is_first_in_line = expected == Some(this) || is_quorum(membership, |voter| voter == this);
         let is_due = is_gone || (is_first_in_line && vote == contact.first_vote);
         if is_voter && is_due && !self.context.is_leaving() { Standing::Leaderless } else { Standing::Waiting }
     }
@@ -112,7 +132,7 @@ impl Replica {
         let mut contact = self.contact.lock();
         let standing = self.standing(&mut contact);
         let vote = contact.vote.map(|vote| vote.leader_id);
-        let leader = if let Standing::Led(leader) = standing { Some(NodeId(leader)) } else { None };
+        let leader = if let Standing::Led(leader) = standing { Some(leader.node) } else { None };
         if leader.is_some() && std::mem::replace(&mut contact.last_leader, vote) != vote {
             contact.elections += 1;
             if leader == Some(self.context.config.node) {
@@ -144,32 +164,38 @@ impl Replica {
         self.review();
     }
 
-    /// On the leader: its claim, and the members that should hear it.
+    /// On the leader: its claim, which is not yet addressed, and the members that should hear it.
     pub fn claim(&self) -> Option<(Claim, Arc<StoredMembership>)> {
         let (membership, vote) = (self.led_membership()?, self.vote());
         let committed = self.log.committed().index().unwrap_or(0);
-        let claim = Claim { group: self.id.0, term: vote.leader_id.term, committed, quorate: self.is_leader() };
-        (vote.leader_id.node_id == self.node() && !self.has_ended()).then_some((claim, membership))
+        let claim = Claim {
+            group: self.id.0,
+            term: vote.leader_id.term,
+            committed,
+            quorate: self.is_leader(),
+            from_incarnation: self.member.incarnation.0,
+            to_incarnation: 0,
+        };
+        (vote.leader_id.node_id == self.member && !self.has_ended()).then_some((claim, membership))
     }
 
     /// Takes note of a leader's claim, and says whether this replica needs a real heartbeat from it.
-    pub fn hear_claim(&self, from: NodeId, claim: &Claim) -> bool {
-        let (claimed, vote) = (Vote::new_committed(claim.term, from.0), self.vote());
+    pub fn hear_claim(&self, from: ReplicaId, claim: &Claim) -> bool {
+        let (claimed, vote) = (Vote::new_committed(claim.term, from), self.vote());
         if claim.quorate && claimed.leader_id >= vote.leader_id {
             self.contact.lock().silence = 0;
         }
         vote != claimed || self.log.committed().index().unwrap_or(0) < claim.committed
     }
 
-    pub fn note_presence(&self, member: NodeId, is_present: bool) {
+    pub fn note_presence(&self, member: ReplicaId, is_present: bool) {
         let absent = &mut self.contact.lock().absent;
-        let _changed = if is_present { absent.remove(&member.0) } else { absent.insert(member.0) };
+        let _changed = if is_present { absent.remove(&member) } else { absent.insert(member) };
     }
 
-    pub fn would_vote_for(&self, candidate: NodeId, last: Option<LogId>) -> bool {
+    pub fn would_vote_for(&self, candidate: ReplicaId, last: Option<LogId>) -> bool {
         // A leader that campaigns has restarted, and leads no more.
-        let has_other_leader =
-            matches!(self.standing(&mut self.contact.lock()), Standing::Led(it) if it != candidate.0);
+        let has_other_leader = matches!(self.standing(&mut self.contact.lock()), Standing::Led(it) if it != candidate);
         !has_other_leader && last >= self.log.state().last
     }
 
@@ -196,26 +222,26 @@ impl Replica {
 
     /// Candidates wait their turn, in an order that differs by group, so that a dead node's groups spread.
     fn turn(&self, membership: &Membership) -> Duration {
-        let expected = self.contact.lock().expected();
-        if expected == Some(self.node()) {
+        let contact = self.contact.lock();
+        let expected = contact.expected();
+        if expected == Some(self.member) {
             return Duration::ZERO;
         }
-        let rank = |node: u64| xxh3_64_with_seed(&node.to_le_bytes(), self.id.0);
         let rivals = membership.voter_ids().filter(|&voter| Some(voter) != expected);
         let ahead =
-            rivals.filter(|&voter| self.context.transport.is_up(NodeId(voter)) && rank(voter) < rank(self.node()));
+            rivals.filter(|&voter| self.is_running(&contact, voter) && self.rank(voter) < self.rank(self.member));
         self.context.config.heartbeat * 3 / 2 * ahead.count() as u32
     }
 
     async fn canvass(&self, membership: &Membership) -> bool {
         let candidacy = pb::Candidacy { vote: None, last: self.log.state().last.map(wire::put_id) };
         let ask = |voter| async move {
-            let asked = self.context.transport.ask(NodeId(voter), Lane::Control, self.id, Kind::PreVote(candidacy));
+            let asked = self.context.transport.ask(self.route(voter), Lane::Control, Kind::PreVote(candidacy));
             asked.await.ok().filter(|ballot: &pb::Ballot| ballot.granted).map(|_| voter)
         };
         let mut ballots: FuturesUnordered<_> =
-            membership.voter_ids().filter(|&voter| voter != self.node()).map(ask).collect();
-        let mut granted = vec![self.node()];
+            membership.voter_ids().filter(|&voter| voter != self.member).map(ask).collect();
+        let mut granted = vec![self.member];
         while !is_quorum(membership, |voter| granted.contains(&voter)) {
             let Some(ballot) = ballots.next().await else { return false };
             granted.extend(ballot);

@@ -4,8 +4,9 @@
 
 use std::sync::Arc;
 
-use lockstep_model::NodeId;
+use lockstep_model::{Incarnation, ReplicaId};
 use openraft::async_runtime::WatchReceiver;
+use openraft::metrics::RaftServerMetrics;
 use openraft::{EntryPayload, LogIdOptionExt};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
@@ -21,21 +22,27 @@ impl Replica {
         context: Arc<Context>,
         store: &LogStore,
         id: GroupId,
+        incarnation: Incarnation,
         start: Start,
         machine: Arc<dyn StateMachine>,
     ) -> Result<Arc<Self>, Error> {
-        let node = context.config.node;
+        let member = ReplicaId { node: context.config.node, incarnation };
         let durable = match machine.durable() {
             Some(mark) => wire::get_mark(mark.bytes).map_err(|error| Error::Storage(format!("group {id}: {error}")))?,
             None => SnapshotMeta::default(),
         };
-        let log = open_log(store, id, node, &start, durable.last_log_id).await?;
+        let log = open_log(store, id, member, &start, durable.last_log_id).await?;
         let machine = Machine::new(machine, durable.last_log_id.index().unwrap_or(0));
         let awaited = watch::Sender::new(0);
-        let network =
-            Network { transport: context.transport.clone(), group: id, log: log.clone(), awaited: awaited.clone() };
+        let network = Network {
+            transport: context.transport.clone(),
+            group: id,
+            incarnation,
+            log: log.clone(),
+            awaited: awaited.clone(),
+        };
         let applier = Applier::new(machine.clone(), durable);
-        let raft = Raft::new(node.0, Arc::new(raft::settings()), network, log.clone(), applier).await;
+        let raft = Raft::new(member, Arc::new(raft::settings()), network, log.clone(), applier).await;
         let raft = raft.map_err(|fatal| {
             Error::Storage(machine.failure.get().cloned().unwrap_or_else(|| format!("group {id}: {fatal}")))
         })?;
@@ -43,12 +50,13 @@ impl Replica {
         raft.is_initialized().await.map_err(|fatal| Error::Storage(format!("group {id}: {fatal}")))?;
 
         let preferred = match start {
-            Start::Found { leader, .. } => Some(leader.0),
+            Start::Found { leader, .. } => Some(ReplicaId::first(leader)),
             Start::Join => None,
         };
         let (readers, waiting) = mpsc::channel(read::MAX_READERS);
         let replica = Arc::new(Self {
             id,
+            member,
             role: raft.server_metrics(),
             contact: Mutex::new(Contact::new(log.state().vote, preferred)),
             leadership: watch::Sender::default(),
@@ -72,8 +80,14 @@ impl Replica {
 
     async fn follow_role(self: Arc<Self>) {
         let mut role = self.role.clone();
+        let mut reviewed = None;
         while role.changed().await.is_ok() {
-            self.review();
+            // The time of the last contact changes with every append, and bears on nothing here.
+            let now = Some(RaftServerMetrics { last_leader_contact: None, ..role.borrow_watched().clone() });
+            if now != reviewed {
+                reviewed = now;
+                self.review();
+            }
         }
         self.ended.cancel();
         self.review();
@@ -96,7 +110,7 @@ impl Replica {
 async fn open_log(
     store: &LogStore,
     id: GroupId,
-    node: NodeId,
+    member: ReplicaId,
     start: &Start,
     durable: Option<LogId>,
 ) -> Result<GroupLog, Error> {
@@ -107,13 +121,13 @@ async fn open_log(
     let is_new = stored.is_none_or(|state| state.vote.is_none() && state.last.is_none());
     let mut founding = Vec::new();
     if let (true, Start::Found { voters, .. }) = (is_new, start) {
-        if !voters.contains(&node) {
-            return Err(Error::Invalid(format!("node {node} is not among the founders of group {id}")));
+        if !voters.iter().any(|&voter| ReplicaId::first(voter) == member) {
+            return Err(Error::Invalid(format!("replica {member} is not among the founders of group {id}")));
         }
-        let payload = EntryPayload::Membership(raft::membership_of(voters));
+        let payload = EntryPayload::Membership(raft::founding_membership(voters));
         founding.push(Entry { log_id: raft::founding_id(0), payload });
     }
-    let log = store.get_or_create(id);
+    let log = store.claim(id, member.incarnation)?;
     if is_new {
         log.write(founding, |_| {}).await?;
     }

@@ -4,49 +4,52 @@
 
 use std::collections::BTreeSet;
 
-use lockstep_model::NodeId;
+use lockstep_model::{NodeId, ReplicaId};
 use lockstep_proto::peer::{self as pb, request::Kind};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{ChangeMembershipError, ClientWriteError, RaftError};
 use openraft::{ChangeMembers, EmptyNode, LogIdOptionExt};
 use tokio::time::timeout;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Group, Replica};
-use crate::raft::{Membership, Vote, wire};
+use crate::raft::{Membership, MembershipEdit, Vote, wire};
 use crate::transport::Lane;
 use crate::{CallError, Error};
 
 impl Group {
-    /// Hands leadership to a voter, and waits a bounded time for it to lead. Leader only.
+    /// Hands leadership to the voter on a node, and waits a bounded time for it to lead. Leader only.
     pub async fn transfer_leader(&self, to: NodeId) -> Result<(), Error> {
-        if !self.0.membership_as_leader()?.voter_ids().any(|voter| voter == to.0) {
-            return Err(Error::Invalid(format!("node {to} is not a voter of group {}", self.0.id)));
+        let (replica, membership) = (&self.0, self.0.membership_as_leader()?);
+        let on_node = membership.voter_ids().filter(|voter| voter.node == to);
+        match on_node.max_by_key(|&voter| replica.is_running(&replica.contact.lock(), voter)) {
+            None => Err(Error::Invalid(format!("node {to} is not a voter of group {}", replica.id))),
+            Some(voter) if voter == replica.member => Ok(()),
+            Some(voter) => replica.transfer(voter).await,
         }
-        if to.0 == self.0.node() { Ok(()) } else { self.0.transfer(to).await }
     }
 
-    /// Starts replicating to a node; `Status::matched` shows it catch up. Idempotent. Leader only.
-    pub async fn add_learner(&self, node: NodeId) -> Result<(), Error> {
-        if self.0.settled_membership().await?.get_node(&node.0).is_some() {
+    /// Starts replicating to a replica; `Status::matched` shows it catch up. Idempotent. Leader only.
+    pub async fn add_learner(&self, learner: ReplicaId) -> Result<(), Error> {
+        if self.0.settled_membership().await?.get_node(&learner).is_some() {
             return Ok(());
         }
         self.0.purge_first_entries().await;
-        self.0.change(ChangeMembers::AddNodes([(node.0, EmptyNode {})].into())).await
+        self.0.change(ChangeMembers::AddNodes([(learner, EmptyNode {})].into())).await
     }
 
     /// Idempotent. Leader only.
-    pub async fn remove_learner(&self, node: NodeId) -> Result<(), Error> {
-        if self.0.settled_membership().await?.get_node(&node.0).is_none() {
+    pub async fn remove_learner(&self, learner: ReplicaId) -> Result<(), Error> {
+        if self.0.settled_membership().await?.get_node(&learner).is_none() {
             return Ok(());
         }
-        self.0.change(ChangeMembers::RemoveNodes([node.0].into())).await
+        self.0.change(ChangeMembers::RemoveNodes([learner].into())).await
     }
 
-    /// Makes exactly these members the voters, by joint consensus; former voters leave the group.
+    /// Makes exactly these members the voters; former voters leave the group. It takes one entry if every old
+    /// majority meets every new one, and joint consensus if not.
     /// Calling it again finishes a change that was interrupted. Leader only.
-    pub async fn set_voters(&self, voters: &[NodeId]) -> Result<(), Error> {
-        let voters: BTreeSet<u64> = voters.iter().map(|voter| voter.0).collect();
+    pub async fn set_voters(&self, voters: &[ReplicaId]) -> Result<(), Error> {
+        let voters: BTreeSet<ReplicaId> = voters.iter().copied().collect();
         if self.0.settled_membership().await?.get_joint_config()[..] == *std::slice::from_ref(&voters) {
             return Ok(());
         }
@@ -79,7 +82,7 @@ impl Replica {
         }
     }
 
-    async fn change(&self, change: ChangeMembers<u64, EmptyNode>) -> Result<(), Error> {
+    async fn change(&self, change: MembershipEdit) -> Result<(), Error> {
         let (group, changing) = (self.id, self.raft.change_membership(change, false));
         let mut changing = std::pin::pin!(changing);
         let changed = tokio::select! {
@@ -102,10 +105,11 @@ impl Replica {
     }
 
     /// Holds back proposals, lets the successor catch up, and asks it to campaign.
-    async fn transfer(&self, to: NodeId) -> Result<(), Error> {
+    async fn transfer(&self, to: ReplicaId) -> Result<(), Error> {
         let Self { id, context, .. } = self;
-        if !context.transport.is_up(to) || !self.reaches(&self.contact.lock(), to.0) {
-            return Err(Error::Unavailable(format!("node {to} is down, or does not run group {id}")));
+        let node = to.node;
+        if !self.is_running(&self.contact.lock(), to) {
+            return Err(Error::Unavailable(format!("node {node} is down, or does not run group {id}")));
         }
         let vote = self.vote();
         let transferring = async {
@@ -113,7 +117,7 @@ impl Replica {
             let mut progress = self.raft.data_metrics();
             loop {
                 let matched = match &progress.borrow_watched().replication {
-                    Some(replication) => replication.get(&to.0).copied().flatten(),
+                    Some(replication) => replication.get(&to).copied().flatten(),
                     None => return Err(self.not_leader()),
                 };
                 if matched == self.log.state().last {
@@ -122,13 +126,13 @@ impl Replica {
                 progress.changed().await.map_err(|_| Error::Stopped)?;
             }
             let _: pb::Done =
-                context.transport.ask(to, Lane::Control, *id, Kind::TakeOver(wire::put_vote(vote))).await?;
+                context.transport.ask(self.route(to), Lane::Control, Kind::TakeOver(wire::put_vote(vote))).await?;
             if !self.leads_after_removal() {
-                self.leadership.subscribe().wait_for(|leadership| leadership.leader == Some(to)).await.ok();
+                self.leadership.subscribe().wait_for(|leadership| leadership.leader == Some(node)).await.ok();
             }
             Ok(())
         };
-        let too_slow = |_| Error::Unavailable(format!("node {to} did not take over group {id} in time"));
+        let too_slow = |_| Error::Unavailable(format!("node {node} did not take over group {id} in time"));
         timeout(2 * context.config.election_timeout, transferring).await.map_err(too_slow)?
     }
 
@@ -145,13 +149,13 @@ impl Replica {
         let Ok(membership) = self.membership_as_leader() else { return };
         let matched = self.raft.data_metrics().borrow_watched().replication.clone().unwrap_or_default();
         let committed = self.log.committed();
-        let mut successors: Vec<u64> = membership.voter_ids().filter(|&voter| voter != self.node()).collect();
+        let mut successors: Vec<ReplicaId> = membership.voter_ids().filter(|&voter| voter != self.member).collect();
         successors.sort_by_key(|voter| {
             let lags = matched.get(voter).copied().flatten() < committed;
-            (lags, xxh3_64_with_seed(&voter.to_le_bytes(), self.id.0))
+            (!self.is_running(&self.contact.lock(), *voter), lags, self.rank(*voter))
         });
         for successor in successors.into_iter().take(2) {
-            if !self.is_leader() || self.transfer(NodeId(successor)).await.is_ok() {
+            if !self.is_leader() || self.transfer(successor).await.is_ok() {
                 return;
             }
         }
@@ -159,7 +163,7 @@ impl Replica {
 
     pub(super) fn leads_after_removal(&self) -> bool {
         self.led_membership().is_some_and(|membership| {
-            membership.membership().get_node(&self.node()).is_none() && *membership.log_id() <= self.log.committed()
+            membership.membership().get_node(&self.member).is_none() && *membership.log_id() <= self.log.committed()
         })
     }
 

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use lockstep_model::NodeId;
+use lockstep_model::{NodeId, ReplicaId};
 use openraft::LogIdOptionExt;
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{ClientWriteError, ForwardReason};
@@ -28,7 +28,7 @@ use tokio_util::sync::CancellationToken;
 use crate::checkpoint::{Loans, Throttle};
 use crate::log::GroupLog;
 use crate::raft::{Machine, Payload, Proposer, Raft, Types, Vote};
-use crate::transport::Transport;
+use crate::transport::{Route, Transport};
 use crate::{Config, Error, GroupId, ProposeError};
 
 /// What a proposal counts for in the budget beside its payload.
@@ -37,10 +37,10 @@ const PROPOSAL_BYTES: usize = 1024;
 /// How a group begins on a node that has no log for it. With a log, it resumes and this is ignored.
 #[derive(Clone, Debug)]
 pub enum Start {
-    /// As a founder. Every founder gives the same `voters`. `leader` campaigns at once, and the others
+    /// As a founder, which has incarnation 0. Every founder gives the same `voters`. `leader` campaigns at once, and the others
     /// do if it does not.
     Found { voters: Vec<NodeId>, leader: NodeId },
-    /// Empty, until the leader adds this node as a learner.
+    /// Empty, until the leader adds this replica as a learner.
     Join,
 }
 
@@ -63,8 +63,8 @@ pub struct Status {
     pub leader: Option<NodeId>,
     pub term: u64,
     /// During a change of voters, the old and the new together.
-    pub voters: Vec<NodeId>,
-    pub learners: Vec<NodeId>,
+    pub voters: Vec<ReplicaId>,
+    pub learners: Vec<ReplicaId>,
     /// The membership is joint, or not yet committed.
     pub changing: bool,
     pub purged: u64,
@@ -72,7 +72,7 @@ pub struct Status {
     pub committed: u64,
     pub last_index: u64,
     /// On the leader, the last index that each member is known to hold.
-    pub matched: BTreeMap<NodeId, u64>,
+    pub matched: BTreeMap<ReplicaId, u64>,
     /// Leaders that this replica has seen since it started.
     pub elections: u64,
     /// Why the replica halted, if it did.
@@ -104,6 +104,8 @@ impl Context {
 
 pub(crate) struct Replica {
     pub id: GroupId,
+    /// Who this replica is to the rest of its group.
+    pub member: ReplicaId,
     pub context: Arc<Context>,
     pub raft: Raft,
     pub log: GroupLog,
@@ -125,17 +127,17 @@ pub(crate) struct Replica {
 }
 
 impl Replica {
-    fn node(&self) -> u64 {
-        self.context.config.node.0
+    pub fn route(&self, to: ReplicaId) -> Route {
+        Route { group: self.id, from: self.member.incarnation, to }
     }
 
     /// The latest vote, which may not be on disk yet.
     pub fn vote(&self) -> Vote {
-        self.log.state().vote.unwrap_or(Vote::new(0, 0))
+        self.log.state().vote.unwrap_or(Vote::new(0, ReplicaId::default()))
     }
 
     fn hint(&self) -> Option<NodeId> {
-        self.leadership.borrow().leader.filter(|leader| leader.0 != self.node())
+        self.leadership.borrow().leader.filter(|&leader| leader != self.member.node)
     }
 
     fn is_leader(&self) -> bool {
@@ -238,15 +240,15 @@ impl Group {
         Status {
             leader,
             term,
-            voters: membership.voter_ids().map(NodeId).collect(),
-            learners: membership.learner_ids().map(NodeId).collect(),
+            voters: membership.voter_ids().collect(),
+            learners: membership.non_write_voter_ids().collect(),
             changing: membership.get_joint_config().len() > 1
                 || metrics.membership_config.log_id().index().is_some_and(|index| index > committed),
             purged: log.purged.index().unwrap_or(0),
             applied,
             committed,
             last_index: log.last.index().unwrap_or(0).max(applied),
-            matched: matched.map(|(&node, id)| (NodeId(node), id.index().unwrap_or(0))).collect(),
+            matched: matched.map(|(&member, id)| (member, id.index().unwrap_or(0))).collect(),
             elections: replica.contact.lock().elections,
             halted: replica.failure(),
         }

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use lockstep_model::NodeId;
+use lockstep_model::ReplicaId;
 use lockstep_proto::peer::{self as pb, request::Kind};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
@@ -34,7 +34,7 @@ pub struct Reader {
 impl Replica {
     pub(super) async fn read_index(&self) -> Result<u64, Error> {
         if let Some((_, index, membership)) = self.commit_as_leader()
-            && is_quorum(membership.membership(), |voter| voter == self.node())
+            && is_quorum(membership.membership(), |voter| voter == self.member)
         {
             return Ok(index);
         }
@@ -57,10 +57,10 @@ impl Replica {
                 }
                 let room = MAX_READERS - waiting.len();
                 waiting.extend(std::iter::from_fn(|| queue.try_recv().ok()).take(room));
-                let leader = leadership.borrow_and_update().leader;
+                let has_leader = leadership.borrow_and_update().leader.is_some();
                 let index = tokio::select! {
                     biased;
-                    index = self.round(leader, &mut quickest) => index,
+                    index = self.round(has_leader, &mut quickest) => index,
                     _ = leadership.changed() => continue,
                 };
                 if let Some(index) = index {
@@ -72,53 +72,58 @@ impl Replica {
                     let why = format!("group {} has no leader that reaches a majority", self.id);
                     reader.index.send(Err(Error::Unavailable(why))).ok();
                 }
-                let pause = if leader.is_some() { RETRY_AFTER } else { config.heartbeat };
+                let pause = if has_leader { RETRY_AFTER } else { config.heartbeat };
                 timeout(pause, leadership.changed()).await.ok();
             }
         };
         self.ended.run_until_cancelled(serving).await;
     }
 
-    async fn round(&self, leader: Option<NodeId>, quickest: &mut Option<u64>) -> Option<u64> {
-        let leader = leader?;
-        if leader.0 == self.node() {
+    async fn round(&self, has_leader: bool, quickest: &mut Option<ReplicaId>) -> Option<u64> {
+        let vote = has_leader.then(|| self.vote())?;
+        let leader = vote.leader_id.node_id;
+        if leader == self.member {
             return self.confirm_commit(None, quickest).await;
         }
-        let request = Kind::ReadIndex(wire::put_vote(self.vote()));
-        let reply: pb::ReadIndex = self.context.transport.ask(leader, Lane::Control, self.id, request).await.ok()?;
+        let request = Kind::ReadIndex(wire::put_vote(vote));
+        let reply: pb::ReadIndex = self.context.transport.ask(self.route(leader), Lane::Control, request).await.ok()?;
         Some(reply.index)
     }
 
     /// Only once a leader has committed an entry of its own does its commit index cover its predecessors'.
     pub(super) fn commit_as_leader(&self) -> Option<(LeaderId, u64, Arc<StoredMembership>)> {
         let (committed, leader) = (self.log.committed()?, self.vote().leader_id);
-        let is_own = leader.node_id == self.node() && committed.leader_id == leader && !self.has_ended();
+        let is_own = leader.node_id == self.member && committed.leader_id == leader && !self.has_ended();
         Some((leader, committed.index, self.led_membership().filter(|_| is_own)?))
     }
 
     /// The leader's half of a round. `witness` is the asking member, and whom it had voted for.
-    pub async fn confirm_commit(&self, witness: Option<(NodeId, LeaderId)>, quickest: &mut Option<u64>) -> Option<u64> {
+    pub async fn confirm_commit(
+        &self,
+        witness: Option<(ReplicaId, LeaderId)>,
+        quickest: &mut Option<ReplicaId>,
+    ) -> Option<u64> {
         let (leader, index, membership) = self.commit_as_leader()?;
         if witness.is_some() {
             self.awaited.send_if_modified(|awaited| std::mem::replace(awaited, index.max(*awaited)) < index);
         }
         let membership = membership.membership();
-        let mut loyal = vec![self.node()];
-        loyal.extend(witness.filter(|&(_, voted_for)| voted_for <= leader).map(|(node, _)| node.0));
+        let mut loyal = vec![self.member];
+        loyal.extend(witness.filter(|&(_, voted_for)| voted_for <= leader).map(|(member, _)| member));
         if is_quorum(membership, |voter| loyal.contains(&voter)) {
             return Some(index);
         }
 
         let transport = &self.context.transport;
-        let mut others: Vec<u64> = membership.voter_ids().filter(|voter| !loyal.contains(voter)).collect();
-        others.sort_by_key(|&voter| (!transport.is_up(NodeId(voter)), Some(voter) != *quickest));
-        let ask = |(place, &voter): (usize, &u64)| {
+        let mut others: Vec<ReplicaId> = membership.voter_ids().filter(|voter| !loyal.contains(voter)).collect();
+        others.sort_by_key(|&voter| (!self.is_running(&self.contact.lock(), voter), Some(voter) != *quickest));
+        let ask = |(place, &voter): (usize, &ReplicaId)| {
             let is_spare = is_quorum(membership, |it| loyal.contains(&it) || others[..place].contains(&it));
             async move {
                 if is_spare {
                     sleep(HEDGE_AFTER).await;
                 }
-                let vote = transport.ask(NodeId(voter), Lane::Control, self.id, Kind::CurrentVote(pb::Done {})).await;
+                let vote = transport.ask(self.route(voter), Lane::Control, Kind::CurrentVote(pb::Done {})).await;
                 (wire::get_vote(vote.ok()?).leader_id <= leader).then_some(voter)
             }
         };

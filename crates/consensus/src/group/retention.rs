@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use lockstep_model::NodeId;
+use lockstep_model::ReplicaId;
 use openraft::LogIdOptionExt;
 use openraft::async_runtime::WatchReceiver;
 use parking_lot::Mutex;
@@ -21,27 +21,29 @@ const PURGE_POLL: Duration = Duration::from_millis(5);
 /// The members that are copying a checkpoint, each with the index after which it will need the log, and the time
 /// of its last chunk. Were those entries purged, a copy that takes long would begin again for ever.
 #[derive(Default)]
-pub struct Copiers(Mutex<HashMap<NodeId, (u64, Instant)>>);
+pub struct Copiers(Mutex<HashMap<ReplicaId, (u64, Instant)>>);
 
 impl Copiers {
-    pub fn begin(&self, member: NodeId, index: u64) {
+    pub fn begin(&self, member: ReplicaId, index: u64) {
         self.0.lock().insert(member, (index, Instant::now()));
     }
 
-    pub fn progress(&self, member: NodeId) {
+    pub fn progress(&self, member: ReplicaId) {
         self.0.lock().entry(member).and_modify(|(_, last_chunk)| *last_chunk = Instant::now());
     }
 }
 
 impl Replica {
-    /// Frees the entries that are applied here and, on the leader, held by every member that is up.
+    /// Frees the entries that are applied here and, on the leader, held by every member that runs.
     pub fn trim_cache(&self) {
         let mut through = *self.machine.applied.borrow();
+        let contact = self.contact.lock();
         for (&member, matched) in self.raft.data_metrics().borrow_watched().replication.iter().flatten() {
-            if self.context.transport.is_up(NodeId(member)) {
+            if self.is_running(&contact, member) {
                 through = through.min(matched.index().unwrap_or(0));
             }
         }
+        drop(contact);
         self.log.evict_through(through);
     }
 
@@ -96,10 +98,11 @@ impl Replica {
         let (mut copiers, mut spared) = (self.copiers.0.lock(), through);
         copiers.retain(|&member, &mut (index, last_chunk)| {
             let metrics = self.raft.data_metrics();
-            let matched = metrics.borrow_watched().replication.as_ref().and_then(|all| all.get(&member.0).copied());
+            let matched = metrics.borrow_watched().replication.as_ref().and_then(|all| all.get(&member).copied());
             let Some(matched) = matched.map(|matched| matched.index().unwrap_or(0)) else { return false };
-            let is_behind =
-                matched < through && self.context.transport.is_up(member) && last_chunk.elapsed() < CATCH_UP_PATIENCE;
+            let is_behind = matched < through
+                && self.context.transport.is_up(member.node)
+                && last_chunk.elapsed() < CATCH_UP_PATIENCE;
             if is_behind {
                 spared = spared.min(index.max(matched));
             }

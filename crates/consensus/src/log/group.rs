@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use futures::{Stream, StreamExt, TryStreamExt, stream};
+use lockstep_model::Incarnation;
 use lockstep_proto::peer as pb;
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{LogIdOptionExt, LogState, RaftLogReader};
@@ -24,6 +25,8 @@ use crate::raft::{BATCH_BYTES, Entry, LogId, Types, Vote, weight, wire};
 /// Stored with every write. `raft-engine` cannot truncate, so `last` says where the log ends.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct State {
+    /// Of the replica whose log this is.
+    pub incarnation: Incarnation,
     pub vote: Option<Vote>,
     pub purged: Option<LogId>,
     /// Where the log last began from empty.
@@ -33,6 +36,10 @@ pub struct State {
 }
 
 impl State {
+    pub fn empty(incarnation: Incarnation) -> Self {
+        Self { incarnation, ..Self::default() }
+    }
+
     pub fn indexes(&self) -> Range<u64> {
         self.purged.next_index().max(self.first)..self.last.next_index()
     }
@@ -41,14 +48,16 @@ impl State {
 impl From<pb::LogState> for State {
     fn from(state: pb::LogState) -> Self {
         let [purged, last, committed] = [state.purged, state.last, state.committed].map(|id| id.map(wire::get_id));
-        Self { vote: state.vote.map(wire::get_vote), first: state.first, purged, last, committed }
+        let (incarnation, vote) = (Incarnation(state.incarnation), state.vote.map(wire::get_vote));
+        Self { incarnation, vote, first: state.first, purged, last, committed }
     }
 }
 
 impl From<State> for pb::LogState {
     fn from(state: State) -> Self {
         let [purged, last, committed] = [state.purged, state.last, state.committed].map(|id| id.map(wire::put_id));
-        Self { vote: state.vote.map(wire::put_vote), first: state.first, purged, last, committed }
+        let (incarnation, vote) = (state.incarnation.0, state.vote.map(wire::put_vote));
+        Self { incarnation, vote, first: state.first, purged, last, committed }
     }
 }
 
@@ -74,6 +83,8 @@ struct Memory {
     synced: u64,
     /// Counts truncations and purges, which may pull entries from under a read.
     cuts: u64,
+    /// The group's place on disk may now be its next incarnation's, which a handle that lingers must not touch.
+    is_erased: bool,
 }
 
 impl Inner {
@@ -145,7 +156,11 @@ impl GroupLog {
     }
 
     pub(super) async fn erase(&self) -> io::Result<()> {
-        self.0.evict(&mut self.0.memory.lock(), |_, _| true);
+        {
+            let mut memory = self.0.memory.lock();
+            (memory.is_erased, memory.cuts) = (true, memory.cuts + 1);
+            self.0.evict(&mut memory, |_, _| true);
+        }
         let (done, result) = oneshot::channel();
         let done = Box::new(|outcome| drop(done.send(outcome)));
         self.0.shared.disk.write(Write {
@@ -158,7 +173,7 @@ impl GroupLog {
         result.await.map_err(|_| closed())?
     }
 
-    fn submit(
+    pub(super) fn submit(
         &self,
         entries: Vec<Entry>,
         change: impl FnOnce(&mut State),
@@ -166,6 +181,10 @@ impl GroupLog {
     ) {
         let Inner { id, shared, memory } = &*self.0;
         let mut memory = memory.lock();
+        if memory.is_erased {
+            drop(memory);
+            return done(Err(closed()));
+        }
         let before = memory.state;
         change(&mut memory.state);
         memory.commit_is_saved = true;
@@ -211,7 +230,7 @@ impl GroupLog {
             let (on_disk, cuts) = {
                 let memory = self.0.memory.lock();
                 let held = memory.state.indexes();
-                if range.is_empty() || !held.contains(&range.start) {
+                if memory.is_erased || range.is_empty() || !held.contains(&range.start) {
                     return Ok(Vec::new());
                 }
                 let tail_start = memory.tail.front().map_or(held.end, |(_, entry)| entry.log_id.index);

@@ -17,6 +17,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use lockstep_model::Incarnation;
 use parking_lot::Mutex;
 use raft_engine::env::{DefaultFileSystem, FileSystem};
 
@@ -67,9 +68,16 @@ impl LogStore {
         self.groups.lock().get(&id).cloned()
     }
 
-    pub fn get_or_create(&self, id: GroupId) -> GroupLog {
-        let mut groups = self.groups.lock();
-        groups.entry(id).or_insert_with(|| GroupLog::new(id, self.shared.clone(), State::default())).clone()
+    /// A replica's log, which is empty if the group has none here. A log belongs to one incarnation for life.
+    pub fn claim(&self, id: GroupId, incarnation: Incarnation) -> Result<GroupLog, Error> {
+        let empty = || GroupLog::new(id, self.shared.clone(), State::empty(incarnation));
+        let log = self.groups.lock().entry(id).or_insert_with(empty).clone();
+        match log.state().incarnation {
+            stored if stored == incarnation => Ok(log),
+            stored => Err(Error::Invalid(format!(
+                "the log of group {id} here belongs to incarnation {stored}, not to incarnation {incarnation}"
+            ))),
+        }
     }
 
     pub async fn remove(&self, id: GroupId) -> Result<(), Error> {

@@ -11,6 +11,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use bytes::Bytes;
+use lockstep_model::{NodeId, ReplicaId};
 use openraft::type_config::alias;
 use openraft::{EmptyNode, EntryPayload, OptionalSend, SnapshotPolicy, StepDownPolicy, impls};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
@@ -24,12 +25,14 @@ pub struct Types;
 impl openraft::RaftTypeConfig for Types {
     type D = Payload;
     type R = Bytes;
-    type NodeId = u64;
+    type NodeId = ReplicaId;
     type Node = EmptyNode;
     type Term = u64;
     type LeaderId = LeaderId;
     type Vote = Vote;
-    type Payload = EntryPayload<Payload, u64, EmptyNode>;
+    type Membership = Membership;
+    type MembershipEdit = MembershipEdit;
+    type Payload = EntryPayload<Payload, Membership>;
     type Entry = Entry;
     type Responder<T: OptionalSend + 'static> = Proposer<T>;
     type Batch<T: OptionalSend + 'static> = impls::InlineBatch<T>;
@@ -38,12 +41,13 @@ impl openraft::RaftTypeConfig for Types {
 }
 
 pub type Raft = openraft::Raft<Types, Applier>;
-pub type Entry = openraft::Entry<LeaderId, EntryPayload<Payload, u64, EmptyNode>>;
+pub type Entry = openraft::Entry<LeaderId, EntryPayload<Payload, Membership>>;
 pub type LogId = openraft::LogId<LeaderId>;
-/// Two candidates of one term are ordered by node, so no election is split.
-pub type LeaderId = impls::leader_id_adv::LeaderId<u64, u64>;
+/// Two candidates of one term are ordered by their ids, so no election is split.
+pub type LeaderId = impls::leader_id_adv::LeaderId<u64, ReplicaId>;
 pub type Vote = impls::Vote<LeaderId>;
-pub type Membership = openraft::Membership<u64, EmptyNode>;
+pub type Membership = openraft::Membership<ReplicaId, EmptyNode>;
+pub type MembershipEdit = openraft::ChangeMembers<ReplicaId, EmptyNode>;
 pub type StoredMembership = alias::StoredMembershipOf<Types>;
 pub type SnapshotMeta = alias::SnapshotMetaOf<Types>;
 /// A leader's snapshot is only a promise: files exist once a follower has fetched them.
@@ -88,9 +92,10 @@ pub fn settings() -> openraft::Config {
     const TEN_YEARS_MS: u64 = 10 * 365 * 24 * 3600 * 1000;
     openraft::Config {
         enable_tick: false,
+        enable_elect: false,
         enable_leader_restore: Some(false),
         removed_leader_step_down: StepDownPolicy::Never,
-        // With no ticks, these two are only the deadlines of a heartbeat and of a vote.
+        // With no timers, these two are only the deadlines of a heartbeat and of a vote.
         heartbeat_interval: 2_000,
         election_timeout_min: 5_000,
         // The lease, which would otherwise refuse writes after a quiet spell. No read relies on it.
@@ -98,25 +103,25 @@ pub fn settings() -> openraft::Config {
         max_payload_entries: BATCH_ENTRIES,
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX,
-        // A learner may be destroyed and started again; that must not stop its leader.
-        allow_log_reversion: Some(true),
+        // A replica that is destroyed comes back as another member, so no member's log ever goes back.
+        allow_log_reversion: Some(false),
         ..Default::default()
     }
 }
 
 /// The id of what every founder writes for itself, before there is a leader.
 pub fn founding_id(index: u64) -> LogId {
-    LogId::new(LeaderId { term: 0, node_id: 0 }, index)
+    LogId::new(LeaderId { term: 0, node_id: ReplicaId::default() }, index)
 }
 
-pub fn membership_of(voters: &[lockstep_model::NodeId]) -> Membership {
-    Membership::new_with_defaults(vec![voters.iter().map(|node| node.0).collect()], [])
+pub fn founding_membership(voters: &[NodeId]) -> Membership {
+    Membership::new_with_defaults(vec![voters.iter().copied().map(ReplicaId::first).collect()], [])
 }
 
-/// Whether the nodes that pass the test are a majority of each set of voters.
-pub fn is_quorum(membership: &Membership, mut agrees: impl FnMut(u64) -> bool) -> bool {
+/// Whether the members that pass the test are a majority of each set of voters.
+pub fn is_quorum(membership: &Membership, mut agrees: impl FnMut(ReplicaId) -> bool) -> bool {
     let sets = membership.get_joint_config();
-    let majority = |set: &BTreeSet<u64>| set.iter().filter(|&&node| agrees(node)).count() * 2 > set.len();
+    let majority = |set: &BTreeSet<ReplicaId>| set.iter().filter(|&&voter| agrees(voter)).count() * 2 > set.len();
     !sets.is_empty() && sets.iter().all(majority)
 }
 

@@ -9,13 +9,13 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, Fuse};
 use futures::{Stream, StreamExt};
-use lockstep_model::NodeId;
+use lockstep_model::{Incarnation, ReplicaId};
 use lockstep_proto::peer::{self as pb, request::Kind};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, NetBackoff, NetSnapshot, NetStreamAppend, NetTransferLeader, NetVote, RPCOption};
 use openraft::raft::{
-    AppendEntriesRequest, SnapshotResponse, StreamAppendError, StreamAppendResult, TransferLeaderRequest,
-    TransferLeaderResponse, VoteRequest, VoteResponse,
+    AppendEntriesRequest, AppendError, AppendResult, SnapshotResponse, TransferLeaderRequest, TransferLeaderResponse,
+    VoteRequest, VoteResponse,
 };
 use openraft::{EmptyNode, RaftNetworkFactory};
 use tokio::sync::watch;
@@ -23,7 +23,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{LogId, Snapshot, SnapshotData, Types, Vote, wire};
 use crate::log::GroupLog;
-use crate::transport::{Connection, Lane, Reply, Transport, raft_frame};
+use crate::transport::{Connection, Lane, Reply, Route, Transport, raft_frame};
 use crate::{CallError, GroupId};
 
 /// Appends in flight to one follower. A short window makes entries that arrive meanwhile share a message.
@@ -38,6 +38,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub struct Network {
     pub transport: Arc<Transport>,
     pub group: GroupId,
+    pub incarnation: Incarnation,
     pub log: GroupLog,
     /// The highest index that a read on a follower is waiting to apply.
     pub awaited: watch::Sender<u64>,
@@ -46,25 +47,31 @@ pub struct Network {
 #[derive(Clone)]
 pub struct Client {
     network: Network,
-    target: NodeId,
+    route: Route,
     lane: Lane,
+}
+
+impl Network {
+    fn client(&self, to: ReplicaId, lane: Lane) -> Client {
+        Client { network: self.clone(), route: Route { group: self.group, from: self.incarnation, to }, lane }
+    }
 }
 
 impl RaftNetworkFactory<Types> for Network {
     type Network = Client;
 
-    async fn new_client(&mut self, target: u64, _: &EmptyNode) -> Client {
-        Client { network: self.clone(), target: NodeId(target), lane: Lane::Log }
+    async fn new_client(&mut self, target: ReplicaId, _: &EmptyNode) -> Client {
+        self.client(target, Lane::Log)
     }
 
-    async fn new_heartbeat_client(&mut self, target: u64, _: &EmptyNode) -> Client {
-        Client { network: self.clone(), target: NodeId(target), lane: Lane::Control }
+    async fn new_heartbeat_client(&mut self, target: ReplicaId, _: &EmptyNode) -> Client {
+        self.client(target, Lane::Control)
     }
 }
 
 impl Client {
     async fn ask<R: prost::Message + Default>(&self, lane: Lane, kind: Kind) -> Result<R, Unreachable<Types>> {
-        let asked = self.network.transport.ask(self.target, lane, self.network.group, kind);
+        let asked = self.network.transport.ask(self.route, lane, kind);
         asked.await.map_err(|error| Unreachable::new(&error))
     }
 }
@@ -109,7 +116,7 @@ impl NetSnapshot<Types> for Client {
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
         let min_index = snapshot.meta.last_log_id.map_or(0, |id| id.index);
         let offer = async {
-            self.network.transport.wait_up(self.target, PATIENCE).await;
+            self.network.transport.wait_up(self.route.to.node, PATIENCE).await;
             self.ask(Lane::Calls, Kind::Offer(pb::Offer { vote: Some(wire::put_vote(vote)), min_index })).await
         };
         tokio::select! {
@@ -119,7 +126,7 @@ impl NetSnapshot<Types> for Client {
     }
 }
 
-type Acked = Result<StreamAppendResult<Types>, RPCError<Types>>;
+type Acked = Result<AppendResult<Types>, RPCError<Types>>;
 
 impl NetStreamAppend<Types> for Client {
     fn stream_append<'s, S>(
@@ -162,13 +169,13 @@ struct Sent {
 
 impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
     /// Sends while the window has room, until the oldest append is answered.
-    async fn next(&mut self) -> Result<Option<StreamAppendResult<Types>>, CallError> {
-        let Client { network, target, lane } = self.client;
+    async fn next(&mut self) -> Result<Option<AppendResult<Types>>, CallError> {
+        let Client { network, route, lane } = self.client;
         let connection = match &self.connection {
             Some(connection) => connection,
             None => {
-                network.transport.wait_up(*target, PATIENCE).await;
-                self.connection.insert(network.transport.link_to(*target)?.connection(*lane).await?)
+                network.transport.wait_up(route.to.node, PATIENCE).await;
+                self.connection.insert(network.transport.link_to(route.to.node)?.connection(*lane).await?)
             }
         };
         loop {
@@ -198,7 +205,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
                 continue;
             }
             self.told = Some(append.leader_commit.map_or(0, |id| id.index));
-            let frame = raft_frame(network.group, Kind::Append(wire::put_append(&append)));
+            let frame = raft_frame(*route, Kind::Append(wire::put_append(&append)));
             let last = append.entries.last().map(|entry| entry.log_id).or(append.prev_log_id);
             let bytes = frame.body.len();
             self.sent.push_back(Sent { reply: connection.call(frame), previous: append.prev_log_id, last, bytes });
@@ -207,12 +214,13 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
 }
 
 impl Sent {
-    fn outcome(self, appended: pb::Appended) -> Result<StreamAppendResult<Types>, CallError> {
+    fn outcome(self, appended: pb::Appended) -> Result<AppendResult<Types>, CallError> {
         Ok(match appended {
-            pb::Appended { higher: Some(vote), .. } => Err(StreamAppendError::HigherVote(wire::get_vote(vote))),
-            pb::Appended { conflict: true, .. } => {
-                Err(StreamAppendError::Conflict(wire::required(self.previous, "entry to conflict with")?))
-            }
+            pb::Appended { higher: Some(vote), .. } => Err(AppendError::HigherVote(wire::get_vote(vote))),
+            pb::Appended { conflict: true, .. } => Err(AppendError::Conflict {
+                log_id: wire::required(self.previous, "entry to conflict with")?,
+                hint: None,
+            }),
             _ => Ok(self.last),
         })
     }

@@ -1,6 +1,7 @@
 //! Converts between `openraft`'s types and our own messages, which alone are stored or sent.
 
 use bytes::Bytes;
+use lockstep_model::{Incarnation, NodeId, ReplicaId};
 use lockstep_proto::peer as pb;
 use openraft::EntryPayload;
 use openraft::raft::AppendEntriesRequest;
@@ -26,33 +27,53 @@ pub fn required<T>(field: Option<T>, name: &str) -> Result<T, Malformed> {
     field.ok_or_else(|| Malformed(format!("no {name}")))
 }
 
+fn member(node: u64, incarnation: u64) -> ReplicaId {
+    ReplicaId { node: NodeId(node), incarnation: Incarnation(incarnation) }
+}
+
 pub fn put_id(id: LogId) -> pb::LogId {
-    pb::LogId { term: id.leader_id.term, leader: id.leader_id.node_id, index: id.index }
+    let LeaderId { term, node_id: leader } = id.leader_id;
+    pb::LogId { term, leader: leader.node.0, incarnation: leader.incarnation.0, index: id.index }
 }
 
 pub fn get_id(id: pb::LogId) -> LogId {
-    LogId::new(LeaderId { term: id.term, node_id: id.leader }, id.index)
+    LogId::new(LeaderId { term: id.term, node_id: member(id.leader, id.incarnation) }, id.index)
 }
 
 pub fn put_vote(vote: Vote) -> pb::Vote {
-    pb::Vote { term: vote.leader_id.term, node: vote.leader_id.node_id, committed: vote.committed }
+    let LeaderId { term, node_id: leader } = vote.leader_id;
+    pb::Vote { term, node: leader.node.0, incarnation: leader.incarnation.0, committed: vote.committed }
 }
 
 pub fn get_vote(vote: pb::Vote) -> Vote {
-    Vote { leader_id: LeaderId { term: vote.term, node_id: vote.node }, committed: vote.committed }
+    let leader_id = LeaderId { term: vote.term, node_id: member(vote.node, vote.incarnation) };
+    Vote { leader_id, committed: vote.committed }
+}
+
+/// The members' nodes, and their incarnations unless all are 0.
+fn put_members(members: impl Iterator<Item = ReplicaId>) -> (Vec<u64>, Vec<u64>) {
+    let (nodes, mut incarnations): (_, Vec<u64>) = members.map(|member| (member.node.0, member.incarnation.0)).unzip();
+    if incarnations.iter().all(|&incarnation| incarnation == 0) {
+        incarnations.clear();
+    }
+    (nodes, incarnations)
+}
+
+fn get_members(nodes: Vec<u64>, incarnations: Vec<u64>) -> impl Iterator<Item = ReplicaId> {
+    let incarnations = incarnations.into_iter().chain(std::iter::repeat(0));
+    nodes.into_iter().zip(incarnations).map(|(node, incarnation)| member(node, incarnation))
 }
 
 fn put_membership(membership: &Membership) -> pb::Membership {
-    let sets = membership.get_joint_config().iter();
-    pb::Membership {
-        voters: sets.map(|set| pb::Voters { nodes: set.iter().copied().collect() }).collect(),
-        learners: membership.learner_ids().collect(),
-    }
+    let sets = membership.get_joint_config().iter().map(|set| put_members(set.iter().copied()));
+    let voters = sets.map(|(nodes, incarnations)| pb::Voters { nodes, incarnations }).collect();
+    let (learners, learner_incarnations) = put_members(membership.non_write_voter_ids());
+    pb::Membership { voters, learners, learner_incarnations }
 }
 
 fn get_membership(membership: pb::Membership) -> Membership {
-    let sets = membership.voters.into_iter().map(|set| set.nodes.into_iter().collect());
-    Membership::new_with_defaults(sets.collect(), membership.learners)
+    let sets = membership.voters.into_iter().map(|set| get_members(set.nodes, set.incarnations).collect());
+    Membership::new_with_defaults(sets.collect(), get_members(membership.learners, membership.learner_incarnations))
 }
 
 pub fn put_entry(entry: &Entry) -> pb::Entry {
@@ -108,4 +129,37 @@ pub fn get_mark(bytes: Bytes) -> Result<SnapshotMeta, Malformed> {
         last_log_id: Some(get_id(required(mark.applied, "log id")?)),
         last_membership: StoredMembership::new(mark.membership_id.map(get_id), membership),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn mark_of(leader: ReplicaId, voters: &[ReplicaId], learner: ReplicaId) -> (SnapshotMeta, Bytes) {
+        let id = LogId::new(LeaderId { term: 3, node_id: leader }, 9);
+        let membership = Membership::new_with_defaults(vec![voters.iter().copied().collect()], [learner]);
+        let membership = StoredMembership::new(None, membership);
+        let bytes = put_mark(id, &membership).bytes;
+        (SnapshotMeta { last_log_id: Some(id), last_membership: membership }, bytes)
+    }
+
+    #[test]
+    fn incarnation_0_has_the_bytes_of_feature_level_1() {
+        let node = |node: u8| [node, 0, 0, 0, 0, 0, 0, 0];
+        let (meta, bytes) = mark_of(member(1, 0), &[member(1, 0)], member(2, 0));
+        let applied = [&[0x0a, 13, 0x08, 3, 0x11][..], &node(1), &[0x18, 9]].concat();
+        let membership = [&[0x1a, 22, 0x0a, 10, 0x0a, 8][..], &node(1), &[0x12, 8], &node(2)].concat();
+        assert_eq!(bytes, [applied, membership].concat());
+        assert_eq!(get_mark(bytes).unwrap(), meta);
+        let vote = encode(&put_vote(Vote::new_committed(3, member(1, 0))));
+        assert_eq!(vote, [&[0x08, 3, 0x11][..], &node(1), &[0x18, 1]].concat());
+    }
+
+    #[test]
+    fn several_incarnations_of_one_node_stay_apart() {
+        let (meta, bytes) = mark_of(member(1, 7), &[member(1, 0), member(1, 7), member(2, 0)], member(2, 8));
+        assert_eq!(get_mark(bytes).unwrap(), meta);
+        let vote = Vote::new(3, member(1, 7));
+        assert_eq!(get_vote(put_vote(vote)), vote);
+    }
 }

@@ -14,9 +14,9 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Connection, Lane, Local, raft_frame};
+use super::{Connection, Lane, Local, Route, raft_frame};
+use crate::CallError;
 use crate::raft::wire;
-use crate::{CallError, GroupId};
 
 pub struct Link {
     pub node: NodeId,
@@ -90,8 +90,8 @@ impl Link {
         }
     }
 
-    pub async fn ask<R: Message + Default>(&self, lane: Lane, group: GroupId, kind: Kind) -> Result<R, CallError> {
-        Ok(wire::decode(self.connection(lane).await?.call(raft_frame(group, kind)).await?)?)
+    pub async fn ask<R: Message + Default>(&self, route: Route, lane: Lane, kind: Kind) -> Result<R, CallError> {
+        Ok(wire::decode(self.connection(lane).await?.call(raft_frame(route, kind)).await?)?)
     }
 
     /// The peer has just dialled us, so it is probably back.

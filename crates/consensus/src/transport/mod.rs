@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use lockstep_model::NodeId;
+use lockstep_model::{Incarnation, NodeId, ReplicaId};
 use lockstep_proto::peer::{self as pb, frame, request};
 use parking_lot::RwLock;
 use tokio::sync::Notify;
@@ -52,6 +52,21 @@ pub enum Lane {
 
 impl Lane {
     const ALL: [Self; 3] = [Self::Control, Self::Log, Self::Calls];
+}
+
+/// Which of this node's replicas a Raft request is from, and which replica it is for.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub group: GroupId,
+    pub from: Incarnation,
+    pub to: ReplicaId,
+}
+
+impl Route {
+    /// For a ping, which concerns no single group.
+    pub fn to_node(node: NodeId) -> Self {
+        Self { group: GroupId(0), from: Incarnation(0), to: ReplicaId::first(node) }
+    }
 }
 
 /// This node, as its connections present it.
@@ -127,12 +142,11 @@ impl Transport {
     /// Puts a request to a peer's replica of a group.
     pub async fn ask<R: prost::Message + Default>(
         &self,
-        node: NodeId,
+        route: Route,
         lane: Lane,
-        group: GroupId,
         kind: request::Kind,
     ) -> Result<R, CallError> {
-        self.link_to(node)?.ask(lane, group, kind).await
+        self.link_to(route.to.node)?.ask(route, lane, kind).await
     }
 
     pub async fn call_address(&self, address: &str, call: Call) -> Result<Bytes, CallError> {
@@ -142,8 +156,13 @@ impl Transport {
     }
 }
 
-pub fn raft_frame(group: GroupId, kind: request::Kind) -> pb::Frame {
-    let body = wire::encode(&pb::Request { group: group.0, kind: Some(kind) });
+pub fn raft_frame(Route { group, from, to }: Route, kind: request::Kind) -> pb::Frame {
+    let body = wire::encode(&pb::Request {
+        group: group.0,
+        from_incarnation: from.0,
+        to_incarnation: to.incarnation.0,
+        kind: Some(kind),
+    });
     pb::Frame { kind: frame::Kind::RaftCall.into(), body, ..Default::default() }
 }
 

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use lockstep_consensus::{
     Checkpoint, ClusterId, Config, Entry, Group, GroupId, Host, MachineError, Mark, ProposeError, Start, StateMachine,
 };
-use lockstep_model::{NodeId, codec};
+use lockstep_model::{Incarnation, NodeId, ReplicaId, codec};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
@@ -107,6 +107,15 @@ pub fn id(node: usize) -> NodeId {
     NodeId(node as u64 + 1)
 }
 
+/// The replica that a node founds, or first joins with.
+pub fn first(node: usize) -> ReplicaId {
+    ReplicaId::first(id(node))
+}
+
+pub fn items(count: usize) -> Vec<Bytes> {
+    (0..count).map(item).collect()
+}
+
 pub fn item(number: usize) -> Bytes {
     format!("item {number}").into()
 }
@@ -183,7 +192,17 @@ impl Cluster {
         let list =
             Arc::new(List { live: Mutex::new(flushed.clone()), flushed: Mutex::new(flushed), ..List::default() });
         self.nodes[node].lists.insert(group, list.clone());
-        self.host(node).start_group(group, start, list).await.unwrap();
+        let incarnation = self.host(node).stored_incarnation(group).unwrap_or_default();
+        self.host(node).start_group(group, incarnation, start, list).await.unwrap();
+    }
+
+    /// Destroys a node's replica of [`GROUP`], and starts an empty one in its place.
+    pub async fn reincarnate(&mut self, node: usize, incarnation: u64) -> ReplicaId {
+        let (incarnation, list) = (Incarnation(incarnation), Arc::new(List::default()));
+        self.host(node).destroy_group(GROUP).await.unwrap();
+        self.nodes[node].lists.insert(GROUP, list.clone());
+        self.host(node).start_group(GROUP, incarnation, Start::Join, list).await.unwrap();
+        ReplicaId { node: id(node), incarnation }
     }
 
     pub async fn found(&mut self, group: GroupId, voters: &[usize]) {

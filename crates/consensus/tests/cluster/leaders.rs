@@ -8,11 +8,7 @@ use bytes::Bytes;
 use futures::future::join_all;
 use lockstep_consensus::{Config, Error, GroupId, ProposeError, Start};
 
-use crate::harness::{Cluster, GROUP, id, item, soon, until};
-
-fn items(count: usize) -> Vec<Bytes> {
-    (0..count).map(item).collect()
-}
+use crate::harness::{Cluster, GROUP, id, item, items, soon, until};
 
 /// Silence then never causes an election within a test, so one that happens has another cause.
 fn patient(config: &mut Config) {

@@ -3,5 +3,6 @@
 mod calls;
 mod chaos;
 mod harness;
+mod incarnations;
 mod leaders;
 mod replicas;

@@ -5,14 +5,11 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::Bytes;
 use lockstep_consensus::{Config, Error, GroupId, Mark, OfflineLog, Start, StateMachine};
+use lockstep_model::Incarnation;
 
-use crate::harness::{Cluster, GROUP, List, ListState, id, item, soon, until};
+use crate::harness::{Cluster, GROUP, List, ListState, first, id, item, items, soon, until};
 
 const ALL: [usize; 3] = [0, 1, 2];
-
-fn items(count: usize) -> Vec<Bytes> {
-    (0..count).map(item).collect()
-}
 
 fn no_slack(config: &mut Config) {
     config.log_slack_entries = 0;
@@ -102,18 +99,18 @@ async fn a_learner_joins_and_replaces_the_leader() {
     cluster.lead(0).await;
     cluster.write(&ALL, items(10)).await;
     let leader = cluster.group(0);
-    assert!(matches!(leader.set_voters(&[id(3)]).await, Err(Error::Invalid(_))), "it is no learner yet");
-    leader.add_learner(id(3)).await.unwrap();
-    leader.add_learner(id(3)).await.unwrap();
+    assert!(matches!(leader.set_voters(&[first(3)]).await, Err(Error::Invalid(_))), "it is no learner yet");
+    leader.add_learner(first(3)).await.unwrap();
+    leader.add_learner(first(3)).await.unwrap();
     assert_eq!(cluster.host(3).stored_groups(), [], "messages create no group");
-    leader.remove_learner(id(3)).await.unwrap();
+    leader.remove_learner(first(3)).await.unwrap();
     assert_eq!(leader.status().learners, []);
 
-    leader.add_learner(id(3)).await.unwrap();
+    leader.add_learner(first(3)).await.unwrap();
     cluster.start(3, GROUP, Start::Join).await;
     assert_eq!(cluster.read(3).await, items(10));
-    assert_eq!(leader.status().learners, [id(3)]);
-    soon("the change", leader.set_voters(&[id(1), id(2), id(3)])).await.unwrap();
+    assert_eq!(leader.status().learners, [first(3)]);
+    soon("the change", leader.set_voters(&[first(1), first(2), first(3)])).await.unwrap();
     cluster.write(&[1, 2, 3], [item(10)]).await;
     until("the old leader to step down", || (!leader.is_leader()).then_some(())).await;
     cluster.host(0).destroy_group(GROUP).await.unwrap();
@@ -123,14 +120,15 @@ async fn a_learner_joins_and_replaces_the_leader() {
     cluster.write(&[2, 3], [item(11)]).await;
     assert_eq!(cluster.read(3).await, items(12));
     let status = cluster.group(3).status();
-    assert_eq!((status.voters, status.learners, status.changing), (vec![id(1), id(2), id(3)], vec![], false));
+    assert_eq!((status.voters, status.learners, status.changing), (vec![first(1), first(2), first(3)], vec![], false));
 }
 
 #[tokio::test]
 async fn a_change_of_voters_that_is_dropped_halfway_can_be_finished() {
     let cluster = Cluster::of_three(|_| {}).await;
     cluster.write(&[0], items(1)).await;
-    let (leader, voters) = (cluster.group(0), [id(0), id(1)]);
+    // Dropping one voter would need no joint membership.
+    let (leader, voters) = (cluster.group(0), [first(0)]);
     assert!(futures::poll!(Box::pin(leader.set_voters(&voters))).is_pending());
     until("the joint membership", || leader.status().changing.then_some(())).await;
     soon("the change", leader.set_voters(&voters)).await.unwrap();
@@ -146,7 +144,7 @@ async fn a_seeded_group_gives_later_members_its_seed() {
     cluster.found(GROUP, &[0]).await;
     cluster.write(&[0], [item(5)]).await;
     cluster.start(1, GROUP, Start::Join).await;
-    cluster.group(0).add_learner(id(1)).await.unwrap();
+    cluster.group(0).add_learner(first(1)).await.unwrap();
     assert_eq!(cluster.read(1).await, items(6));
 }
 
@@ -165,7 +163,10 @@ async fn a_failing_machine_halts_its_own_group_and_is_repaired_from_a_peer() {
 
     let (host, wiped) = (cluster.host(0).clone(), Arc::new(List::default()));
     host.stop_group(GROUP).await;
-    assert!(matches!(host.start_group(GROUP, Start::Join, wiped.clone()).await, Err(Error::Storage(_))));
+    assert!(matches!(
+        host.start_group(GROUP, Incarnation(0), Start::Join, wiped.clone()).await,
+        Err(Error::Storage(_))
+    ));
     let (dir, mark) = host.fetch_checkpoint(GROUP, id(1)).await.unwrap();
     wiped.install(&dir, &mark).unwrap();
     cluster.nodes[0].lists.insert(GROUP, wiped);
@@ -181,7 +182,10 @@ async fn data_without_its_log_is_refused() {
     cluster.write(&[0], items(3)).await;
     cluster.list(0).request_flush();
     cluster.host(0).destroy_group(GROUP).await.unwrap();
-    assert!(matches!(cluster.host(0).start_group(GROUP, Start::Join, cluster.list(0)).await, Err(Error::Storage(_))));
+    assert!(matches!(
+        cluster.host(0).start_group(GROUP, Incarnation(0), Start::Join, cluster.list(0)).await,
+        Err(Error::Storage(_))
+    ));
 }
 
 #[tokio::test]

@@ -55,7 +55,7 @@ impl Node {
         self.load_catalog(&identity).await?;
         let voters: Vec<NodeId> = identity.founders.keys().copied().collect();
         let start = voters.first().copied().map_or(Start::Join, |leader| Start::Found { voters, leader });
-        Ok(self.host().start_group(CATALOG_GROUP, start, self.inner.catalog.clone()).await?)
+        Ok(self.host().start_group(CATALOG_GROUP, Default::default(), start, self.inner.catalog.clone()).await?)
     }
 
     pub(super) async fn admit(

@@ -20,6 +20,7 @@ impl Node {
         let refreshed = timeout(REFRESH_TIMEOUT, self.refresh_catalog()).await;
         let catalog = refreshed.ok().and_then(Result::ok).unwrap_or_else(|| self.catalog());
         let voters = self.catalog_group().map(|group| group.status().voters).unwrap_or_default();
+        let voters: Vec<NodeId> = voters.iter().map(|voter| voter.node).collect();
         let survey = self.survey(catalog.members.keys().copied(), None).await;
 
         let status_of = |(&node, member): (&NodeId, &Member)| {

@@ -65,13 +65,14 @@ impl Steward {
         if catalog.index < status.last_index {
             return Ok(());
         }
-        for &learner in status.learners.iter().filter(|learner| !catalog.members.contains_key(learner)) {
+        for &learner in status.learners.iter().filter(|learner| !catalog.members.contains_key(&learner.node)) {
             group.remove_learner(learner).await?;
         }
-        for &peer in
-            catalog.members.keys().filter(|peer| !status.voters.contains(peer) && !status.learners.contains(peer))
-        {
-            group.add_learner(peer).await?;
+        for &peer in catalog.members.keys().filter(|peer| {
+            !status.voters.contains(&lockstep_model::ReplicaId::first(**peer))
+                && !status.learners.contains(&lockstep_model::ReplicaId::first(**peer))
+        }) {
+            group.add_learner(lockstep_model::ReplicaId::first(peer)).await?;
         }
         let voters = self.choose_voters(node, &catalog, &status);
         if !has_voters(&status, &voters) {
@@ -93,7 +94,7 @@ impl Steward {
         let mut voters = Vec::new();
         for _ in 0..catalog_voters(candidates.len()) {
             let best = candidates.iter().copied().min_by_key(|peer| {
-                let votes = status.voters.contains(peer);
+                let votes = status.voters.contains(&lockstep_model::ReplicaId::first(*peer));
                 let absent = self.down_since.get(peer).is_some_and(|since| !votes || since.elapsed() > VOTER_ABSENCE);
                 let zone_mates =
                     voters.iter().filter(|voter| zone(peer).is_some() && zone(voter) == zone(peer)).count();

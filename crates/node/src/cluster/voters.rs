@@ -1,7 +1,7 @@
 //! Changes a Raft group's voters without making it wait: for a shard's group and the catalog's alike.
 
 use lockstep_consensus::{Group, Status};
-use lockstep_model::{NodeId, Result};
+use lockstep_model::{NodeId, ReplicaId, Result};
 
 use crate::Node;
 
@@ -20,33 +20,39 @@ pub(crate) async fn change_voters(node: &Node, group: &Group, goal: &[NodeId], p
     if has_voters(&status, goal) {
         return Ok(());
     }
-    let newcomers = || goal.iter().copied().filter(|peer| !status.voters.contains(peer));
-    for newcomer in newcomers().filter(|peer| !status.learners.contains(peer)) {
-        group.add_learner(newcomer).await?;
+    let newcomers = || goal.iter().copied().filter(|peer| !status.voters.contains(&ReplicaId::first(*peer)));
+    for newcomer in newcomers().filter(|peer| !status.learners.contains(&ReplicaId::first(*peer))) {
+        group.add_learner(ReplicaId::first(newcomer)).await?;
     }
     let is_able = |peer: NodeId| is_close_behind(node, &status, peer);
     if !newcomers().all(is_able) || goal.iter().filter(|&&peer| is_able(peer)).count() <= goal.len() / 2 {
         return Ok(());
     }
     if goal.contains(&node.id()) {
-        return Ok(group.set_voters(goal).await?);
+        return Ok(group.set_voters(&founders(goal)).await?);
     }
     // A leader that removed itself would leave the group to wait out an election.
-    let heirs = goal.iter().copied().filter(|&peer| status.voters.contains(&peer) && is_able(peer));
+    let heirs = goal.iter().copied().filter(|&peer| status.voters.contains(&ReplicaId::first(peer)) && is_able(peer));
     match heirs.max_by_key(|&peer| peer == preferred) {
         Some(heir) => group.transfer_leader(heir).await?,
-        None => group.set_voters(&[goal, &[node.id()]].concat()).await?,
+        None => group.set_voters(&founders(&[goal, &[node.id()]].concat())).await?,
     }
     Ok(())
 }
 
+fn founders(nodes: &[NodeId]) -> Vec<ReplicaId> {
+    nodes.iter().copied().map(ReplicaId::first).collect()
+}
+
 pub(crate) fn has_voters(status: &Status, voters: &[NodeId]) -> bool {
-    !status.changing && status.voters.len() == voters.len() && voters.iter().all(|node| status.voters.contains(node))
+    !status.changing
+        && status.voters.len() == voters.len()
+        && voters.iter().all(|node| status.voters.contains(&ReplicaId::first(*node)))
 }
 
 /// `status` is the leader's.
 pub(crate) fn is_close_behind(node: &Node, status: &Status, peer: NodeId) -> bool {
     let is_close =
         |&matched: &u64| matched > 0 && matched >= status.purged && matched + CLOSE_ENTRIES >= status.committed;
-    peer == node.id() || (node.is_up(peer) && status.matched.get(&peer).is_some_and(is_close))
+    peer == node.id() || (node.is_up(peer) && status.matched.get(&ReplicaId::first(peer)).is_some_and(is_close))
 }

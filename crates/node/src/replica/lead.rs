@@ -102,7 +102,7 @@ impl Leader<'_> {
         self.replica.read_barrier().await?;
         let Some(record) = catalog.live_table(table).filter(|_| self.still_leads()) else { return Ok(Progress::Done) };
         let placement = record.placement(shard);
-        for learner in group.status().learners.into_iter().filter(|node| !placement.goal.contains(node)) {
+        for learner in group.status().learners.into_iter().filter(|it| !placement.goal.contains(&it.node)) {
             group.remove_learner(learner).await?;
         }
         change_voters(self.node, group, &placement.goal, placement.leader).await?;

@@ -102,13 +102,16 @@ impl Supervisor {
         let leader = if voters.contains(&placement.leader) { placement.leader } else { self.node.id() };
         let start = if founds { Start::Found { voters, leader } } else { Start::Join };
         let machine = Arc::new(ShardMachine::new(shard));
-        let group = self.node.host().start_group(self.group, start, machine.clone()).await.map_err(|error| {
-            machine.shard.close();
-            StorageError::Io {
-                file: self.node.dir().shard(self.group).display().to_string(),
-                reason: error.to_string(),
-            }
-        })?;
+        let group =
+            self.node.host().start_group(self.group, Default::default(), start, machine.clone()).await.map_err(
+                |error| {
+                    machine.shard.close();
+                    StorageError::Io {
+                        file: self.node.dir().shard(self.group).display().to_string(),
+                        reason: error.to_string(),
+                    }
+                },
+            )?;
         let (table, shard_id) = (self.table, self.shard);
         Ok(Arc::new(Replica {
             table,

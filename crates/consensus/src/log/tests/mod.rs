@@ -7,20 +7,28 @@ mod suite;
 use std::path::Path;
 
 use bytes::Bytes;
+use lockstep_model::{Incarnation, NodeId, ReplicaId};
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{EntryPayload, RaftLogReader};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use super::LogStore;
+use super::{GroupLog, LogStore};
 use crate::GroupId;
 use crate::raft::{Entry, LeaderId, LogId, Payload};
 
 const LOG_BYTES: u64 = 64 << 10;
+const LEADER: ReplicaId = ReplicaId::first(NodeId(1));
+
+impl LogStore {
+    fn get_or_create(&self, id: GroupId) -> GroupLog {
+        self.claim(id, Incarnation(0)).unwrap()
+    }
+}
 
 fn entry(term: u64, index: u64, size: usize) -> Entry {
     let payload = Payload(Bytes::from(vec![(term * 31 + index) as u8; size]));
-    Entry { log_id: LogId::new(LeaderId { term, node_id: 1 }, index), payload: EntryPayload::Normal(payload) }
+    Entry { log_id: LogId::new(LeaderId { term, node_id: LEADER }, index), payload: EntryPayload::Normal(payload) }
 }
 
 fn open(dir: &Path, cache_bytes: usize) -> LogStore {
@@ -107,4 +115,22 @@ async fn a_log_over_its_size_names_the_groups_that_pin_it_and_stays_bounded_if_t
     let files = std::fs::read_dir(dir.path().join("log")).unwrap();
     let bytes: u64 = files.map(|file| file.unwrap().metadata().unwrap().len()).sum();
     assert!(bytes < 2 * LOG_BYTES, "{bytes} bytes are left");
+}
+
+#[tokio::test]
+async fn a_log_belongs_to_one_incarnation_and_an_erased_one_cannot_touch_the_next() {
+    let (dir, id) = (tempfile::tempdir().unwrap(), GroupId(7));
+    let store = open(dir.path(), 0);
+    let mut erased = store.claim(id, Incarnation(3)).unwrap();
+    erased.write(vec![entry(1, 0, 10)], |_| {}).await.unwrap();
+    assert!(store.claim(id, Incarnation(4)).is_err());
+    store.remove(id).await.unwrap();
+    store.claim(id, Incarnation(4)).unwrap().write(vec![entry(2, 0, 10)], |_| {}).await.unwrap();
+    assert!(erased.write(Vec::new(), |_| {}).await.is_err());
+    assert_eq!(erased.try_get_log_entries(..).await.unwrap(), []);
+    store.close().await;
+
+    let store = open(dir.path(), 0);
+    assert!(store.claim(id, Incarnation(3)).is_err());
+    assert_eq!(store.claim(id, Incarnation(4)).unwrap().try_get_log_entries(..).await.unwrap(), [entry(2, 0, 10)]);
 }

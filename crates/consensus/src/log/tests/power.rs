@@ -16,7 +16,7 @@ use raft_engine::env::{DefaultFileSystem, FileSystem, Handle, Permission, WriteE
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use super::entry;
+use super::{LEADER, entry};
 use crate::GroupId;
 use crate::log::LogStore;
 use crate::raft::{Entry, LeaderId, Vote};
@@ -194,7 +194,9 @@ async fn write(store: &LogStore, step: u64) {
     let last_but_one = held.iter().nth_back(1).map(|entry| entry.log_id);
     match (step % 15, last_but_one) {
         (12, _) => store.remove(id).await.unwrap(),
-        (3, _) => log.save_vote(&Vote { leader_id: LeaderId { term, node_id: 1 }, committed: false }).await.unwrap(),
+        (3, _) => {
+            log.save_vote(&Vote { leader_id: LeaderId { term, node_id: LEADER }, committed: false }).await.unwrap()
+        }
         (6, Some(kept)) => log.truncate_after(Some(kept)).await.unwrap(),
         (10, Some(purged)) => {
             log.purge(purged).await.unwrap();
