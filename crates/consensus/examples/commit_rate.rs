@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures::future::try_join_all;
 use lockstep_consensus::{
-    Checkpoint, ClusterId, Config, Entry, Group, GroupId, Host, MachineError, Mark, Start, StateMachine,
+    Checkpoint, ClusterId, Config, Entry, Group, GroupId, GrpcNetwork, Host, MachineError, Mark, Network, Start,
+    StateMachine,
 };
+use lockstep_env::Env;
 use lockstep_model::{Incarnation, NodeId};
 use parking_lot::Mutex;
-use tokio::net::TcpListener;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -79,9 +80,9 @@ where
 async fn main() -> Result<()> {
     let (dir, mut hosts, mut addresses) = (tempfile::tempdir()?, Vec::new(), Vec::new());
     for node in NODES {
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
-        addresses.push(listener.local_addr()?.to_string());
-        hosts.push(Host::open(Config::new(node, dir.path().join(node.to_string())), listener).await?);
+        let network = Arc::new(GrpcNetwork::bind("127.0.0.1:0".parse()?, None).await?);
+        addresses.push(network.address());
+        hosts.push(Host::open(Config::new(node, dir.path().join(node.to_string())), Env::real(), network).await?);
     }
     for host in &hosts {
         host.set_cluster(ClusterId(1));

@@ -7,6 +7,8 @@ use std::time::Duration;
 use lockstep_model::NodeId;
 use serde::{Deserialize, Serialize};
 
+use crate::MemoryLogs;
+
 /// A cluster. Nodes with different ids refuse each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
@@ -27,13 +29,23 @@ pub struct TlsFiles {
     pub authority: PathBuf,
 }
 
+/// Where the Raft log is kept.
+#[derive(Clone, Debug, Default)]
+pub enum LogBackend {
+    /// In `raft-engine`, on the operating system's files whatever the `Env` has.
+    #[default]
+    Files,
+    /// For simulation.
+    Memory(MemoryLogs),
+}
+
 #[derive(Clone, Debug)]
 pub struct Config {
     pub node: NodeId,
     /// A directory for the host alone: the log, and checkpoints while they arrive. It must be on the same
     /// file system as the machines' files.
     pub dir: PathBuf,
-    pub tls: Option<TlsFiles>,
+    pub log: LogBackend,
     /// How often each peer is pinged. One ping stands for the heartbeats of all groups.
     pub heartbeat: Duration,
     /// How long a leader that is silent, but whose connection is open, keeps its followers.
@@ -57,7 +69,7 @@ impl Config {
         Self {
             node,
             dir: dir.into(),
-            tls: None,
+            log: LogBackend::Files,
             heartbeat: Duration::from_millis(100),
             election_timeout: Duration::from_millis(1000),
             peer_timeout: Duration::from_millis(1500),

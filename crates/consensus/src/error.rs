@@ -14,7 +14,7 @@ pub enum CallError {
     /// The peer's handler never saw the call.
     #[error("{0}")]
     NotDelivered(String),
-    /// The peer is of another cluster or protocol version. Its handler never saw the call.
+    /// The peer is of another cluster or protocol version, or one of the two builds is too old. Its handler never saw the call.
     #[error("{0}")]
     Refused(String),
     /// The handler may have run.

@@ -3,7 +3,7 @@
 //! Invariant: a group is started, stopped or destroyed by one caller at a time, and the work goes on to its
 //! end even if that caller leaves.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,18 +11,16 @@ use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use futures::future::{BoxFuture, join_all};
-use lockstep_model::{Incarnation, NodeId, ReplicaId};
+use lockstep_env::Env;
+use lockstep_model::{FeatureLevel, Incarnation, NodeId, ReplicaId};
 use openraft::LogIdOptionExt;
 use parking_lot::{Mutex, RwLock};
-use tokio::net::TcpListener;
-use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
-use crate::error::storage;
 use crate::group::{Context, Replica};
 use crate::log::LogStore;
 use crate::raft::wire;
-use crate::transport::{self, Lane, Route, Transport, node_frame};
+use crate::transport::{Acceptor, Lane, Network, Route, Transport, node_frame};
 use crate::{CallError, ClusterId, Config, Error, Group, GroupId, Mark, Start, StateMachine, checkpoint, ticker};
 
 /// A call from this node to a peer's [`Handler`].
@@ -52,12 +50,11 @@ pub trait Handler: Send + Sync + 'static {
 pub(crate) struct Inner {
     pub context: Arc<Context>,
     pub store: LogStore,
-    replicas: RwLock<HashMap<GroupId, Arc<Replica>>>,
+    replicas: RwLock<BTreeMap<GroupId, Arc<Replica>>>,
     /// A lock for each group whose start or stop is under way.
-    turns: Mutex<HashMap<GroupId, Arc<tokio::sync::Mutex<()>>>>,
+    turns: Mutex<BTreeMap<GroupId, Arc<tokio::sync::Mutex<()>>>>,
     handler: RwLock<Option<Arc<dyn Handler>>>,
-    listening: Mutex<Option<JoinHandle<()>>>,
-    runtime: Handle,
+    listening: Mutex<Option<JoinHandle<Option<()>>>>,
 }
 
 impl Inner {
@@ -84,8 +81,8 @@ impl Inner {
 impl Drop for Inner {
     fn drop(&mut self) {
         self.context.transport.local.closed.cancel();
-        for (_, replica) in self.replicas.get_mut().drain() {
-            self.runtime.spawn(async move { replica.stop().await });
+        for replica in std::mem::take(self.replicas.get_mut()).into_values() {
+            self.context.env.spawn(async move { replica.stop().await });
         }
     }
 }
@@ -95,36 +92,37 @@ impl Drop for Inner {
 pub struct Host(Arc<Inner>);
 
 impl Host {
-    /// Opens the log, and serves peers on `listener`.
-    pub async fn open(config: Config, listener: TcpListener) -> Result<Self, Error> {
+    /// Opens the log, and serves peers on `network`.
+    pub async fn open(config: Config, env: Env, network: Arc<dyn Network>) -> Result<Self, Error> {
         if config.heartbeat.is_zero() || config.election_timeout.min(config.peer_timeout) < 2 * config.heartbeat {
             return Err(Error::Invalid("the election and peer timeouts must be at least two heartbeats".into()));
         }
-        let transport = Arc::new(Transport::new(&config)?);
-        let Config { dir, log_bytes, log_cache_bytes, heartbeat, .. } = config.clone();
-        let open_store = move || {
-            let store = LogStore::open(&dir, log_bytes, log_cache_bytes)?;
-            let staging = checkpoint::staging_dir(&dir);
-            match std::fs::remove_dir_all(&staging) {
-                Err(error) if error.kind() != io::ErrorKind::NotFound => Err(storage(&staging, error)),
-                _ => Ok(store),
+        let open_store = {
+            let (config, env) = (config.clone(), env.clone());
+            move || {
+                let store = LogStore::open(&config, &env)?;
+                checkpoint::clear_staging(&**env.files(), &config.dir).map(|()| store)
             }
         };
+        let store = env.blocking(open_store).await.map_err(io::Error::other)??;
+        let transport = Arc::new(Transport::new(&config, env.clone(), network.clone()));
         let host = Arc::new(Inner {
-            store: tokio::task::spawn_blocking(open_store).await.map_err(io::Error::other)??,
-            context: Arc::new(Context::new(config, transport.clone())),
+            store,
+            context: Arc::new(Context::new(config, env.clone(), transport.clone())),
             replicas: RwLock::default(),
             turns: Mutex::default(),
             handler: RwLock::default(),
             listening: Mutex::default(),
-            runtime: Handle::current(),
         });
-        let (weak, closed) = (Arc::downgrade(&host), transport.local.closed.clone());
-        let reacting = ticker::react_to_losses(weak.clone(), transport.local.clone());
-        tokio::spawn(closed.clone().run_until_cancelled_owned(reacting));
-        *host.listening.lock() = Some(transport::serve(transport, listener, Arc::new(weak.clone()))?);
-        tokio::spawn(closed.clone().run_until_cancelled_owned(ticker::beat(weak.clone(), heartbeat)));
-        tokio::spawn(closed.run_until_cancelled_owned(ticker::trim(weak, heartbeat)));
+        let (weak, local) = (Arc::downgrade(&host), transport.local.clone());
+        let until_closed =
+            |work: BoxFuture<'static, ()>| env.spawn(local.closed.clone().run_until_cancelled_owned(work));
+        let serving = network.serve(Acceptor::new(transport, Arc::new(weak.clone())))?;
+        *host.listening.lock() = Some(until_closed(serving));
+        let heartbeat = host.context.config.heartbeat;
+        until_closed(Box::pin(ticker::react_to_losses(weak.clone(), local.clone())));
+        until_closed(Box::pin(ticker::beat(weak.clone(), env.clone(), heartbeat)));
+        until_closed(Box::pin(ticker::trim(weak, env.clone(), heartbeat)));
         Ok(Self(host))
     }
 
@@ -149,7 +147,7 @@ impl Host {
     /// Adds a peer at `host:port`, or moves it. Cheap if nothing changes; this node's own id is ignored.
     /// A replica needs its leader's address to read, and to fetch a checkpoint.
     pub fn set_address(&self, node: NodeId, address: &str) {
-        self.transport().set_address(node, address, &self.0.runtime);
+        self.transport().set_address(node, address);
     }
 
     pub fn forget(&self, node: NodeId) {
@@ -159,6 +157,16 @@ impl Host {
     /// Whether the peer answers pings. This node is always up.
     pub fn is_up(&self, node: NodeId) -> bool {
         self.transport().is_up(node)
+    }
+
+    /// The feature level of a node's build, while it is up.
+    pub fn peer_level(&self, node: NodeId) -> Option<FeatureLevel> {
+        if node == self.node() { Some(FeatureLevel::NEWEST) } else { self.transport().link(node)?.level() }
+    }
+
+    /// From now on, calls from and to peers whose builds are below `level` are `Refused`. It never goes down again.
+    pub fn require_level(&self, level: FeatureLevel) {
+        self.transport().require_level(level);
     }
 
     /// Calls a peer's handler, or this node's own. It has no deadline, but fails once the peer is down.
@@ -283,7 +291,7 @@ impl Host {
     {
         let host = self.0.clone();
         let turn = host.turns.lock().entry(id).or_default().clone();
-        let working = self.0.runtime.spawn(async move {
+        let working = self.0.context.env.spawn(async move {
             let held = turn.lock_owned().await;
             let outcome = work(host.clone()).await;
             drop(held);

@@ -3,13 +3,14 @@
 //! The owner replays what is left into its machines, and founds new groups on them with
 //! [`Mark::seeded`](crate::Mark::seeded). Invariant: no entry and no vote is changed here.
 
-use std::io;
 use std::path::Path;
 
+use lockstep_env::Env;
 use openraft::LogIdOptionExt;
+use raft_engine::env::DefaultFileSystem;
 
 use crate::error::storage;
-use crate::log::{GroupLog, LogStore};
+use crate::log::{FileEngine, State, States};
 use crate::{Entry, Error, GroupId, raft};
 
 /// What a stopped node's log holds for one group.
@@ -23,31 +24,34 @@ pub struct LogSummary {
     pub last_term: u64,
 }
 
-/// The log of a node that is not running. Its methods block.
-pub struct OfflineLog(LogStore);
+/// The log of a node that is not running, which must be on files. Its methods block.
+pub struct OfflineLog {
+    engine: FileEngine,
+    states: States,
+}
 
 impl OfflineLog {
     /// `dir` is the host's [`Config::dir`](crate::Config::dir).
-    pub fn open(dir: &Path) -> Result<Self, Error> {
-        if !dir.is_dir() {
+    pub fn open(dir: &Path, env: Env) -> Result<Self, Error> {
+        if !env.files().exists(dir) {
             return Err(storage(dir, "there is no Raft log here"));
         }
-        LogStore::open(dir, u64::from(u32::MAX), 0).map(Self)
+        let (engine, states) = FileEngine::open(DefaultFileSystem, dir, u64::from(u32::MAX))?;
+        Ok(Self { engine, states })
     }
 
     pub fn groups(&self) -> Vec<GroupId> {
-        self.0.groups()
+        self.states.keys().copied().collect()
     }
 
-    fn log(&self, group: GroupId) -> Result<GroupLog, Error> {
-        self.0.get(group).ok_or_else(|| Error::Invalid(format!("this node has no log of group {group}")))
+    fn state(&self, group: GroupId) -> Result<&State, Error> {
+        self.states.get(&group).ok_or_else(|| Error::Invalid(format!("this node has no log of group {group}")))
     }
 
     pub fn summary(&self, group: GroupId) -> Result<LogSummary, Error> {
-        let log = self.log(group)?;
-        let state = log.state();
+        let state = self.state(group)?;
         let [purged, committed, last_index] =
-            [state.purged, log.committed(), state.last].map(|id| id.index().unwrap_or(0));
+            [state.purged, state.committed.max(state.purged), state.last].map(|id| id.index().unwrap_or(0));
         let (term, last_term) =
             (state.vote.map_or(0, |vote| vote.leader_id.term), state.last.map_or(0, |last| last.leader_id.term));
         Ok(LogSummary { term, purged, committed, last_index, last_term })
@@ -55,25 +59,16 @@ impl OfflineLog {
 
     /// The next entries after an index, committed or not: about `max_bytes` of them, and none only at the end.
     pub fn entries(&self, group: GroupId, after: u64, max_bytes: usize) -> Result<Vec<Entry>, Error> {
-        let (log, purged) = (self.log(group)?, self.summary(group)?.purged);
+        let (held, purged) = (self.state(group)?.indexes(), self.summary(group)?.purged);
         if after < purged {
             return Err(Error::Storage(format!("the log of group {group} starts after entry {purged}, not {after}")));
         }
-        let entries = wait(log.read_batch(after.saturating_add(1)..u64::MAX, max_bytes))??;
+        let start = after.saturating_add(1);
+        if !held.contains(&start) {
+            return Ok(Vec::new());
+        }
+        let entries =
+            self.engine.read_on_new_thread(group, start..held.end.min(start + raft::BATCH_ENTRIES), max_bytes)?;
         Ok(entries.into_iter().map(raft::for_machine).collect())
     }
-}
-
-impl Drop for OfflineLog {
-    fn drop(&mut self) {
-        wait(self.0.close()).ok();
-    }
-}
-
-/// Blocks on a thread of its own, so that it works inside and outside an async runtime.
-fn wait<T: Send>(future: impl Future<Output = T> + Send) -> io::Result<T> {
-    std::thread::scope(|scope| {
-        let waiting = scope.spawn(|| Ok(tokio::runtime::Builder::new_current_thread().build()?.block_on(future)));
-        waiting.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
 }

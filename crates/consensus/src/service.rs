@@ -106,11 +106,11 @@ async fn serve(replica: Arc<Replica>, from: ReplicaId, request: Kind) -> Result<
         // The rare, large futures are boxed, so that the common ones stay small.
         Kind::Offer(offer) => encode(&wire::put_vote(Box::pin(install(&replica, from, offer)).await?)),
         Kind::Borrow(borrow) => {
-            replica.copiers.begin(from, borrow.min_index);
+            replica.copiers.begin(from, borrow.min_index, replica.env().now());
             encode(&Box::pin(checkpoint::lend(&replica, borrow.min_index)).await.map_err(failed)?)
         }
         Kind::ReadChunk(chunk) => {
-            replica.copiers.progress(from);
+            replica.copiers.progress(from, replica.env().now());
             encode(&Box::pin(checkpoint::read_chunk(&replica, chunk)).await.map_err(failed)?)
         }
         Kind::EndLoan(loan) => {

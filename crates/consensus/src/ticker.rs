@@ -4,9 +4,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures::future::join_all;
+use lockstep_env::Env;
 use lockstep_model::{Incarnation, ReplicaId};
 use lockstep_proto::peer::{self as pb, request::Kind};
-use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use crate::group::Replica;
 use crate::host::Inner;
@@ -16,9 +16,8 @@ use crate::transport::{Lane, Link, Local, Route};
 const TRIM_TICKS: u32 = 5;
 
 /// Pings each peer with the claims that concern it, and lets links and replicas count their silence.
-pub async fn beat(host: Weak<Inner>, period: Duration) {
-    let mut ticks = interval(period);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+pub async fn beat(host: Weak<Inner>, env: Env, period: Duration) {
+    let mut ticks = env.interval(period);
     loop {
         ticks.tick().await;
         let Some(host) = host.upgrade() else { return };
@@ -39,7 +38,7 @@ pub async fn beat(host: Weak<Inner>, period: Duration) {
                     claims.push(pb::ping::Claim { to_incarnation: member.incarnation.0, ..claim });
                 }
             }
-            tokio::spawn(ping(link, replicas, claims));
+            env.spawn(ping(link, replicas, claims));
         }
     }
 }
@@ -71,12 +70,12 @@ async fn ping(link: Arc<Link>, replicas: Vec<Arc<Replica>>, claims: Vec<pb::ping
 }
 
 /// Purges what the machines have made durable, and frees the log's old files.
-pub async fn trim(host: Weak<Inner>, heartbeat: Duration) {
+pub async fn trim(host: Weak<Inner>, env: Env, heartbeat: Duration) {
     loop {
-        sleep(heartbeat * TRIM_TICKS).await;
+        env.sleep(heartbeat * TRIM_TICKS).await;
         let Some(host) = host.upgrade() else { return };
         let replicas = host.replicas();
-        replicas.iter().for_each(|replica| replica.loans.end_idle());
+        replicas.iter().for_each(|replica| replica.loans.end_idle(&env));
         join_all(replicas.iter().map(|replica| replica.trim_log())).await;
         match host.store.reclaim().await {
             Ok(pinning) => pinning.into_iter().filter_map(|id| host.replica(id)).for_each(|replica| replica.unpin()),

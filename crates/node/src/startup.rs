@@ -7,10 +7,9 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use lockstep_consensus::{CallError, Host};
+use lockstep_consensus::{CallError, GrpcNetwork, Host, Network};
 use lockstep_model::limits::PATIENCE;
 use lockstep_model::{Code, Error, NodeId, Result};
-use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep};
 
 use crate::NodeConfig;
@@ -65,16 +64,14 @@ async fn open_as_it_is(config: &NodeConfig, dir: &Arc<DataDir>) -> Result<Opened
 }
 
 async fn open_host(config: &NodeConfig, node: NodeId, log: PathBuf) -> Result<(Host, String), Unopened> {
-    let cannot_listen =
-        |error| Unopened::Failed(Error::invalid_argument(format!("cannot listen on {}: {error}", config.peer_listen)));
-    let listener = TcpListener::bind(config.peer_listen).await.map_err(cannot_listen)?;
-    let bound = listener.local_addr().map_err(cannot_listen)?;
+    let network = GrpcNetwork::bind(config.peer_listen, config.peer_tls.as_ref()).await;
+    let network = network.map_err(|error| Unopened::Failed(error.into()))?;
+    let bound = network.address();
     let mut consensus = lockstep_consensus::Config::new(node, log);
-    consensus.tls = config.peer_tls.clone();
     consensus.log_slack_entries = config.log_slack_entries.unwrap_or(consensus.log_slack_entries);
     consensus.checkpoint_bytes_per_second = Some(config.move_bytes_per_second).filter(|&rate| rate > 0);
-    match Host::open(consensus, listener).await {
-        Ok(host) => Ok((host, config.peer_advertise.clone().unwrap_or_else(|| bound.to_string()))),
+    match Host::open(consensus, lockstep_env::Env::real(), Arc::new(network)).await {
+        Ok(host) => Ok((host, config.peer_advertise.clone().unwrap_or(bound))),
         Err(damage @ lockstep_consensus::Error::Damaged(_)) => Err(Unopened::Damaged(damage.into())),
         Err(error) => Err(Unopened::Failed(error.into())),
     }

@@ -18,7 +18,6 @@ use lockstep_proto::peer::ping::Claim;
 use lockstep_proto::peer::{self as pb, request::Kind};
 use openraft::async_runtime::WatchReceiver;
 use openraft::{LogIdOptionExt, ServerState};
-use tokio::time::{sleep, timeout};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Leadership, Replica};
@@ -146,7 +145,7 @@ impl Replica {
         if !contact.is_busy && (standing == Standing::Leaderless || self.leads_after_removal()) {
             contact.is_busy = true;
             let replica = self.clone();
-            tokio::spawn(async move {
+            self.env().spawn(async move {
                 if standing == Standing::Leaderless {
                     replica.campaign().await
                 } else {
@@ -201,7 +200,7 @@ impl Replica {
 
     async fn campaign(&self) {
         let membership = self.role.borrow_watched().membership_config.clone();
-        sleep(self.turn(membership.membership())).await;
+        self.env().sleep(self.turn(membership.membership())).await;
         // The others may be a moment behind in starting the group, or in noticing that its leader is gone.
         for attempt in 1..=6 {
             let vote = self.vote();
@@ -209,14 +208,15 @@ impl Replica {
             if !is_leaderless() {
                 return;
             }
-            let canvassed = timeout(self.context.config.election_timeout, self.canvass(membership.membership()));
+            let canvassed =
+                self.env().timeout(self.context.config.election_timeout, self.canvass(membership.membership()));
             if canvassed.await == Ok(true) && is_leaderless() && self.vote() == vote {
                 self.raft.trigger().elect(false).await.ok();
                 // Raft answers this after it has saved the new vote, which `review` must see first.
                 self.raft.is_initialized().await.ok();
                 return;
             }
-            sleep(Duration::from_millis(1 << attempt)).await;
+            self.env().sleep(Duration::from_millis(1 << attempt)).await;
         }
     }
 

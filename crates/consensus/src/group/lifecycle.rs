@@ -32,7 +32,7 @@ impl Replica {
             None => SnapshotMeta::default(),
         };
         let log = open_log(store, id, member, &start, durable.last_log_id).await?;
-        let machine = Machine::new(machine, durable.last_log_id.index().unwrap_or(0));
+        let machine = Machine::new(context.env.clone(), machine, durable.last_log_id.index().unwrap_or(0));
         let awaited = watch::Sender::new(0);
         let network = Network {
             transport: context.transport.clone(),
@@ -73,8 +73,8 @@ impl Replica {
             ended: Default::default(),
         });
         replica.review();
-        tokio::spawn(replica.clone().follow_role());
-        tokio::spawn(replica.clone().serve_readers(waiting));
+        replica.env().spawn(replica.clone().follow_role());
+        replica.env().spawn(replica.clone().serve_readers(waiting));
         Ok(replica)
     }
 

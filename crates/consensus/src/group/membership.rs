@@ -9,7 +9,6 @@ use lockstep_proto::peer::{self as pb, request::Kind};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{ChangeMembershipError, ClientWriteError, RaftError};
 use openraft::{ChangeMembers, EmptyNode, LogIdOptionExt};
-use tokio::time::timeout;
 
 use super::{Group, Replica};
 use crate::raft::{Membership, MembershipEdit, Vote, wire};
@@ -78,7 +77,7 @@ impl Replica {
             {
                 return Ok(membership.membership().clone());
             }
-            timeout(self.context.config.heartbeat, applied.changed()).await.ok();
+            self.env().timeout(self.context.config.heartbeat, applied.changed()).await.ok();
         }
     }
 
@@ -89,7 +88,7 @@ impl Replica {
             changed = &mut changing => changed,
             // A leader that removes itself steps down just before it applies the change.
             () = self.deposed() => {
-                timeout(self.context.config.election_timeout, changing).await.map_err(|_| self.not_leader())?
+                self.env().timeout(self.context.config.election_timeout, changing).await.map_err(|_| self.not_leader())?
             }
         };
         changed.map(drop).map_err(|error| match error {
@@ -133,7 +132,7 @@ impl Replica {
             Ok(())
         };
         let too_slow = |_| Error::Unavailable(format!("node {node} did not take over group {id} in time"));
-        timeout(2 * context.config.election_timeout, transferring).await.map_err(too_slow)?
+        self.env().timeout(2 * context.config.election_timeout, transferring).await.map_err(too_slow)?
     }
 
     /// The successor's half of [`Self::transfer`].

@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
+use lockstep_env::Env;
 use lockstep_model::{NodeId, ReplicaId};
 use openraft::LogIdOptionExt;
 use openraft::async_runtime::WatchReceiver;
@@ -46,7 +47,7 @@ pub enum Start {
 
 /// A proposal that was committed and applied.
 #[derive(Clone, Debug)]
-pub struct Applied {
+pub struct ProposeReply {
     pub index: u64,
     pub reply: Bytes,
 }
@@ -82,6 +83,7 @@ pub struct Status {
 /// What all of a node's replicas share.
 pub(crate) struct Context {
     pub config: Config,
+    pub env: Env,
     pub transport: Arc<Transport>,
     /// One permit for each byte of `proposal_bytes`.
     pub budget: Arc<Semaphore>,
@@ -91,10 +93,10 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    pub fn new(config: Config, transport: Arc<Transport>) -> Self {
+    pub fn new(config: Config, env: Env, transport: Arc<Transport>) -> Self {
         let budget = Arc::new(Semaphore::new(config.proposal_bytes));
-        let throttle = Throttle::new(config.checkpoint_bytes_per_second);
-        Self { config, transport, budget, throttle, is_leaving: AtomicBool::new(false) }
+        let throttle = Throttle::new(env.clone(), config.checkpoint_bytes_per_second);
+        Self { config, env, transport, budget, throttle, is_leaving: AtomicBool::new(false) }
     }
 
     pub fn is_leaving(&self) -> bool {
@@ -127,6 +129,10 @@ pub(crate) struct Replica {
 }
 
 impl Replica {
+    pub fn env(&self) -> &Env {
+        &self.context.env
+    }
+
     pub fn route(&self, to: ReplicaId) -> Route {
         Route { group: self.id, from: self.member.incarnation, to }
     }
@@ -176,7 +182,7 @@ impl Group {
     }
 
     /// Appends an entry, and waits until it is on a majority's disks and applied here. Leader only.
-    pub async fn propose(&self, payload: Bytes) -> Result<Applied, ProposeError> {
+    pub async fn propose(&self, payload: Bytes) -> Result<ProposeReply, ProposeError> {
         let replica = &self.0;
         let Context { config, budget, .. } = &*replica.context;
         // One that is larger than the whole budget gets in when it is alone.
@@ -195,10 +201,10 @@ impl Group {
                 () = replica.deposed() => return Err(ProposeError::Unknown),
             };
             match written {
-                Ok(written) => return Ok(Applied { index: written.log_id.index, reply: written.data }),
+                Ok(written) => return Ok(ProposeReply { index: written.log_id.index, reply: written.data }),
                 // A new leader takes no entry before a majority has answered it once.
                 Err(ClientWriteError::ForwardToLeader(to)) if to.reason == ForwardReason::LeaseExpired => {
-                    tokio::time::sleep(Duration::from_millis(1)).await;
+                    replica.env().sleep(Duration::from_millis(1)).await;
                 }
                 Err(ClientWriteError::ForwardToLeader(_)) => break,
                 Err(_) => return Err(ProposeError::Unknown),

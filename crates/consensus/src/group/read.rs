@@ -11,10 +11,10 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use lockstep_env::Instant;
 use lockstep_model::ReplicaId;
 use lockstep_proto::peer::{self as pb, request::Kind};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep, timeout};
 
 use super::Replica;
 use crate::Error;
@@ -39,7 +39,7 @@ impl Replica {
             return Ok(index);
         }
         let (index, answer) = oneshot::channel();
-        self.readers.send(Reader { arrived: Instant::now(), index }).await.map_err(|_| Error::Stopped)?;
+        self.readers.send(Reader { arrived: self.env().now(), index }).await.map_err(|_| Error::Stopped)?;
         answer.await.map_err(|_| Error::Stopped)?
     }
 
@@ -67,13 +67,14 @@ impl Replica {
                     waiting.drain(..).for_each(|reader| drop(reader.index.send(Ok(index))));
                     continue;
                 }
-                let is_over = |reader: &mut Reader| reader.index.is_closed() || reader.arrived.elapsed() > patience;
+                let is_over =
+                    |reader: &mut Reader| reader.index.is_closed() || self.env().elapsed(reader.arrived) > patience;
                 for reader in waiting.extract_if(.., is_over) {
                     let why = format!("group {} has no leader that reaches a majority", self.id);
                     reader.index.send(Err(Error::Unavailable(why))).ok();
                 }
                 let pause = if has_leader { RETRY_AFTER } else { config.heartbeat };
-                timeout(pause, leadership.changed()).await.ok();
+                self.env().timeout(pause, leadership.changed()).await.ok();
             }
         };
         self.ended.run_until_cancelled(serving).await;
@@ -121,7 +122,7 @@ impl Replica {
             let is_spare = is_quorum(membership, |it| loyal.contains(&it) || others[..place].contains(&it));
             async move {
                 if is_spare {
-                    sleep(HEDGE_AFTER).await;
+                    self.env().sleep(HEDGE_AFTER).await;
                 }
                 let vote = transport.ask(self.route(voter), Lane::Control, Kind::CurrentVote(pb::Done {})).await;
                 (wire::get_vote(vote.ok()?).leader_id <= leader).then_some(voter)

@@ -2,15 +2,15 @@
 //!
 //! Invariant: nothing after the machine's durable mark is purged.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use lockstep_env::Instant;
 use lockstep_model::ReplicaId;
 use openraft::LogIdOptionExt;
 use openraft::async_runtime::WatchReceiver;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
 
 use super::Replica;
 
@@ -21,15 +21,15 @@ const PURGE_POLL: Duration = Duration::from_millis(5);
 /// The members that are copying a checkpoint, each with the index after which it will need the log, and the time
 /// of its last chunk. Were those entries purged, a copy that takes long would begin again for ever.
 #[derive(Default)]
-pub struct Copiers(Mutex<HashMap<ReplicaId, (u64, Instant)>>);
+pub struct Copiers(Mutex<BTreeMap<ReplicaId, (u64, Instant)>>);
 
 impl Copiers {
-    pub fn begin(&self, member: ReplicaId, index: u64) {
-        self.0.lock().insert(member, (index, Instant::now()));
+    pub fn begin(&self, member: ReplicaId, index: u64, now: Instant) {
+        self.0.lock().insert(member, (index, now));
     }
 
-    pub fn progress(&self, member: ReplicaId) {
-        self.0.lock().entry(member).and_modify(|(_, last_chunk)| *last_chunk = Instant::now());
+    pub fn progress(&self, member: ReplicaId, now: Instant) {
+        self.0.lock().entry(member).and_modify(|(_, last_chunk)| *last_chunk = now);
     }
 }
 
@@ -86,10 +86,10 @@ impl Replica {
     /// Makes sure that a new member finds the first entries gone, even if the timer has not come round since the flush.
     pub async fn purge_first_entries(&self) {
         let is_flushed = || self.machine.peek(|machine| machine.durable()).flatten().is_some_and(|mark| mark.index > 0);
-        let deadline = Instant::now() + self.context.config.election_timeout;
-        while is_flushed() && self.log.state().purged.index().unwrap_or(0) == 0 && Instant::now() < deadline {
+        let deadline = self.env().now() + self.context.config.election_timeout;
+        while is_flushed() && self.log.state().purged.index().unwrap_or(0) == 0 && self.env().now() < deadline {
             self.trim_log().await;
-            sleep(PURGE_POLL).await;
+            self.env().sleep(PURGE_POLL).await;
         }
     }
 
@@ -102,7 +102,7 @@ impl Replica {
             let Some(matched) = matched.map(|matched| matched.index().unwrap_or(0)) else { return false };
             let is_behind = matched < through
                 && self.context.transport.is_up(member.node)
-                && last_chunk.elapsed() < CATCH_UP_PATIENCE;
+                && self.env().elapsed(last_chunk) < CATCH_UP_PATIENCE;
             if is_behind {
                 spared = spared.min(index.max(matched));
             }

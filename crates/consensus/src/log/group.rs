@@ -17,8 +17,9 @@ use openraft::{LogIdOptionExt, LogState, RaftLogReader};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::Shared;
-use super::disk::{Write, closed};
+use super::disk::closed;
+use super::engine::Change;
+use super::{Shared, take_batch};
 use crate::GroupId;
 use crate::raft::{BATCH_BYTES, Entry, LogId, Types, Vote, weight, wire};
 
@@ -163,13 +164,10 @@ impl GroupLog {
         }
         let (done, result) = oneshot::channel();
         let done = Box::new(|outcome| drop(done.send(outcome)));
-        self.0.shared.disk.write(Write {
-            group: self.0.id,
-            entries: Vec::new(),
-            purge_before: None,
-            state: None,
-            done,
-        });
+        self.0
+            .shared
+            .disk
+            .write(Change { group: self.0.id, entries: Vec::new(), purge_before: None, state: None }, done);
         result.await.map_err(|_| closed())?
     }
 
@@ -217,10 +215,10 @@ impl GroupLog {
             done(outcome);
         });
         // Queued under the lock, so that states reach the disk in the order in which they arose.
-        let refused = shared.disk.write(Write { group: *id, entries, purge_before, state: Some(memory.state), done });
+        let refused = shared.disk.write(Change { group: *id, entries, purge_before, state: Some(memory.state) }, done);
         drop(memory);
-        if let Some(write) = refused {
-            (write.done)(Err(closed()));
+        if let Some(done) = refused {
+            done(Err(closed()));
         }
     }
 
@@ -236,13 +234,7 @@ impl GroupLog {
                 let tail_start = memory.tail.front().map_or(held.end, |(_, entry)| entry.log_id.index);
                 if range.start >= tail_start {
                     let wanted = memory.tail.iter().skip((range.start - tail_start) as usize).map(|(_, entry)| entry);
-                    let mut bytes = 0;
-                    let fits = |entry: &&Entry| {
-                        let had_room = bytes <= max_bytes;
-                        bytes += weight(entry);
-                        had_room && entry.log_id.index < range.end
-                    };
-                    return Ok(wanted.take_while(fits).cloned().collect());
+                    return Ok(take_batch(wanted, range.end, max_bytes));
                 }
                 (range.start..range.end.min(tail_start), memory.cuts)
             };

@@ -1,4 +1,4 @@
-//! The Raft logs and votes of all of a node's groups, in one `raft-engine`.
+//! The Raft logs and votes of all of a node's groups, in one engine: `raft-engine`, or memory under simulation.
 //!
 //! One thread writes whatever all groups have queued as one batch, under one `fdatasync`. Each group keeps
 //! the tail of its log in memory, so an entry is replicated while it is written, and applied without a read.
@@ -6,24 +6,31 @@
 //! Invariant: writes reach the disk in the order of submission, and none succeeds after one has failed.
 
 mod disk;
+mod engine;
 mod files;
 mod group;
+mod memory;
 #[cfg(test)]
 mod tests;
-mod zeroing;
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use lockstep_env::Env;
 use lockstep_model::Incarnation;
 use parking_lot::Mutex;
-use raft_engine::env::{DefaultFileSystem, FileSystem};
+use raft_engine::env::DefaultFileSystem;
 
-use crate::{Error, GroupId};
+use crate::raft::{Entry, weight};
+use crate::{Config, Error, GroupId, LogBackend};
 use disk::Disk;
+use engine::Engine;
+pub use engine::States;
+pub use files::FileEngine;
 pub use group::{GroupLog, State};
+use memory::MemoryEngine;
+pub use memory::MemoryLogs;
 
 pub struct LogStore {
     shared: Arc<Shared>,
@@ -44,17 +51,21 @@ impl Shared {
 
 impl LogStore {
     /// Blocks while it scans the files.
-    pub fn open(dir: &Path, log_bytes: u64, cache_limit: usize) -> Result<Self, Error> {
-        Self::open_on(DefaultFileSystem, dir, log_bytes, cache_limit)
+    pub fn open(config: &Config, env: &Env) -> Result<Self, Error> {
+        let Config { dir, log_bytes, log_cache_bytes, .. } = config;
+        match &config.log {
+            LogBackend::Files => {
+                Self::start(env, FileEngine::open(DefaultFileSystem, dir, *log_bytes)?, *log_cache_bytes)
+            }
+            LogBackend::Memory(logs) => {
+                Self::start(env, MemoryEngine::open(logs, env, dir, *log_bytes)?, *log_cache_bytes)
+            }
+        }
     }
 
-    pub fn open_on<F: FileSystem + 'static>(
-        file_system: F,
-        dir: &Path,
-        log_bytes: u64,
-        cache_limit: usize,
-    ) -> Result<Self, Error> {
-        let (disk, states) = Disk::open(file_system, dir, log_bytes)?;
+    fn start(env: &Env, (engine, states): (impl Engine, States), cache_limit: usize) -> Result<Self, Error> {
+        let disk =
+            Disk::start(env, engine).map_err(|error| Error::Storage(format!("cannot start the log: {error}")))?;
         let shared = Arc::new(Shared { disk, cached_bytes: AtomicUsize::new(0), cache_limit });
         let groups = states.into_iter().map(|(id, state)| (id, GroupLog::new(id, shared.clone(), state))).collect();
         Ok(Self { shared, groups: Mutex::new(groups) })
@@ -101,4 +112,15 @@ impl LogStore {
     pub async fn close(&self) {
         self.shared.disk.close().await;
     }
+}
+
+/// The leading entries before `end`: at least one, and no more once they hold `max_bytes`.
+fn take_batch<'a>(entries: impl Iterator<Item = &'a Entry>, end: u64, max_bytes: usize) -> Vec<Entry> {
+    let mut bytes = 0;
+    let fits = |entry: &&Entry| {
+        let had_room = bytes <= max_bytes;
+        bytes += weight(entry);
+        had_room && entry.log_id.index < end
+    };
+    entries.take_while(fits).cloned().collect()
 }

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
+use lockstep_env::Env;
 use openraft::storage::{ApplyResponder, EntryResponder, RaftStateMachine};
 use openraft::{EntryPayload, RaftSnapshotBuilder};
 use tokio::sync::{RwLock, watch};
@@ -18,6 +19,7 @@ use crate::{Entry, MachineError, Mark, StateMachine};
 
 /// The owner's machine, for as long as its group runs.
 pub struct Machine {
+    env: Env,
     inner: Arc<RwLock<Option<Arc<dyn StateMachine>>>>,
     pub applied: watch::Sender<u64>,
     /// The error that halted it, in its own words.
@@ -25,9 +27,9 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(machine: Arc<dyn StateMachine>, applied: u64) -> Arc<Self> {
+    pub fn new(env: Env, machine: Arc<dyn StateMachine>, applied: u64) -> Arc<Self> {
         let inner = Arc::new(RwLock::new(Some(machine)));
-        Arc::new(Self { inner, applied: watch::Sender::new(applied), failure: OnceLock::new() })
+        Arc::new(Self { env, inner, applied: watch::Sender::new(applied), failure: OnceLock::new() })
     }
 
     /// Calls a method that does not block, unless the machine is being released.
@@ -40,7 +42,7 @@ impl Machine {
         call: impl FnOnce(&dyn StateMachine) -> Result<T, MachineError> + Send + 'static,
     ) -> Result<T, MachineError> {
         let machine = self.inner.clone().read_owned().await;
-        tokio::task::spawn_blocking(move || call(machine.as_deref().ok_or("the replica is stopped")?)).await?
+        self.env.blocking(move || call(machine.as_deref().ok_or("the replica is stopped")?)).await?
     }
 
     async fn apply(&self, entries: Vec<Entry>, mark: Mark) -> Result<Vec<Bytes>, MachineError> {
@@ -58,7 +60,7 @@ impl Machine {
     pub async fn release(&self) {
         let machine = self.inner.write().await.take();
         // Dropping the last handle may close files and join threads.
-        tokio::task::spawn_blocking(move || drop(machine)).await.ok();
+        self.env.blocking(move || drop(machine)).await.ok();
     }
 
     fn halt(&self, error: MachineError) -> io::Error {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, Fuse};
 use futures::{Stream, StreamExt};
+use lockstep_env::Instant;
 use lockstep_model::{Incarnation, ReplicaId};
 use lockstep_proto::peer::{self as pb, request::Kind};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
@@ -19,7 +20,6 @@ use openraft::raft::{
 };
 use openraft::{EmptyNode, RaftNetworkFactory};
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout_at};
 
 use super::{LogId, Snapshot, SnapshotData, Types, Vote, wire};
 use crate::log::GroupLog;
@@ -171,6 +171,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
     /// Sends while the window has room, until the oldest append is answered.
     async fn next(&mut self) -> Result<Option<AppendResult<Types>>, CallError> {
         let Client { network, route, lane } = self.client;
+        let env = &network.transport.local.env;
         let connection = match &self.connection {
             Some(connection) => connection,
             None => {
@@ -184,7 +185,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
             let oldest = async { Some((&mut self.sent.front_mut()?.reply).await) };
             let released = async {
                 let (told, due) = (self.told?, self.held.as_ref()?.1);
-                timeout_at(due, network.awaited.subscribe().wait_for(|&awaited| awaited > told)).await.ok();
+                env.timeout_at(due, network.awaited.subscribe().wait_for(|&awaited| awaited > told)).await.ok();
                 self.held.take()
             };
             let (append, may_wait) = tokio::select! {
@@ -199,7 +200,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
             };
             // The follower may apply up to here before the leader does; reads must not lag it.
             network.log.note_committed(append.leader_commit);
-            let due = self.held.take().map_or_else(|| Instant::now() + COMMIT_DELAY, |(_, due)| due);
+            let due = self.held.take().map_or_else(|| env.now() + COMMIT_DELAY, |(_, due)| due);
             if may_wait && append.entries.is_empty() {
                 self.held = Some((append, due));
                 continue;

@@ -1,30 +1,31 @@
-//! The calling end of one stream.
+//! The calling end of one connection.
 //!
 //! Invariant: every call gets exactly one outcome, at the latest when the connection closes.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use lockstep_model::NodeId;
+use futures::StreamExt;
+use lockstep_model::{FeatureLevel, NodeId};
+use lockstep_proto::peer::Frame;
 use lockstep_proto::peer::frame::Kind;
-use lockstep_proto::peer::peer_client::PeerClient;
-use lockstep_proto::peer::{Frame, Packet};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
-use tonic::Streaming;
-use tonic::transport::Endpoint;
 
 use super::outbox::{Assembler, Outbox};
-use super::{FROM_HEADER, LANE_HEADER, Lane, Local, PROTOCOL_HEADER, PROTOCOL_VERSION, TO_HEADER};
-use super::{WINDOW_BYTES, with_causes};
+use super::{Hello, Lane, Local, Packets};
 use crate::CallError;
 
 pub struct Connection {
+    local: Arc<Local>,
     address: String,
+    to: Option<NodeId>,
+    /// Of the peer's build.
+    pub level: FeatureLevel,
     lane: Lane,
     outbox: Arc<Outbox>,
     calls: Mutex<Calls>,
@@ -35,7 +36,7 @@ pub struct Connection {
 #[derive(Default)]
 struct Calls {
     last_id: u64,
-    waiting: HashMap<u64, oneshot::Sender<Result<Bytes, CallError>>>,
+    waiting: BTreeMap<u64, oneshot::Sender<Result<Bytes, CallError>>>,
     assembler: Assembler,
 }
 
@@ -47,51 +48,35 @@ impl Connection {
         lane: Lane,
     ) -> Result<Arc<Self>, CallError> {
         let (outbox, closed) = (Outbox::new(lane), local.closed.child_token());
-        let connection = Arc::new(Self { address: address.into(), lane, outbox, calls: Mutex::default(), closed });
-        let opened = tokio::time::timeout(local.dial_timeout, connection.open(local, to)).await;
-        let replies = opened.map_err(|_| connection.not_delivered("it does not answer"))??;
-        tokio::spawn(connection.clone().receive(replies));
-        Ok(connection)
-    }
-
-    async fn open(&self, local: &Arc<Local>, to: Option<NodeId>) -> Result<Streaming<Packet>, CallError> {
-        let failed = |error: tonic::transport::Error| self.not_delivered(&with_causes(&error));
-        let scheme = if local.tls.is_some() { "https" } else { "http" };
-        let mut endpoint = Endpoint::from_shared(format!("{scheme}://{}", self.address))
-            .map_err(failed)?
-            .tcp_nodelay(true)
-            .initial_stream_window_size(WINDOW_BYTES)
-            .initial_connection_window_size(WINDOW_BYTES);
-        if to.is_none() {
-            // No link pings this connection, so HTTP/2 has to notice a frozen peer.
-            endpoint =
-                endpoint.http2_keep_alive_interval(local.dial_timeout / 3).keep_alive_timeout(local.dial_timeout);
-        }
-        if let Some((tls, _)) = &local.tls {
-            let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
-            endpoint = endpoint.tls_config(tls.clone().domain_name(host)).map_err(failed)?;
-        }
-        let channel = endpoint.connect().await.map_err(failed)?;
-
-        let mut request = tonic::Request::new(self.outbox.clone().packets(local.clone()));
-        let headers = request.metadata_mut();
-        headers.insert(PROTOCOL_HEADER, PROTOCOL_VERSION.into());
-        headers.insert(FROM_HEADER, local.node.0.into());
-        headers.insert(LANE_HEADER, (self.lane as u32).into());
-        if let Some(to) = to {
-            headers.insert(TO_HEADER, to.0.into());
-        }
-        match PeerClient::new(channel).exchange(request).await {
-            Ok(response) => Ok(response.into_inner()),
-            Err(status) if status.code() == tonic::Code::FailedPrecondition => {
-                Err(CallError::Refused(format!("{}: {}", self.address, status.message())))
+        let packets = outbox.clone().packets(local.clone()).boxed();
+        // It exists before the answer, so that a dial that is given up drops it and so ends the stream of calls.
+        let (address, calls, level) = (address.to_owned(), Mutex::default(), FeatureLevel::FIRST);
+        let mut connection = Self { local: local.clone(), address, to, level, lane, outbox, calls, closed };
+        let hello = Hello { from: local.node, to, lane, level: FeatureLevel::NEWEST };
+        let dialling = local.network.dial(&connection.address, hello, packets);
+        let accepted = match local.env.timeout(local.dial_timeout, dialling).await {
+            Ok(Ok(accepted)) => accepted,
+            Ok(Err(CallError::Refused(why))) => {
+                return Err(CallError::Refused(format!("{}: {why}", connection.address)));
             }
-            Err(status) => Err(self.not_delivered(status.message())),
-        }
+            Ok(Err(error)) => return Err(connection.not_delivered(&error.to_string())),
+            Err(_) => return Err(connection.not_delivered("it does not answer")),
+        };
+        local.check_level(to, accepted.level)?;
+        connection.level = accepted.level;
+        let connection = Arc::new(connection);
+        local.env.spawn(connection.clone().receive(accepted.packets));
+        Ok(connection)
     }
 
     fn not_delivered(&self, why: &str) -> CallError {
         CallError::NotDelivered(format!("cannot reach {}: {why}", self.address))
+    }
+
+    fn queue(&self, frame: Frame) -> Result<(), CallError> {
+        self.local.check_level(self.to, self.level)?;
+        let queued = if self.closed.is_cancelled() { Err("the connection is closed") } else { self.outbox.push(frame) };
+        queued.map_err(|why| self.not_delivered(why))
     }
 
     /// Queues the call at once, without waiting to be polled.
@@ -101,17 +86,16 @@ impl Connection {
         calls.last_id += 1;
         let id = calls.last_id;
         frame.call = id;
-        let queued = if self.closed.is_cancelled() { Err("the connection is closed") } else { self.outbox.push(frame) };
-        match queued {
+        match self.queue(frame) {
             Ok(()) => drop(calls.waiting.insert(id, sender)),
-            Err(why) => drop(sender.send(Err(self.not_delivered(why)))),
+            Err(error) => drop(sender.send(Err(error))),
         }
         Reply { connection: self.clone(), id, outcome, is_done: false }
     }
 
-    async fn receive(self: Arc<Self>, mut replies: Streaming<Packet>) {
+    async fn receive(self: Arc<Self>, mut replies: Packets) {
         let receiving = async {
-            while let Ok(Some(packet)) = replies.message().await {
+            while let Some(packet) = replies.next().await {
                 if let Err(why) = packet.frames.into_iter().try_for_each(|frame| self.settle(frame)) {
                     return tracing::warn!(peer = self.address, why, "closing a peer connection");
                 }
@@ -151,7 +135,6 @@ impl Connection {
 }
 
 impl Drop for Connection {
-    /// Ends the request stream of a dial that was given up.
     fn drop(&mut self) {
         self.outbox.close().for_each(drop);
     }

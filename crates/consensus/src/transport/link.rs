@@ -7,11 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use futures::future::{select_all, try_join_all};
-use lockstep_model::NodeId;
+use lockstep_model::{FeatureLevel, NodeId};
 use lockstep_proto::peer::request::Kind;
 use prost::Message;
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{Connection, Lane, Local, Route, raft_frame};
@@ -44,7 +43,7 @@ impl State {
 }
 
 impl Link {
-    pub fn open(local: Arc<Local>, node: NodeId, address: &str, runtime: &tokio::runtime::Handle) -> Arc<Self> {
+    pub fn open(local: Arc<Local>, node: NodeId, address: &str) -> Arc<Self> {
         let link = Arc::new(Self {
             node,
             address: address.into(),
@@ -54,7 +53,7 @@ impl Link {
             closed: local.closed.child_token(),
         });
         let kept = link.clone();
-        runtime.spawn(async move {
+        local.env.clone().spawn(async move {
             kept.closed.run_until_cancelled(kept.keep_open(&local)).await;
             kept.state.send_replace(State::Down(CallError::NotDelivered(format!("{} is not in use", kept.address))));
         });
@@ -72,6 +71,20 @@ impl Link {
 
     pub fn is_down(&self) -> bool {
         matches!(*self.state.borrow(), State::Down(_))
+    }
+
+    /// The feature level of the peer's build, while it is up.
+    pub fn level(&self) -> Option<FeatureLevel> {
+        match &*self.state.borrow() {
+            State::Up(connections) => connections.iter().map(|connection| connection.level).min(),
+            State::Dialling | State::Down(_) => None,
+        }
+    }
+
+    pub fn drop_if_too_old(&self, local: &Local) {
+        if let Some(Err(refusal)) = self.level().map(|level| local.check_level(Some(self.node), level)) {
+            self.set_down(refusal).hang_up();
+        }
     }
 
     pub async fn wait_up(&self) {
@@ -123,10 +136,10 @@ impl Link {
 
     async fn keep_open(&self, local: &Arc<Local>) {
         // A peer that hangs up as soon as it is dialled must not make this spin.
-        let mut next_dial = Instant::now();
+        let mut next_dial = local.env.now();
         loop {
-            sleep_until(next_dial).await;
-            next_dial = Instant::now() + local.redial / 10;
+            local.env.sleep_until(next_dial).await;
+            next_dial = local.env.now() + local.redial / 10;
             match try_join_all(Lane::ALL.map(|lane| self.dial(local, lane))).await {
                 Ok(dialled) => {
                     let (connections, _hang_up): (Vec<_>, Vec<_>) = dialled.into_iter().unzip();
@@ -143,7 +156,7 @@ impl Link {
                         local.peer_lost.notify_one();
                     }
                     tokio::select! {
-                        () = sleep(local.redial) => {}
+                        () = local.env.sleep(local.redial) => {}
                         () = self.redial.notified() => {}
                     }
                 }

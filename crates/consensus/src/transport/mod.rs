@@ -1,45 +1,39 @@
-//! Calls between nodes, multiplexed on a few long-lived gRPC streams.
+//! Calls between nodes, multiplexed on a few long-lived connections of a [`Network`].
 //!
-//! A node dials each peer once for each [`Lane`]. Whatever is waiting when a stream can be written goes out
+//! A node dials each peer once for each [`Lane`]. Whatever is waiting when a connection can be written goes out
 //! as one packet, so the messages of all groups share system calls. Large bodies travel in slices.
 //!
 //! Invariant: a call fails as `NotDelivered` or `Refused` only if its handler never ran, and never will.
 
+mod acceptor;
 mod connection;
+mod grpc;
 mod link;
+mod network;
 mod outbox;
-mod server;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use lockstep_model::{Incarnation, NodeId, ReplicaId};
+use lockstep_env::Env;
+use lockstep_model::{FeatureLevel, Incarnation, NodeId, ReplicaId};
 use lockstep_proto::peer::{self as pb, frame, request};
 use parking_lot::RwLock;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
-use tonic::transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
 
-use crate::error::storage;
 use crate::raft::wire;
-use crate::{Call, CallError, ClusterId, Config, Error, GroupId, TlsFiles};
+use crate::{Call, CallError, ClusterId, Config, GroupId};
+pub use acceptor::{Acceptor, Caller, Service};
 pub use connection::{Connection, Reply};
+pub use grpc::{GrpcNetwork, PROTOCOL_VERSION};
 pub use link::Link;
-pub use server::{Caller, Service, serve};
+pub use network::{Accepted, Hello, Network, Packets};
 
-/// The version of the peer protocol that this build speaks.
-pub const PROTOCOL_VERSION: u32 = 1;
-
-const PROTOCOL_HEADER: &str = "lockstep-protocol";
-const FROM_HEADER: &str = "lockstep-from";
-const TO_HEADER: &str = "lockstep-to";
-const LANE_HEADER: &str = "lockstep-lane";
-/// HTTP/2 flow control. It also bounds what a small call can find ahead of it.
-const WINDOW_BYTES: u32 = 4 << 20;
-
-/// Each lane has its own TCP connection, so that none waits behind another.
+/// Each lane has its own connection, so that none waits behind another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     /// Pings, votes and read indexes: always small.
@@ -76,34 +70,60 @@ pub struct Local {
     pub closed: CancellationToken,
     /// Told when a peer can no longer be dialled.
     pub peer_lost: Notify,
-    tls: Option<(ClientTlsConfig, ServerTlsConfig)>,
+    pub env: Env,
+    network: Arc<dyn Network>,
+    /// The lowest feature level that a peer's build may have.
+    required_level: AtomicU32,
     redial: Duration,
     dial_timeout: Duration,
 }
 
+impl Local {
+    /// Refuses a peer whose build is too old for the cluster. `peer` names it in the message.
+    fn check_level(&self, peer: Option<NodeId>, level: FeatureLevel) -> Result<(), CallError> {
+        let required = FeatureLevel(self.required_level.load(Ordering::Relaxed));
+        if level >= required {
+            return Ok(());
+        }
+        let peer = peer.map_or_else(|| "the peer".into(), |node| format!("node {node}"));
+        Err(CallError::Refused(format!(
+            "{peer} runs an older build, of feature level {level}, but the cluster is at feature level {required}"
+        )))
+    }
+}
+
 pub struct Transport {
     pub local: Arc<Local>,
-    links: RwLock<HashMap<NodeId, Arc<Link>>>,
+    links: RwLock<BTreeMap<NodeId, Arc<Link>>>,
 }
 
 impl Transport {
-    pub fn new(config: &Config) -> Result<Self, Error> {
+    pub fn new(config: &Config, env: Env, network: Arc<dyn Network>) -> Self {
         let local = Local {
             node: config.node,
             cluster: RwLock::new(None),
             closed: CancellationToken::new(),
             peer_lost: Notify::new(),
-            tls: config.tls.as_ref().map(load_tls).transpose()?,
+            env,
+            network,
+            required_level: AtomicU32::new(FeatureLevel::FIRST.0),
             redial: config.heartbeat,
             dial_timeout: config.peer_timeout,
         };
-        Ok(Self { local: Arc::new(local), links: RwLock::default() })
+        Self { local: Arc::new(local), links: RwLock::default() }
     }
 
-    pub fn set_address(&self, node: NodeId, address: &str, runtime: &tokio::runtime::Handle) {
+    /// Every call is checked against the level, so this holds for the connections that are open, too.
+    pub fn require_level(&self, level: FeatureLevel) {
+        if self.local.required_level.fetch_max(level.0, Ordering::Relaxed) < level.0 {
+            self.links().iter().for_each(|link| link.drop_if_too_old(&self.local));
+        }
+    }
+
+    pub fn set_address(&self, node: NodeId, address: &str) {
         let mut links = self.links.write();
         if node != self.local.node && links.get(&node).is_none_or(|link| link.address != address) {
-            let link = Link::open(self.local.clone(), node, address, runtime);
+            let link = Link::open(self.local.clone(), node, address);
             links.insert(node, link).inspect(|old| old.close());
         }
     }
@@ -131,7 +151,7 @@ impl Transport {
 
     pub async fn wait_up(&self, node: NodeId, patience: Duration) {
         if let Some(link) = self.link(node).filter(|link| !link.is_up()) {
-            tokio::time::timeout(patience, link.wait_up()).await.ok();
+            self.local.env.timeout(patience, link.wait_up()).await.ok();
         }
     }
 
@@ -152,7 +172,22 @@ impl Transport {
     pub async fn call_address(&self, address: &str, call: Call) -> Result<Bytes, CallError> {
         let connection = Connection::dial(&self.local, address, None, Lane::Calls).await?;
         let _hang_up = connection.closed.clone().drop_guard();
-        connection.call(node_frame(call)).await
+        // No link pings this connection, so it needs pings of its own to notice a frozen peer.
+        let Local { env, dial_timeout: patience, .. } = &*self.local;
+        let ping = raft_frame(Route::to_node(NodeId::default()), request::Kind::Ping(pb::Ping::default()));
+        let silence = async {
+            loop {
+                env.sleep(*patience / 3).await;
+                if env.timeout(*patience, connection.call(ping.clone())).await.is_err() {
+                    return;
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            reply = connection.call(node_frame(call)) => reply,
+            () = silence => Err(CallError::Unknown(format!("{address} has stopped answering"))),
+        }
     }
 }
 
@@ -168,19 +203,4 @@ pub fn raft_frame(Route { group, from, to }: Route, kind: request::Kind) -> pb::
 
 pub fn node_frame(Call { method, body, trace }: Call) -> pb::Frame {
     pb::Frame { kind: frame::Kind::NodeCall.into(), method, trace, body, ..Default::default() }
-}
-
-fn load_tls(files: &TlsFiles) -> Result<(ClientTlsConfig, ServerTlsConfig), Error> {
-    let read = |path| std::fs::read(path).map_err(|error| storage(path, error));
-    let identity = Identity::from_pem(read(files.certificate.as_path())?, read(&files.key)?);
-    let authority = Certificate::from_pem(read(&files.authority)?);
-    let client = ClientTlsConfig::new().identity(identity.clone()).ca_certificate(authority.clone());
-    Ok((client, ServerTlsConfig::new().identity(identity).client_ca_root(authority)))
-}
-
-/// An error with its causes, since `tonic`'s own message is just "transport error".
-fn with_causes(error: &dyn std::error::Error) -> String {
-    let mut parts: Vec<_> = std::iter::successors(Some(error), |error| error.source()).map(|e| e.to_string()).collect();
-    parts.dedup();
-    parts.join(": ")
 }

@@ -4,11 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use bytes::Bytes;
-use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
-use lockstep_consensus::{Call, CallError, ClusterId, Config, Handler, Host, Incoming};
+use futures::{FutureExt, TryFutureExt};
+use lockstep_consensus::{
+    Accepted, Acceptor, Call, CallError, ClusterId, Config, Error, Handler, Hello, Host, Incoming, Network, Packets,
+};
+use lockstep_env::Env;
+use lockstep_model::FeatureLevel;
 
-use crate::harness::{Cluster, id, item, soon, until};
+use crate::harness::{Cluster, id, item, loopback, soon, until};
 
 const ECHO: u32 = 0;
 const HANG: u32 = 1;
@@ -113,8 +117,7 @@ async fn a_frozen_peer_fails_its_calls_and_is_up_again_when_it_thaws() {
 async fn a_newcomer_is_heard_but_another_cluster_or_node_is_not() {
     let (cluster, echo) = pair(|_| {}).await;
     let (dir, address) = (tempfile::tempdir().unwrap(), cluster.nodes[1].address.to_string());
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let stranger = Host::open(Config::new(id(8), dir.path()), listener).await.unwrap();
+    let stranger = Host::open(Config::new(id(8), dir.path()), Env::real(), loopback().await).await.unwrap();
     let describe = Call { trace: Some("t".into()), ..call(DESCRIBE, "") };
     assert_eq!(stranger.call_address(&address, describe.clone()).await.unwrap(), "9 false Some(\"t\")");
     assert_eq!(cluster.host(0).call(id(1), describe.clone()).await.unwrap(), "1 true Some(\"t\")");
@@ -126,4 +129,63 @@ async fn a_newcomer_is_heard_but_another_cluster_or_node_is_not() {
     assert_eq!(echo.calls.load(SeqCst), 2);
     assert_eq!(cluster.host(1).call_address(&address, call(ECHO, "me")).await.unwrap(), "me");
     stranger.shutdown().await;
+}
+
+#[tokio::test]
+async fn a_call_to_an_address_fails_once_the_peer_freezes() {
+    let (cluster, echo) = pair(|_| {}).await;
+    let (host, address) = (cluster.host(0).clone(), cluster.nodes[1].address.to_string());
+    let hanging = tokio::spawn(async move { host.call_address(&address, call(HANG, "")).await });
+    echo.until_hanging(1).await;
+    let _frozen = cluster.freeze(1).await;
+    assert!(matches!(soon("the call", hanging).await.unwrap(), Err(CallError::Unknown(_))));
+}
+
+/// Makes the host that uses it take its peers for builds of the first level, or the other way round.
+struct Aged {
+    network: Arc<dyn Network>,
+    says: FeatureLevel,
+    hears: FeatureLevel,
+}
+
+impl Network for Aged {
+    fn address(&self) -> String {
+        self.network.address()
+    }
+
+    fn dial(&self, address: &str, hello: Hello, packets: Packets) -> BoxFuture<'static, Result<Accepted, CallError>> {
+        let (dialling, level) = (self.network.dial(address, Hello { level: self.says, ..hello }, packets), self.hears);
+        dialling.map_ok(move |accepted| Accepted { level, ..accepted }).boxed()
+    }
+
+    fn serve(&self, acceptor: Acceptor) -> Result<BoxFuture<'static, ()>, Error> {
+        self.network.serve(acceptor)
+    }
+}
+
+#[tokio::test]
+async fn an_older_build_is_refused_both_ways_once_the_level_is_required() {
+    let (old, new) = (FeatureLevel::FIRST, FeatureLevel::SECOND);
+    for (says, hears) in [(old, new), (new, old)] {
+        let ((cluster, echo), dir) = (pair(|_| {}).await, tempfile::tempdir().unwrap());
+        let (network, address) =
+            (Aged { network: loopback().await, says, hears }, cluster.nodes[1].address.to_string());
+        let caller = Host::open(Config::new(id(8), dir.path()), Env::real(), Arc::new(network)).await.unwrap();
+        caller.set_address(id(1), &address);
+        assert_eq!(caller.call(id(1), call(ECHO, "old")).await.unwrap(), "old");
+        assert_eq!([caller.peer_level(id(1)), caller.peer_level(id(2))], [Some(hears), None]);
+
+        if says == old { cluster.host(1) } else { &caller }.require_level(new);
+        let (on_open, on_new) =
+            (caller.call(id(1), call(ECHO, "")).await, caller.call_address(&address, call(ECHO, "")).await);
+        for outcome in [on_open, on_new] {
+            let says_why = |why: &str| why.contains("runs an older build") && why.ends_with("is at feature level 2");
+            assert!(matches!(&outcome, Err(CallError::Refused(why)) if says_why(why)), "{outcome:?}");
+        }
+        assert_eq!(echo.calls.load(SeqCst), 1);
+        until("the peer to be down", || caller.peer_level(id(1)).is_none().then_some(())).await;
+        assert_eq!(cluster.host(0).call(id(1), call(ECHO, "new")).await.unwrap(), "new");
+        assert_eq!(cluster.host(0).peer_level(id(1)), Some(FeatureLevel::NEWEST));
+        caller.shutdown().await;
+    }
 }

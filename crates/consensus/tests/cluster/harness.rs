@@ -10,8 +10,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use lockstep_consensus::{
-    Checkpoint, ClusterId, Config, Entry, Group, GroupId, Host, MachineError, Mark, ProposeError, Start, StateMachine,
+    Checkpoint, ClusterId, Config, Entry, Group, GroupId, GrpcNetwork, Host, MachineError, Mark, Network, ProposeError,
+    Start, StateMachine,
 };
+use lockstep_env::Env;
 use lockstep_model::{Incarnation, NodeId, ReplicaId, codec};
 use parking_lot::Mutex;
 use tempfile::TempDir;
@@ -120,6 +122,10 @@ pub fn item(number: usize) -> Bytes {
     format!("item {number}").into()
 }
 
+pub async fn loopback() -> Arc<dyn Network> {
+    Arc::new(GrpcNetwork::bind("127.0.0.1:0".parse().unwrap(), None).await.unwrap())
+}
+
 pub async fn until<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
     let poll = async {
         loop {
@@ -167,9 +173,9 @@ impl Cluster {
         let config = self.nodes[node].config.clone();
         let open = async move {
             loop {
-                let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-                let address = listener.local_addr().unwrap();
-                match Host::open(config.clone(), listener).await {
+                let network = loopback().await;
+                let address = network.address().parse().unwrap();
+                match Host::open(config.clone(), Env::real(), network).await {
                     // A killed host's threads take a moment to let go of the log.
                     Err(error) if error.to_string().contains("lock") => {
                         tokio::time::sleep(Duration::from_millis(2)).await

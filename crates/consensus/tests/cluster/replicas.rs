@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::Bytes;
 use lockstep_consensus::{Config, Error, GroupId, Mark, OfflineLog, Start, StateMachine};
+use lockstep_env::Env;
 use lockstep_model::Incarnation;
 
 use crate::harness::{Cluster, GROUP, List, ListState, first, id, item, items, soon, until};
@@ -197,7 +198,7 @@ async fn a_survivors_log_gives_what_its_machine_had_not_flushed() {
     cluster.read(1).await;
     cluster.host(1).shutdown().await;
 
-    let log = OfflineLog::open(&cluster.dir(1)).unwrap();
+    let log = OfflineLog::open(&cluster.dir(1), Env::real()).unwrap();
     assert_eq!(log.groups(), [GROUP]);
     let summary = log.summary(GROUP).unwrap();
     assert!(summary.committed >= summary.purged + 3 && summary.last_index >= summary.committed, "{summary:?}");
@@ -208,4 +209,19 @@ async fn a_survivors_log_gives_what_its_machine_had_not_flushed() {
         replayed.extend(entry.payload.clone());
     }
     assert_eq!((after, replayed), (summary.last_index, items(5)));
+}
+
+#[tokio::test]
+async fn a_start_clears_half_copied_checkpoints_and_no_strangers_files() {
+    let mut cluster = Cluster::new(1, |_| {}).await;
+    cluster.kill(0).await;
+    let incoming = cluster.dir(0).join("incoming");
+    let (ours, strangers) = ("1-00000000000000ab/data", ["invoices/2026.pdf", "1-ab/a", "2-00000000000000ab"]);
+    for path in strangers.iter().chain([&ours]).map(|name| incoming.join(name)) {
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, "text").unwrap();
+    }
+    cluster.boot(0).await;
+    assert!(!incoming.join(ours).parent().unwrap().exists());
+    assert!(strangers.iter().all(|name| incoming.join(name).exists()));
 }

@@ -33,7 +33,7 @@ impl Survivor {
         let identity = identity
             .ok_or_else(|| Error::invalid_argument(format!("{} holds no member of a cluster", root.display())))?;
         let has_log = dir.log().exists() && identity.recovery != Some(RecoveryStage::Refounding);
-        let log = has_log.then(|| OfflineLog::open(&dir.log())).transpose()?;
+        let log = has_log.then(|| OfflineLog::open(&dir.log(), lockstep_env::Env::real())).transpose()?;
         Ok(Self { dir, identity, log })
     }
 

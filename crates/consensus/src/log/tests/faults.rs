@@ -36,7 +36,7 @@ async fn filled() -> TempDir {
 }
 
 async fn read_all(dir: &Path) -> Result<usize, Error> {
-    let store = LogStore::open(dir, LOG_BYTES, 0)?;
+    let store = LogStore::open_on(DefaultFileSystem, dir, LOG_BYTES, 0)?;
     let entries = store.get_or_create(GROUP).try_get_log_entries(..).await;
     store.close().await;
     let entries = entries?;

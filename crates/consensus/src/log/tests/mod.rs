@@ -1,26 +1,38 @@
 //! The log store against a plain list, and on files that are damaged or fail.
 
 mod faults;
+mod memory;
 mod power;
 mod suite;
 
 use std::path::Path;
 
 use bytes::Bytes;
+use lockstep_env::Env;
 use lockstep_model::{Incarnation, NodeId, ReplicaId};
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::{EntryPayload, RaftLogReader};
+use raft_engine::env::{DefaultFileSystem, FileSystem};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use super::{GroupLog, LogStore};
-use crate::GroupId;
+use super::{FileEngine, GroupLog, LogStore};
 use crate::raft::{Entry, LeaderId, LogId, Payload};
+use crate::{Config, Error, GroupId, LogBackend, MemoryLogs};
 
 const LOG_BYTES: u64 = 64 << 10;
 const LEADER: ReplicaId = ReplicaId::first(NodeId(1));
 
 impl LogStore {
+    fn open_on(
+        files: impl FileSystem + 'static,
+        dir: &Path,
+        log_bytes: u64,
+        cache_bytes: usize,
+    ) -> Result<Self, Error> {
+        Self::start(&Env::real(), FileEngine::open(files, dir, log_bytes)?, cache_bytes)
+    }
+
     fn get_or_create(&self, id: GroupId) -> GroupLog {
         self.claim(id, Incarnation(0)).unwrap()
     }
@@ -32,7 +44,7 @@ fn entry(term: u64, index: u64, size: usize) -> Entry {
 }
 
 fn open(dir: &Path, cache_bytes: usize) -> LogStore {
-    LogStore::open(dir, LOG_BYTES, cache_bytes).unwrap()
+    LogStore::open_on(DefaultFileSystem, dir, LOG_BYTES, cache_bytes).unwrap()
 }
 
 #[derive(Default)]
@@ -44,11 +56,14 @@ struct Model {
 
 #[tokio::test]
 async fn the_log_equals_a_list_whatever_is_cached_rewritten_or_reopened() {
-    for seed in 0..6 {
+    for seed in 0..9 {
         let mut rng = StdRng::seed_from_u64(seed);
         let dir = tempfile::tempdir().unwrap();
         let cache_bytes = [0, 4 << 10, 1 << 20][seed as usize % 3];
-        let mut store = open(dir.path(), cache_bytes);
+        let log = if seed < 6 { LogBackend::Files } else { LogBackend::Memory(MemoryLogs::default()) };
+        let config =
+            Config { log, log_bytes: LOG_BYTES, log_cache_bytes: cache_bytes, ..Config::new(LEADER.node, dir.path()) };
+        let mut store = LogStore::open(&config, &Env::real()).unwrap();
         let mut models: [Model; 3] = Default::default();
         for step in 0..200 {
             let group = rng.random_range(0..models.len());
@@ -85,7 +100,7 @@ async fn the_log_equals_a_list_whatever_is_cached_rewritten_or_reopened() {
                 }
                 34 => {
                     store.close().await;
-                    store = open(dir.path(), cache_bytes);
+                    store = LogStore::open(&config, &Env::real()).unwrap();
                 }
                 35..38 => drop(store.reclaim().await.unwrap()),
                 _ => log.evict_through(rng.random_range(0..=next)),

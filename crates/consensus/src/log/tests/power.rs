@@ -226,7 +226,7 @@ async fn a_power_loss_at_any_step_keeps_every_acknowledged_write() {
             for (path, bytes) in loss {
                 fs::write(left.path().join("log").join(path.file_name().unwrap()), bytes).unwrap();
             }
-            let survivor = LogStore::open(left.path(), SMALL_LOG_BYTES, 0);
+            let survivor = LogStore::open_on(DefaultFileSystem, left.path(), SMALL_LOG_BYTES, 0);
             let survivor = survivor.unwrap_or_else(|error| panic!("step {step}, loss {number}: {error}"));
             let found = contents(&survivor).await;
             assert!(found == before || found == after, "step {step}, loss {number}");
