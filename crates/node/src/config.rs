@@ -2,8 +2,11 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use lockstep_consensus::TlsFiles;
+use lockstep_consensus::{MemoryLogs, Network, TlsFiles};
+use lockstep_env::Env;
+use object_store::ObjectStore;
 
 /// How a node with an empty data directory finds its cluster. A node that has one only greets these addresses.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -15,6 +18,17 @@ pub enum Bootstrap {
     Peers(Vec<String>),
     /// It asks the member at this peer address to admit it.
     Join(String),
+}
+
+impl Bootstrap {
+    /// The addresses in `--peers`.
+    pub(crate) fn founders(&self) -> &[String] {
+        if let Self::Peers(peers) = self { peers } else { &[] }
+    }
+
+    pub(crate) fn addresses(&self) -> &[String] {
+        if let Self::Join(address) = self { std::slice::from_ref(address) } else { self.founders() }
+    }
 }
 
 /// Carries a trace across calls to peers, whatever library records it.
@@ -76,4 +90,13 @@ impl NodeConfig {
             trace_hooks: None,
         }
     }
+}
+
+/// What a simulation gives a node in place of a machine, a peer port, log files and a backup store.
+#[derive(Clone)]
+pub struct Simulated {
+    pub env: Env,
+    pub network: Arc<dyn Network>,
+    pub logs: MemoryLogs,
+    pub backups: Arc<dyn ObjectStore>,
 }

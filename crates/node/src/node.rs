@@ -1,58 +1,63 @@
-//! A node's parts, and its life from start to shutdown.
+//! Builds a node from its layers, hands each call from a peer to its layer, and shows the public face.
+//!
+//! Invariant: a node outside this cluster can only greet it and ask to join.
 
-use std::collections::HashSet;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use lockstep_consensus::{Group, Host};
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use lockstep_consensus::{Handler, Incoming};
 use lockstep_env::Env;
-use lockstep_model::{Error, NodeId, Result, check_name};
-use lockstep_shard::{Resources, Settings};
-use parking_lot::Mutex;
-use tokio::sync::{SetOnce, watch};
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
+use lockstep_model::{
+    AggregateReply, AggregateRequest, BackupInfo, ClusterStatus, ContainsRequest, Error, GetReply, GetRequest, NodeId,
+    QueryReply, QueryRequest, Result, ScanRequest, SnapshotInfo, Table, TableChange, TableDescription, TableSpec,
+    TableSummary, VerifyReport, WriteReply, WriteRequest, check_name, codec,
+};
+use serde::Serialize;
+use tracing::{Instrument, Span};
 
-use crate::backup::Repository;
-use crate::catalog::CatalogMachine;
-use crate::data_dir::DataDir;
-use crate::disk::Disks;
-use crate::identity::Identity;
-use crate::propose::LeaderHints;
-use crate::replica::Replicas;
-use crate::startup::Opened;
-use crate::{NodeConfig, cluster, coordinator, disk, peer, replica, startup, training};
+use crate::config::{NodeConfig, Simulated};
+use crate::control::backup::{Backups, Repository};
+use crate::control::cleanup::Cleanup;
+use crate::control::cluster::{Admission, ClusterAdmin, Health, Joiner, Rebalancer, gauges};
+use crate::control::inference::TypeInference;
+use crate::control::tables::Tables;
+use crate::control::training::Trainer;
+use crate::coordinator::{Coordinator, Scan};
+use crate::env::{DataDir, Identity, Process, blocking};
+use crate::metadata::Metadata;
+use crate::peers::{ControlRequest, Peers, method};
+use crate::replica::{ReadService, Replicas, maintenance, reconcile};
+use crate::routing::Router;
+use crate::startup::Startup;
 
 /// A handle, cheap to clone. The node runs until [`Node::shutdown`].
 #[derive(Clone)]
-pub struct Node {
-    pub(crate) inner: Arc<Inner>,
+pub struct Node(Arc<Layers>);
+
+struct Layers {
+    env: Env,
+    process: Arc<Process>,
+    peers: Arc<Peers>,
+    metadata: Arc<Metadata>,
+    replicas: Arc<Replicas>,
+    reads: Arc<ReadService>,
+    router: Arc<Router>,
+    coordinator: Arc<Coordinator>,
+    inference: Arc<TypeInference>,
+    trainer: Arc<Trainer>,
+    tables: Arc<Tables>,
+    backups: Arc<Backups>,
+    admission: Admission,
+    cluster: ClusterAdmin,
 }
 
-pub(crate) struct Inner {
-    config: NodeConfig,
-    /// Where peers reach this node.
-    pub address: String,
-    dir: Arc<DataDir>,
-    identity: Mutex<Identity>,
-    writing_identity: Mutex<()>,
-    host: Host,
-    pub catalog: Arc<CatalogMachine>,
-    /// Set once the node has a cluster.
-    pub catalog_group: OnceLock<Group>,
-    pub resources: Arc<Resources>,
-    pub replicas: Replicas,
-    pub leader_hints: LeaderHints,
-    pub disks: Disks,
-    pub repository: Option<Repository>,
-    /// The token salts of the tables that this process is restoring.
-    pub restores: Mutex<HashSet<u64>>,
-    coordinator: coordinator::State,
-    pub ready: watch::Sender<bool>,
-    leaving: AtomicBool,
-    failure: SetOnce<Error>,
-    stop: CancellationToken,
-    tasks: TaskTracker,
+/// Builds a part from fields that are clones of the variables of the same names, and any others after a `;`.
+macro_rules! part {
+    ($part:ident { $($shared:ident),* $(; $($field:ident: $value:expr),*)? }) => {
+        $part { $($shared: $shared.clone(),)* $($($field: $value),*)? }
+    };
 }
 
 impl Node {
@@ -64,176 +69,322 @@ impl Node {
             let listen = config.peer_listen;
             return Err(Error::invalid_argument(format!("peers cannot dial {listen}; pass --peer-advertise too")));
         }
-        let repository = config.backup_url.as_deref().map(Repository::open).transpose()?;
-        let root = config.data_dir.clone();
-        let dir = Arc::new(blocking(move || DataDir::open(&root)).await?);
-        let Opened { identity, host, address } = startup::open(&config, &dir).await?;
-
-        let inner = Inner {
-            address,
-            identity: Mutex::new(identity),
-            writing_identity: Mutex::new(()),
-            host,
-            catalog: Arc::new(CatalogMachine::new(dir.clone())),
-            catalog_group: OnceLock::new(),
-            resources: Resources::new(
-                Env::real(),
-                Settings { memtable_bytes: config.memtable_bytes, ..Settings::default() },
-            ),
-            replicas: Replicas::default(),
-            leader_hints: LeaderHints::default(),
-            disks: Disks::default(),
-            repository,
-            restores: Mutex::default(),
-            coordinator: coordinator::State::default(),
-            ready: watch::Sender::new(false),
-            leaving: AtomicBool::new(false),
-            failure: SetOnce::new(),
-            stop: CancellationToken::new(),
-            tasks: TaskTracker::new(),
-            dir,
-            config,
-        };
-        let node = Self { inner: Arc::new(inner) };
-        node.host().set_handler(Arc::new(peer::Dispatcher(node.clone())));
-        node.spawn(node.clone().run());
-        Ok(node)
+        let env = Env::real();
+        let repository = config.backup_url.as_deref().map(|url| Repository::open(&env, url)).transpose()?;
+        Self::start_on(env, config, repository, None).await
     }
 
-    async fn run(self) {
-        let group = match self.enter_cluster().await {
-            Ok(group) => self.inner.catalog_group.get_or_init(|| group),
-            Err(error) => return self.fail(error),
-        };
-        if let Err(error) = replica::maintenance::start(&self) {
-            return self.fail(error);
-        }
-        self.spawn(disk::watch(self.clone()));
-        self.spawn(replica::reconcile::run(self.clone()));
-        self.spawn(cluster::steward::run(self.clone()));
-        self.spawn(cluster::health::run(self.clone()));
-        self.spawn(cluster::gauges::run(self.clone()));
-        self.spawn(coordinator::run_background(self.clone()));
-        self.spawn(training::run_background(self.clone()));
-        tokio::select! {
-            biased;
-            error = self.host().log_failure() => self.fail(error.into()),
-            Some(why) = group.halted() => {
-                self.fail(Error::internal(format!("the catalog has halted on this node: {why}")));
+    /// As [`Node::start`], on a simulated machine. The addresses, TLS files and backup URL in `config` are not used.
+    pub async fn start_simulated(config: NodeConfig, simulated: Simulated) -> Result<Self> {
+        let repository = Repository::on(simulated.env.clone(), simulated.backups.clone());
+        Self::start_on(simulated.env.clone(), config, Some(repository), Some(&simulated)).await
+    }
+
+    async fn start_on(
+        env: Env,
+        config: NodeConfig,
+        repository: Option<Repository>,
+        simulated: Option<&Simulated>,
+    ) -> Result<Self> {
+        let (opener, root) = (env.clone(), config.data_dir.clone());
+        let dir = Arc::new(blocking(&env, move || DataDir::open(&opener, &root)).await?);
+        let (identity, peers) = Startup { env: &env, config: &config, dir: &dir, simulated }.open().await?;
+        let process = Process::new(env.clone(), config, dir);
+        let layers = Arc::new(Layers::new(env, process, peers, identity, repository));
+        layers.peers.host.set_handler(Arc::new(Dispatcher(layers.clone())));
+        let running = layers.clone();
+        layers.process.spawn(async move {
+            if let Err(error) = running.run().await {
+                running.process.fail(error);
             }
-        }
+        });
+        Ok(Self(layers))
     }
 
     pub fn name(&self) -> &str {
-        &self.inner.config.name
+        self.0.process.name()
     }
 
     /// Whether it can serve linearizable requests, and its own replicas have caught up since it started.
     pub fn is_ready(&self) -> bool {
-        *self.inner.ready.borrow() && !self.is_leaving()
+        self.0.process.is_ready()
     }
 
     /// Waits until the node has become ready, or has stopped being so, apart from its own stop.
     pub async fn until_readiness_is(&self, wanted: bool) {
-        self.inner.ready.subscribe().wait_for(|&ready| ready == wanted).await.ok();
+        self.0.process.until_readiness_is(wanted).await;
     }
 
     /// Waits until the node cannot go on: its cluster refused or removed it, or its log failed.
     pub async fn failure(&self) -> Error {
-        self.inner.failure.wait().await.clone()
+        self.0.process.failure().await
     }
 
     /// Stops being ready and gives its leaderships away. It still serves requests.
     pub async fn hand_over(&self) {
-        self.inner.leaving.store(true, Ordering::Relaxed);
-        self.host().hand_over().await;
+        self.0.process.leave();
+        self.0.peers.host.hand_over().await;
     }
 
     /// Gives its leaderships away, stops all work and unlocks the data directory.
     pub async fn shutdown(&self) {
-        self.inner.leaving.store(true, Ordering::Relaxed);
-        self.inner.stop.cancel();
-        self.inner.catalog.stop_waiting();
-        self.inner.tasks.close();
-        self.inner.tasks.wait().await;
-        self.host().shutdown().await;
-        self.inner.replicas.close().await;
-        self.dir().unlock();
+        let Layers { process, peers, metadata, replicas, .. } = &*self.0;
+        metadata.stop_waiting();
+        process.stop().await;
+        peers.host.shutdown().await;
+        replicas.close().await;
+        process.join_threads().await;
+        process.dir.unlock();
     }
 
-    pub(crate) fn id(&self) -> NodeId {
-        self.inner.host.node()
+    /// `build` makes the request under a schema, and is called again if that schema was out of date.
+    pub async fn write(
+        &self,
+        table: &str,
+        request_id: Option<&str>,
+        build: impl Fn(&Table) -> Result<WriteRequest> + Send + Sync,
+    ) -> Result<WriteReply> {
+        self.0.coordinator.write(table, request_id, build).await
     }
 
-    pub(crate) fn is_up(&self, node: NodeId) -> bool {
-        self.inner.host.is_up(node)
+    /// `build` is as for [`Node::write`].
+    pub async fn get(
+        &self,
+        table: &str,
+        build: impl Fn(&Table) -> Result<GetRequest> + Send + Sync,
+    ) -> Result<GetReply> {
+        self.0.coordinator.get(table, build).await
     }
 
-    pub(crate) fn is_leaving(&self) -> bool {
-        self.inner.leaving.load(Ordering::Relaxed)
+    /// `build` is as for [`Node::write`].
+    pub async fn contains(
+        &self,
+        table: &str,
+        build: impl Fn(&Table) -> Result<ContainsRequest> + Send + Sync,
+    ) -> Result<Vec<bool>> {
+        self.0.coordinator.contains(table, build).await
     }
 
-    pub(crate) fn is_stopped(&self) -> bool {
-        self.inner.stop.is_cancelled()
+    pub async fn query(&self, table: &str, request: QueryRequest) -> Result<QueryReply> {
+        self.0.coordinator.query(table, request).await
     }
 
-    /// Runs `task` until it ends or the node shuts down.
-    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.inner.tasks.spawn(self.inner.stop.clone().run_until_cancelled_owned(task));
+    pub async fn aggregate(&self, table: &str, request: AggregateRequest) -> Result<AggregateReply> {
+        self.0.coordinator.aggregate(table, request).await
     }
 
-    pub(crate) fn fail(&self, error: Error) {
-        self.inner.leaving.store(true, Ordering::Relaxed);
-        // The first failure is the cause of any others.
-        self.inner.failure.set(error).ok();
+    pub async fn scan(&self, table: &str, request: ScanRequest) -> Result<Scan> {
+        self.0.coordinator.scan(table, request).await
     }
 
-    pub(crate) fn coordinator(&self) -> &coordinator::State {
-        &self.inner.coordinator
+    pub async fn verify(&self, table: &str) -> Result<VerifyReport> {
+        self.0.coordinator.verify(table).await
     }
 
-    pub(crate) fn config(&self) -> &NodeConfig {
-        &self.inner.config
+    pub async fn create_table(&self, name: &str, spec: TableSpec) -> Result<()> {
+        self.0.tables.create_table(name, spec).await
     }
 
-    pub(crate) fn dir(&self) -> &Arc<DataDir> {
-        &self.inner.dir
+    pub async fn describe_table(&self, name: &str) -> Result<TableDescription> {
+        self.0.tables.describe_table(name).await
     }
 
-    pub(crate) fn host(&self) -> &Host {
-        &self.inner.host
+    pub async fn list_tables(&self) -> Result<Vec<TableSummary>> {
+        self.0.tables.list_tables().await
     }
 
-    pub(crate) fn identity(&self) -> Identity {
-        self.inner.identity.lock().clone()
+    pub async fn alter_table(&self, name: &str, change: TableChange) -> Result<()> {
+        self.0.tables.alter_table(name, change).await
     }
 
-    pub(crate) async fn store_identity(&self, identity: Identity) -> Result<()> {
-        let inner = self.inner.clone();
-        blocking(move || {
-            let _writing = inner.writing_identity.lock();
-            inner.dir.store_identity(&identity).map(|()| *inner.identity.lock() = identity)
-        })
-        .await
+    pub async fn drop_table(&self, name: &str) -> Result<()> {
+        self.0.tables.drop_table(name).await
     }
 
-    /// Writes the identity and the catalog again from memory, if their files no longer hold them.
-    pub(crate) fn scrub_records(&self) -> Result<()> {
-        let _writing = self.inner.writing_identity.lock();
-        if self.dir().identity().ok().flatten().is_none() {
-            tracing::error!("writing the damaged identity file again");
-            self.dir().store_identity(&self.identity())?;
+    pub async fn set_alias(&self, alias: &str, table: &str) -> Result<()> {
+        self.0.tables.set_alias(alias, table).await
+    }
+
+    pub async fn drop_alias(&self, alias: &str) -> Result<()> {
+        self.0.tables.drop_alias(alias).await
+    }
+
+    /// The table that an alias stands for. Any other name stands for itself.
+    pub async fn resolve_name(&self, name: &str) -> Result<String> {
+        self.0.tables.resolve_name(name).await
+    }
+
+    /// On `node`, or on every node that is up.
+    pub async fn flush(&self, table: &str, node: Option<&str>) -> Result<()> {
+        self.0.tables.flush(table, node, false).await
+    }
+
+    /// On `node`, or on every node that is up.
+    pub async fn compact(&self, table: &str, node: Option<&str>) -> Result<()> {
+        self.0.tables.flush(table, node, true).await
+    }
+
+    pub async fn create_snapshot(&self, table: &str, name: &str) -> Result<SnapshotInfo> {
+        self.0.tables.create_snapshot(table, name).await
+    }
+
+    pub async fn list_snapshots(&self, table: &str) -> Result<Vec<SnapshotInfo>> {
+        self.0.tables.list_snapshots(table).await
+    }
+
+    pub async fn drop_snapshot(&self, table: &str, name: &str) -> Result<()> {
+        self.0.tables.drop_snapshot(table, name).await
+    }
+
+    pub async fn create_backup(&self, table: &str) -> Result<BackupInfo> {
+        self.0.backups.create_backup(table).await
+    }
+
+    pub async fn list_backups(&self) -> Result<Vec<BackupInfo>> {
+        self.0.backups.list_backups().await
+    }
+
+    pub async fn delete_backup(&self, id: &str) -> Result<()> {
+        self.0.backups.delete_backup(id).await
+    }
+
+    pub async fn restore_backup(&self, id: &str, table: &str) -> Result<()> {
+        self.0.backups.restore_backup(id, table).await
+    }
+
+    pub async fn cluster_status(&self) -> Result<ClusterStatus> {
+        self.0.cluster.status().await
+    }
+
+    pub async fn events(&self, _limit: usize) -> Result<Vec<lockstep_model::Event>> {
+        Ok(Vec::new())
+    }
+
+    pub fn record_event(&self, _kind: lockstep_model::EventKind, _message: String) {}
+
+    pub async fn remove_node(&self, name: &str) -> Result<()> {
+        self.0.cluster.remove_node(name).await
+    }
+}
+
+impl Layers {
+    fn new(env: Env, process: Process, peers: Peers, identity: Identity, repository: Option<Repository>) -> Self {
+        let (process, peers) = (Arc::new(process), Arc::new(peers));
+        let metadata = Arc::new(Metadata::new(env.clone(), process.dir.clone(), peers.clone(), identity));
+        let replicas = Arc::new(Replicas::new(env.clone(), process.clone(), peers.clone(), metadata.clone()));
+        let reads = Arc::new(ReadService::new(env.clone(), replicas.clone()));
+        let router = Arc::new(Router::new(env.clone(), peers.clone(), metadata.clone(), replicas.clone()));
+        let coordinator = Arc::new(part!(Coordinator { env, peers, metadata, reads, router }));
+        let inference = Arc::new(part!(TypeInference { env, metadata, replicas, coordinator }));
+        let trainer = Arc::new(part!(Trainer { env, peers, metadata, replicas, router }));
+        let tables = Arc::new(part!(Tables { env, peers, metadata, replicas, router, inference, trainer }));
+        let backups = Arc::new(part!(Backups {
+            env, process, peers, metadata, replicas, router, tables;
+            repository: repository, restores: Default::default()
+        }));
+        let admission = part!(Admission { process, peers, metadata });
+        let cluster = part!(ClusterAdmin { peers, metadata });
+        Self {
+            env,
+            process,
+            peers,
+            metadata,
+            replicas,
+            reads,
+            router,
+            coordinator,
+            inference,
+            trainer,
+            tables,
+            backups,
+            admission,
+            cluster,
         }
-        self.inner.catalog.scrub()
+    }
+
+    /// Enters the cluster, starts the background work, and waits for what the node cannot outlive.
+    async fn run(&self) -> Result<()> {
+        let Self { env, process, peers, metadata, replicas, tables, backups, .. } = self;
+        Joiner { env, process, peers, metadata }.enter_cluster().await?;
+        let catalog_group = metadata.start().await?;
+
+        maintenance::start(replicas)?;
+        let watched = replicas.clone();
+        process.spawn(async move { watched.disks.watch().await });
+        process.spawn(reconcile::run(replicas.clone()));
+        process.spawn(self.reads.clone().expire_leases());
+        process.spawn(self.inference.clone().run());
+        process.spawn(self.trainer.clone().run());
+        process.spawn(part!(Rebalancer { env, process, peers, metadata }).run());
+        process.spawn(part!(Cleanup { env, peers, metadata, tables, backups }).run());
+        process.spawn(part!(Health { env, process, peers, metadata, replicas }).run());
+        process.spawn(gauges::run(env.clone(), process.clone(), peers.clone(), metadata.clone(), replicas.clone()));
+        tokio::select! {
+            biased;
+            error = peers.host.log_failure() => Err(error.into()),
+            Some(why) = catalog_group.halted() => {
+                Err(Error::internal(format!("the catalog has halted on this node: {why}")))
+            }
+        }
+    }
+
+    async fn answer_control(&self, from: NodeId, request: &[u8]) -> Vec<u8> {
+        fn reply<T: Serialize>(result: Result<T>) -> Vec<u8> {
+            codec::encode(&result)
+        }
+        let Self { metadata, replicas, backups, .. } = self;
+        match codec::decode(request) {
+            Ok(ControlRequest::Commit(proposal)) => reply(metadata.commit_here(proposal).await),
+            Ok(ControlRequest::Survey(table)) => reply(Ok(replicas.report(table).await)),
+            Ok(ControlRequest::CanLead { table, shard }) => reply(Ok(replicas.can_lead(table, shard))),
+            Ok(ControlRequest::DiskFull(full)) => {
+                replicas.disks.note(from, full);
+                reply(Ok(()))
+            }
+            Ok(ControlRequest::Flush { table, compact }) => reply(replicas.flush(table, compact).await),
+            Ok(ControlRequest::Upload { table, shard }) => reply(backups.upload_here(table, shard).await),
+            Ok(ControlRequest::Download { table, shard, files }) => {
+                reply(backups.download_here(table, shard, &files).await)
+            }
+            Err(error) => reply::<()>(Err(error)),
+        }
     }
 }
 
-/// Runs work that blocks off the async threads.
-pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Error::internal(error.to_string()))?
-}
+struct Dispatcher(Arc<Layers>);
 
-/// Microseconds since 1970, for what is shown to people. Nothing is decided by it.
-pub(crate) fn wall_clock() -> i64 {
-    std::time::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as i64)
+impl Handler for Dispatcher {
+    fn handle(&self, Incoming { from, same_cluster, call }: Incoming) -> BoxFuture<'static, Bytes> {
+        let node = self.0.clone();
+        let span = match (&call.trace, node.process.config.trace_hooks) {
+            (Some(parent), Some(hooks)) => {
+                let span = tracing::info_span!("peer_call", node = node.process.name());
+                (hooks.adopt)(&span, parent);
+                span
+            }
+            _ => Span::none(),
+        };
+        let body = call.body;
+        match call.method {
+            method::JOIN => async move {
+                let Ok(request) = codec::decode(&body) else { return Bytes::new() };
+                node.admission.answer(request, same_cluster).await.into()
+            }
+            .boxed(),
+            method::CONTROL if same_cluster => {
+                async move { node.answer_control(from, &body).await.into() }.instrument(span).boxed()
+            }
+            method::PROPOSE if same_cluster => {
+                async move { node.router.serve_proposal(body).await }.instrument(span).boxed()
+            }
+            method::READ if same_cluster => {
+                async move { node.reads.serve_peer(body, &*node.router).await }.instrument(span).boxed()
+            }
+            method::TRAINING if same_cluster => {
+                async move { node.trainer.serve_peer(body).await }.instrument(span).boxed()
+            }
+            // No reply is empty, so the caller takes this for a failure.
+            _ => async { Bytes::new() }.boxed(),
+        }
+    }
 }

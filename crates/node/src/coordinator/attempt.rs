@@ -6,13 +6,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use lockstep_catalog::{Catalog, TableRecord};
+use lockstep_env::{Env, Instant};
 use lockstep_model::{Code, Consistency, Error, Result, Table, TableId, limits};
-use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, sleep, timeout};
 
+use super::Coordinator;
 use super::token::Issuer;
-use crate::Node;
-use crate::catalog::{Catalog, TableRecord};
+use crate::peers::{Failure, Step};
 
 const REFRESH_PATIENCE: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
@@ -26,7 +26,7 @@ pub(super) enum TableRef<'a> {
 /// What one attempt is planned against.
 #[derive(Clone)]
 pub(super) struct Attempt {
-    pub node: Node,
+    pub coordinator: Arc<Coordinator>,
     pub catalog: Arc<Catalog>,
     pub record: Arc<TableRecord>,
     pub table: Arc<Table>,
@@ -34,38 +34,11 @@ pub(super) struct Attempt {
     pub deadline: Instant,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Failure {
-    /// Trying again would give the same.
-    Final(Error),
-    /// Another replica, or a later attempt, may succeed.
-    Passing(Error),
-    /// A shard has this schema, and the attempt was planned for another.
-    OtherSchema(Arc<Table>),
-}
-
-pub(super) type Step<T> = Result<T, Failure>;
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Final(error)
-    }
-}
-
-impl Failure {
-    pub fn unavailable(cause: impl ToString) -> Self {
-        Self::Passing(Error::unavailable(cause.to_string()))
-    }
-
-    pub fn into_error(self) -> Error {
-        match self {
-            Self::Final(error) | Self::Passing(error) => error,
-            Self::OtherSchema(_) => Error::unavailable("the table's schema is changing"),
-        }
-    }
-}
-
 impl Attempt {
+    pub fn env(&self) -> &Env {
+        &self.coordinator.env
+    }
+
     pub fn issuer(&self) -> Issuer {
         Issuer::new(self.table.id, self.record.token_salt)
     }
@@ -80,15 +53,15 @@ impl TableRef<'_> {
     }
 }
 
-impl Node {
+impl Coordinator {
     /// `aim` is asked again for each attempt, since a write must stay with the table that it began on.
     pub(super) async fn attempt<'a, T, F: Future<Output = Step<T>>>(
-        &self,
+        self: &Arc<Self>,
         aim: impl Fn() -> (TableRef<'a>, Consistency),
         run: impl Fn(Attempt) -> F,
     ) -> Result<T> {
-        let deadline = Instant::now() + limits::PATIENCE;
-        let mut catalog = self.catalog();
+        let deadline = self.env.now() + limits::PATIENCE;
+        let mut catalog = self.metadata.catalog();
         let mut fresh = false;
         let mut replicas_schema: Option<Arc<Table>> = None;
         loop {
@@ -96,7 +69,9 @@ impl Node {
                 Ok(record) => {
                     let table = replicas_schema.take().filter(|table| table.id == record.table.id);
                     let table = table.unwrap_or_else(|| record.table.clone());
-                    match run(Attempt { node: self.clone(), catalog: catalog.clone(), record, table, deadline }).await {
+                    match run(Attempt { coordinator: self.clone(), catalog: catalog.clone(), record, table, deadline })
+                        .await
+                    {
                         Ok(reply) => return Ok(reply),
                         Err(failure) => failure,
                     }
@@ -104,29 +79,29 @@ impl Node {
                 Err(unknown) => Failure::Final(unknown),
             };
             let may_be_stale = |error: &Error| !fresh && matches!(error.code, Code::InvalidArgument | Code::NotFound);
-            if matches!(&failure, Failure::Final(error) if !may_be_stale(error)) || Instant::now() >= deadline {
+            if matches!(&failure, Failure::Final(error) if !may_be_stale(error)) || self.env.now() >= deadline {
                 return Err(failure.into_error());
             }
-            let refreshed = timeout(REFRESH_PATIENCE, self.refresh_catalog()).await.ok().and_then(Result::ok);
+            let refreshed = self.metadata.refresh_within(REFRESH_PATIENCE).await;
             let moved_on = refreshed.as_ref().is_some_and(|newer| newer.index != catalog.index);
             fresh = refreshed.is_some();
-            catalog = refreshed.unwrap_or_else(|| self.catalog());
+            catalog = refreshed.unwrap_or_else(|| self.metadata.catalog());
             let (_, consistency) = aim();
             match failure {
                 _ if moved_on => continue,
                 Failure::Final(error) if fresh || error.code != Code::NotFound => return Err(error),
                 Failure::Final(_)
                     if consistency == Consistency::Local
-                        || Instant::now() + RETRY_PAUSE + REFRESH_PATIENCE >= deadline =>
+                        || self.env.now() + RETRY_PAUSE + REFRESH_PATIENCE >= deadline =>
                 {
                     return Err(Error::unavailable("cannot tell whether the name exists: the catalog has no majority"));
                 }
                 // A local read needs no quorum, so without one it goes by the schema that its replica has.
                 Failure::OtherSchema(table) if consistency == Consistency::Local => replicas_schema = Some(table),
-                Failure::Passing(error) if Instant::now() + RETRY_PAUSE >= deadline => return Err(error),
+                Failure::Passing(error) if self.env.now() + RETRY_PAUSE >= deadline => return Err(error),
                 _ => {}
             }
-            sleep(RETRY_PAUSE).await;
+            self.env.sleep(RETRY_PAUSE).await;
         }
     }
 }

@@ -6,15 +6,12 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use arrow_schema::{Schema, SchemaRef};
 use arrow_select::interleave::interleave_record_batch;
+use lockstep_env::{Cost, Env};
 use lockstep_model::{Column, ColumnType, Error, Highlight, Key, Result, ShardId, VERSION_COLUMN, limits};
 use lockstep_shard::query::{HighlightSpec, Rows, ShardRead, ShardReply};
 
-use super::attempt::Step;
-use super::compute;
 use super::session::{Session, expecting};
-
-/// Copying this many rows is worth leaving the async threads for.
-const HEAVY_ROWS: usize = 1000;
+use crate::peers::Step;
 
 /// The replies of the shards that were asked, and for each key its shard's reply and its place there.
 struct Scattered<T> {
@@ -54,7 +51,7 @@ impl Session {
             .collect();
         let batches: Vec<&RecordBatch> = replies.iter().map(|reply| &reply.rows).collect();
         check_reply_size(&batches)?;
-        Ok(Rows { found, rows: interleave(row_schema(columns), &batches, &picks)?, highlights })
+        Ok(Rows { found, rows: interleave(self.attempt.env(), row_schema(columns), &batches, &picks)?, highlights })
     }
 
     /// One answer for each of `keys`.
@@ -99,11 +96,16 @@ pub(super) fn row_schema(columns: &[Column]) -> SchemaRef {
 }
 
 /// The rows at `picks`, each a batch and a row in it.
-pub(super) fn interleave(schema: SchemaRef, batches: &[&RecordBatch], picks: &[(usize, usize)]) -> Result<RecordBatch> {
+pub(super) fn interleave(
+    env: &Env,
+    schema: SchemaRef,
+    batches: &[&RecordBatch],
+    picks: &[(usize, usize)],
+) -> Result<RecordBatch> {
     if picks.is_empty() {
         return Ok(RecordBatch::new_empty(schema));
     }
-    Ok(compute(picks.len() > HEAVY_ROWS, || interleave_record_batch(batches, picks))?)
+    Ok(env.compute(Cost::Rows(picks.len()), || interleave_record_batch(batches, picks))?)
 }
 
 fn check_reply_size(batches: &[&RecordBatch]) -> Result<()> {

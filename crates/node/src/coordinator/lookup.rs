@@ -1,5 +1,6 @@
 //! `get` and `contains`: reads by primary key.
 
+use std::sync::Arc;
 use std::sync::OnceLock;
 
 use arrow_array::RecordBatch;
@@ -9,15 +10,15 @@ use lockstep_model::{
 };
 use lockstep_shard::query::ShardRead;
 
+use super::Coordinator;
 use super::attempt::{Attempt, TableRef};
 use super::plan::select;
 use super::session::{Session, covered, expecting};
-use crate::Node;
 
-impl Node {
+impl Coordinator {
     /// `build` makes the request under a schema, and is called again if that schema was out of date.
     pub async fn get(
-        &self,
+        self: &Arc<Self>,
         table: &str,
         build: impl Fn(&Table) -> Result<GetRequest> + Send + Sync,
     ) -> Result<GetReply> {
@@ -33,9 +34,9 @@ impl Node {
         self.attempt(|| (TableRef::Name(table), known(consistency)), get).await
     }
 
-    /// `build` is as for [`Node::get`].
+    /// `build` is as for [`Self::get`].
     pub async fn contains(
-        &self,
+        self: &Arc<Self>,
         table: &str,
         build: impl Fn(&Table) -> Result<ContainsRequest> + Send + Sync,
     ) -> Result<Vec<bool>> {

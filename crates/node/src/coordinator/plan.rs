@@ -1,5 +1,6 @@
 //! Checks a query against a table and resolves its names and defaults. Nothing here asks a shard.
 
+use lockstep_env::{Cost, Env};
 use lockstep_filter::Filter;
 use lockstep_model::rows::check_vector;
 use lockstep_model::{
@@ -11,13 +12,9 @@ use lockstep_shard::query::{FilterText, HighlightSpec, Nearest, SortKey, check_f
 use lockstep_shard::search::text;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::compute;
-
 const DEFAULT_LIMIT: u64 = 10;
 const DEFAULT_HYBRID_K: u64 = 100;
 const DEFAULT_FACET_LIMIT: u64 = 10;
-/// Compiling a filter this long is worth leaving the async threads for.
-const HEAVY_FILTER_BYTES: usize = 16 << 10;
 const MAX_SORT_KEYS: usize = 64;
 const MAX_FACETS: usize = 64;
 
@@ -58,10 +55,9 @@ pub(super) enum SortBy {
 }
 
 impl Selection {
-    pub fn new(table: &Table, sql: Option<&str>, params: &Params) -> Result<Self> {
-        let compiled = sql
-            .map(|sql| compute(sql.len() > HEAVY_FILTER_BYTES, || Filter::compile(table, sql, params)))
-            .transpose()?;
+    pub fn new(env: &Env, table: &Table, sql: Option<&str>, params: &Params) -> Result<Self> {
+        let compiled =
+            sql.map(|sql| env.compute(Cost::Filter(sql.len()), || Filter::compile(table, sql, params))).transpose()?;
         Ok(Self {
             filter: sql.map(|sql| FilterText { sql: sql.to_owned(), params: params.clone() }),
             columns: compiled.iter().flat_map(Filter::columns).map(|column| column.id).collect(),
@@ -81,7 +77,7 @@ impl Sort {
 }
 
 impl Plan {
-    pub fn new(table: &Table, request: &QueryRequest) -> Result<Self> {
+    pub fn new(env: &Env, table: &Table, request: &QueryRequest) -> Result<Self> {
         let limit = request.limit.unwrap_or(DEFAULT_LIMIT);
         at_most_result_rows("limit + offset", limit.saturating_add(request.offset))?;
         if request.order_by.len() > MAX_SORT_KEYS || request.facets.len() > MAX_FACETS {
@@ -90,7 +86,7 @@ impl Plan {
         if let Some(query) = &request.text {
             text::check(table, query)?;
         }
-        let selection = Selection::new(table, request.filter.as_deref(), &request.params)?;
+        let selection = Selection::new(env, table, request.filter.as_deref(), &request.params)?;
         let vector = request.vector.as_ref().map(|query| nearest(table, query, request, limit));
         let vector = vector.transpose().map_err(|error| error.at("vector"))?;
         let order = order(table, request).map_err(|error| error.at("order_by"))?;

@@ -15,12 +15,13 @@ use lockstep_model::{
 use lockstep_shard::query::{Hit, Hits, Ranking, Search, ShardRead, SortKey};
 use lockstep_shard::search::text::TextStats;
 
-use super::attempt::{Attempt, Step, TableRef};
+use super::Coordinator;
+use super::attempt::{Attempt, TableRef};
 use super::plan::{Plan, Sort};
 use super::rerank;
 use super::session::{Session, expecting};
 use super::token::{Cursor, Resume};
-use crate::Node;
+use crate::peers::Step;
 
 /// A query between its plan and its reply.
 pub(super) struct Run<'a> {
@@ -48,15 +49,15 @@ pub(super) struct Page {
     pub facets: Vec<BTreeMap<Value, u64>>,
 }
 
-impl Node {
-    pub async fn query(&self, table: &str, request: QueryRequest) -> Result<QueryReply> {
+impl Coordinator {
+    pub async fn query(self: &Arc<Self>, table: &str, request: QueryRequest) -> Result<QueryReply> {
         let aim = || (TableRef::Name(table), request.options.consistency);
         self.attempt(aim, |attempt| run(attempt, &request)).await
     }
 }
 
 async fn run(attempt: Attempt, request: &QueryRequest) -> Step<QueryReply> {
-    let plan = Plan::new(&attempt.table, request)?;
+    let plan = Plan::new(attempt.env(), &attempt.table, request)?;
     let issuer = attempt.issuer();
     let mut session = Session::open(attempt, &request.options).await?;
     // A cursor already stands past the offset.

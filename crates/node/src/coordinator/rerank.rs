@@ -8,11 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use lockstep_model::{Key, ShardId, Target, Value};
 use lockstep_shard::query::{Hit, Nearest, Ranking, ShardRead, SortKey};
 
-use super::attempt::Step;
 use super::plan::{Sort, SortBy};
 use super::query::{Page, Run};
 use super::session::expecting;
 use super::token::Resume;
+use crate::peers::Step;
 
 /// The constant of reciprocal rank fusion.
 const RANK_OFFSET: f64 = 60.0;

@@ -12,13 +12,13 @@ use lockstep_model::{Column, Consistency, Key, ReadOptions, Result, ScanChunk, S
 use lockstep_shard::query::{Chunk, FilterText, Hit, ShardRead};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::attempt::{Attempt, Step, TableRef};
+use super::Coordinator;
+use super::attempt::{Attempt, TableRef};
 use super::fetch::{interleave, row_schema};
-use super::leases::LeaseId;
 use super::plan::{Selection, select};
 use super::session::{Session, expecting};
 use super::token::{Cursor, Issuer, Positions, Resume};
-use crate::Node;
+use crate::peers::{LeaseId, Step};
 
 /// What the shards' chunks add up to, unless there are so many shards that each gets the least.
 const BUFFER_BYTES: usize = 8 << 20;
@@ -26,18 +26,18 @@ const CHUNK_BYTES: std::ops::RangeInclusive<usize> = 32 << 10..=2 << 20;
 
 /// The rows of a [`ScanRequest`], chunk by chunk.
 pub struct Scan {
-    node: Node,
+    coordinator: Arc<Coordinator>,
     table: TableId,
     issuer: Issuer,
     options: ReadOptions,
     positions: Positions,
-    reads: Reads,
-    lanes: Vec<Lane>,
+    plan: ScanPlan,
+    streams: Vec<ShardStream>,
     ended: bool,
 }
 
 /// What is the same in each request to a shard.
-struct Reads {
+struct ScanPlan {
     filter: Option<FilterText>,
     columns: Vec<Column>,
     chunk_bytes: usize,
@@ -45,14 +45,14 @@ struct Reads {
 }
 
 /// One shard's current chunk, and how many of its rows have been given.
-struct Lane {
+struct ShardStream {
     shard: ShardId,
     chunk: Chunk,
     given: usize,
 }
 
-impl Node {
-    pub async fn scan(&self, table: &str, request: ScanRequest) -> Result<Scan> {
+impl Coordinator {
+    pub async fn scan(self: &Arc<Self>, table: &str, request: ScanRequest) -> Result<Scan> {
         let aim = || (TableRef::Name(table), request.options.consistency);
         self.attempt(aim, |attempt| Scan::start(attempt, &request)).await
     }
@@ -60,30 +60,41 @@ impl Node {
 
 impl Scan {
     async fn start(attempt: Attempt, request: &ScanRequest) -> Step<Self> {
-        let (node, table, issuer) = (attempt.node.clone(), attempt.table.clone(), attempt.issuer());
-        let Selection { filter, shards, .. } = Selection::new(&table, request.filter.as_deref(), &request.params)?;
-        let reads = Reads {
+        let (coordinator, table, issuer) = (attempt.coordinator.clone(), attempt.table.clone(), attempt.issuer());
+        let Selection { filter, shards, .. } =
+            Selection::new(attempt.env(), &table, request.filter.as_deref(), &request.params)?;
+        let plan = ScanPlan {
             filter,
             columns: select(&table, request.select.as_deref(), |_| true)?,
             chunk_bytes: (BUFFER_BYTES / shards.len().max(1)).clamp(*CHUNK_BYTES.start(), *CHUNK_BYTES.end()),
-            lease: LeaseId(rand::random()),
+            lease: LeaseId(attempt.env().random()),
         };
         let mut session = Session::open(attempt, &request.options).await?;
         let mut after = None;
         if let Some(cursor) = &request.cursor {
-            let cursor = issuer.read_cursor(cursor, reads.identity())?;
+            let cursor = issuer.read_cursor(cursor, plan.identity())?;
             session.read_exactly(cursor.positions);
             if let Resume::After(hit) = cursor.resume {
                 after = Some(hit.key);
             }
         }
         let starts: Vec<_> = shards.iter().map(|&shard| (shard, after.clone())).collect();
-        let chunks = reads.chunks(&mut session, &starts).await?;
-        let lanes = shards.into_iter().zip(chunks).map(|(shard, chunk)| Lane { shard, chunk, given: 0 }).collect();
+        let chunks = plan.chunks(&mut session, &starts).await?;
+        let streams =
+            shards.into_iter().zip(chunks).map(|(shard, chunk)| ShardStream { shard, chunk, given: 0 }).collect();
         // The positions are fixed now, so the rest needs no quorum.
         let replica = request.options.replica.clone();
         let options = ReadOptions { consistency: Consistency::Local, replica, ..ReadOptions::default() };
-        Ok(Self { node, table: table.id, issuer, options, positions: session.positions(), reads, lanes, ended: false })
+        Ok(Self {
+            coordinator,
+            table: table.id,
+            issuer,
+            options,
+            positions: session.positions(),
+            plan,
+            streams,
+            ended: false,
+        })
     }
 
     /// The next chunk, or `None` after the last.
@@ -93,20 +104,20 @@ impl Scan {
         }
         self.refill().await?;
         let picks = self.merge();
-        self.ended = self.lanes.iter().all(|lane| lane.chunk.last && lane.head().is_none());
-        let cursor = picks.last().filter(|_| !self.ended).map(|&(lane, row)| {
-            let hit = Hit { key: self.lanes[lane].chunk.keys[row].clone(), rank: Vec::new(), score: None };
+        self.ended = self.streams.iter().all(|stream| stream.chunk.last && stream.head().is_none());
+        let cursor = picks.last().filter(|_| !self.ended).map(|&(stream, row)| {
+            let hit = Hit { key: self.streams[stream].chunk.keys[row].clone(), rank: Vec::new(), score: None };
             let positions = self.positions.clone();
-            self.issuer.cursor(&Cursor { positions, query: self.reads.identity(), resume: Resume::After(hit) })
+            self.issuer.cursor(&Cursor { positions, query: self.plan.identity(), resume: Resume::After(hit) })
         });
-        let batches: Vec<&RecordBatch> = self.lanes.iter().map(|lane| &lane.chunk.rows).collect();
-        let rows = interleave(row_schema(&self.reads.columns), &batches, &picks)?;
+        let batches: Vec<&RecordBatch> = self.streams.iter().map(|stream| &stream.chunk.rows).collect();
+        let rows = interleave(&self.coordinator.env, row_schema(&self.plan.columns), &batches, &picks)?;
         Ok(Some(ScanChunk { rows, snapshot: self.issuer.token(&self.positions), cursor }))
     }
 
     async fn refill(&mut self) -> Result<()> {
-        let spent = self.lanes.iter().filter(|lane| lane.needs_more());
-        let starts: Vec<_> = spent.map(|lane| (lane.shard, lane.chunk.keys.last().cloned())).collect();
+        let spent = self.streams.iter().filter(|stream| stream.needs_more());
+        let starts: Vec<_> = spent.map(|stream| (stream.shard, stream.chunk.keys.last().cloned())).collect();
         if starts.is_empty() {
             return Ok(());
         }
@@ -114,43 +125,44 @@ impl Scan {
         let refill = |attempt| async move {
             let mut session = Session::open(attempt, &scan.options).await?;
             session.read_exactly(scan.positions.clone());
-            scan.reads.chunks(&mut session, starts).await
+            scan.plan.chunks(&mut session, starts).await
         };
-        let chunks = self.node.attempt(|| (TableRef::Id(scan.table), Consistency::Local), refill).await?;
-        for (lane, chunk) in self.lanes.iter_mut().filter(|lane| lane.needs_more()).zip(chunks) {
-            (lane.chunk, lane.given) = (chunk, 0);
+        let chunks = self.coordinator.attempt(|| (TableRef::Id(scan.table), Consistency::Local), refill).await?;
+        for (stream, chunk) in self.streams.iter_mut().filter(|stream| stream.needs_more()).zip(chunks) {
+            (stream.chunk, stream.given) = (chunk, 0);
         }
         Ok(())
     }
 
-    /// Takes rows in key order, each as a lane and a row in its chunk, until a lane needs more.
+    /// Takes rows in key order, each as a stream and a row in its chunk, until a stream needs more.
     fn merge(&mut self) -> Vec<(usize, usize)> {
-        let mut given: Vec<usize> = self.lanes.iter().map(|lane| lane.given).collect();
-        let heads = self.lanes.iter().enumerate().filter_map(|(number, lane)| Some(Reverse((lane.head()?, number))));
+        let mut given: Vec<usize> = self.streams.iter().map(|stream| stream.given).collect();
+        let heads =
+            self.streams.iter().enumerate().filter_map(|(number, stream)| Some(Reverse((stream.head()?, number))));
         let mut heads: BinaryHeap<_> = heads.collect();
         let mut picks = Vec::new();
         while let Some(Reverse((_, number))) = heads.pop() {
             picks.push((number, given[number]));
             given[number] += 1;
-            let chunk = &self.lanes[number].chunk;
+            let chunk = &self.streams[number].chunk;
             match chunk.keys.get(given[number]) {
                 Some(key) => heads.push(Reverse((key, number))),
                 None if chunk.last => {}
                 None => break,
             }
         }
-        self.lanes.iter_mut().zip(given).for_each(|(lane, given)| lane.given = given);
+        self.streams.iter_mut().zip(given).for_each(|(stream, given)| stream.given = given);
         picks
     }
 }
 
 impl Drop for Scan {
     fn drop(&mut self) {
-        self.lanes.iter().for_each(|lane| self.node.coordinator().leases.release(self.reads.lease, lane.shard));
+        self.streams.iter().for_each(|stream| self.coordinator.reads.release(self.plan.lease, stream.shard));
     }
 }
 
-impl Reads {
+impl ScanPlan {
     fn identity(&self) -> u64 {
         xxh3_64(&codec::encode(&("scan", &self.filter)))
     }
@@ -166,7 +178,7 @@ impl Reads {
     }
 }
 
-impl Lane {
+impl ShardStream {
     fn head(&self) -> Option<&Key> {
         self.chunk.keys.get(self.given)
     }

@@ -8,14 +8,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use lockstep_model::{Code, Consistency, Error, NodeId, Position, ReadOptions, Result, ShardId, Table, codec, quoted};
+use lockstep_model::{Code, Consistency, Error, NodeId, Position, ReadOptions, Result, ShardId, Table, quoted};
 use lockstep_shard::query::{ShardRead, ShardReply};
-use tokio::time::{Instant, timeout_at};
 
-use super::attempt::{Attempt, Failure, Step};
-use super::leases::LeaseId;
-use super::serve::{Moment, Opened};
+use super::Coordinator;
+use super::attempt::Attempt;
 use super::token::{Positions, is_token};
+use crate::peers::{Failure, LeaseId, ReadTarget, Step};
+use crate::replica::OpenReader;
 
 /// How long one replica may take to catch up before the next is tried.
 const REPLICA_PATIENCE: Duration = Duration::from_secs(2);
@@ -37,7 +37,7 @@ pub(super) struct Session {
 struct Pin {
     position: Position,
     node: NodeId,
-    local: Option<Opened>,
+    local: Option<OpenReader>,
 }
 
 /// Takes the expected variant out of a [`ShardReply`], for [`Session::ask`].
@@ -72,13 +72,13 @@ impl Session {
 
     /// The positions that a token, or a snapshot's name, stands for.
     pub async fn positions_of(&self, snapshot: &str) -> Step<Positions> {
-        let Attempt { node, catalog, table, deadline, .. } = &self.attempt;
+        let Attempt { coordinator, catalog, table, deadline, .. } = &self.attempt;
         if is_token(snapshot) {
             return Ok(self.attempt.issuer().read_token(snapshot)?);
         }
         // A name can be released and taken again without any shard's schema changing.
         let catalog = if self.linearizable {
-            let refreshed = timeout_at(*deadline, node.refresh_catalog()).await;
+            let refreshed = coordinator.env.timeout_at(*deadline, coordinator.metadata.refresh()).await;
             refreshed.map_err(|_| Failure::unavailable("the catalog has no majority"))?.map_err(Failure::Passing)?
         } else {
             catalog.clone()
@@ -152,13 +152,13 @@ impl Session {
     }
 
     async fn ask_shard(&self, shard: ShardId, read: Arc<ShardRead>) -> Step<(ShardId, Pin, ShardReply)> {
-        let mut moment = self.moment(shard)?;
-        let own_choice = self.snapshot.is_none() && moment.exactly.is_some();
+        let mut target = self.target(shard)?;
+        let own_choice = self.snapshot.is_none() && target.exactly.is_some();
         let mut causes = Vec::new();
         for node in self.candidates(shard) {
-            let left = self.attempt.deadline.saturating_duration_since(Instant::now());
-            moment.patience = left.clamp(LEAST_PATIENCE, REPLICA_PATIENCE);
-            match self.ask_replica(node, &moment, &read).await {
+            let left = self.attempt.deadline.saturating_duration_since(self.attempt.env().now());
+            target.patience = left.clamp(LEAST_PATIENCE, REPLICA_PATIENCE);
+            match self.ask_replica(node, &target, &read).await {
                 Ok((pin, reply)) => return Ok((shard, pin, reply)),
                 Err(Failure::Passing(cause)) => {
                     causes.push(format!("{}: {cause}", self.attempt.catalog.node_name(node)))
@@ -173,11 +173,11 @@ impl Session {
         Err(Failure::unavailable(format!("shard {shard} cannot be read ({})", causes.join("; "))))
     }
 
-    fn moment(&self, shard: ShardId) -> Result<Moment> {
+    fn target(&self, shard: ShardId) -> Result<ReadTarget> {
         let pinned = self.pins.get(&shard).map(|pin| pin.position);
         let named = self.snapshot.as_ref().map(|snapshot| covered(snapshot, shard)).transpose()?;
         let exactly = pinned.or(named);
-        Ok(Moment {
+        Ok(ReadTarget {
             table: self.table().id,
             schema: self.table().version,
             shard,
@@ -191,32 +191,30 @@ impl Session {
 
     /// The replicas to try, best first: the one that answered before, this node's, then those that are up.
     fn candidates(&self, shard: ShardId) -> Vec<NodeId> {
-        let Attempt { node: here, record, .. } = &self.attempt;
+        let (peers, record) = (&self.attempt.coordinator.peers, &self.attempt.record);
         let mut nodes = record.placement(shard).nodes.clone();
         if let Some(chosen) = self.only_on.filter(|chosen| nodes.contains(chosen)) {
             return vec![chosen];
         }
         // Coordinators without a copy spread over the replicas, and each keeps to one whose caches it has warmed.
-        let spread = (here.id().0.wrapping_add(shard.0.into()) % nodes.len().max(1) as u64) as usize;
+        let spread = (peers.own_id().0.wrapping_add(shard.0.into()) % nodes.len().max(1) as u64) as usize;
         nodes.rotate_left(spread);
         let before = self.pins.get(&shard).map(|pin| pin.node);
-        nodes.sort_by_key(|&node| (Some(node) != before, node != here.id(), !here.is_up(node)));
+        nodes.sort_by_key(|&node| (Some(node) != before, node != peers.own_id(), !peers.is_up(node)));
         nodes
     }
 
-    async fn ask_replica(&self, node: NodeId, moment: &Moment, read: &Arc<ShardRead>) -> Step<(Pin, ShardReply)> {
-        let here = &self.attempt.node;
-        if node != here.id() {
-            let request = codec::encode(&(moment, read));
-            let answer = here.call_coordinator(node, request.into()).await.map_err(Failure::unavailable)?;
-            let (position, reply) = codec::decode::<Step<_>>(&answer)??;
+    async fn ask_replica(&self, node: NodeId, target: &ReadTarget, read: &Arc<ShardRead>) -> Step<(Pin, ShardReply)> {
+        let Coordinator { peers, reads, router, .. } = &*self.attempt.coordinator;
+        if node != peers.own_id() {
+            let (position, reply) = peers.read(node, target, read).await?;
             return Ok((Pin { position, node, local: None }, reply));
         }
-        let opened = match self.pins.get(&moment.shard).and_then(|pin| pin.local.clone()) {
+        let opened = match self.pins.get(&target.shard).and_then(|pin| pin.local.clone()) {
             Some(opened) => opened,
-            None => Opened::at(here, moment).await?,
+            None => reads.open(target, &**router).await?,
         };
-        let reply = opened.read(here, moment, read.clone()).await?;
+        let reply = reads.read(&opened, target, read.clone()).await?;
         Ok((Pin { position: opened.position(), node, local: Some(opened) }, reply))
     }
 }

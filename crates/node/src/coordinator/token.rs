@@ -44,7 +44,7 @@ struct Kind {
 const SNAPSHOT: Kind = Kind { prefix: "s1.", name: "token" };
 const CURSOR: Kind = Kind { prefix: "c1.", name: "cursor" };
 
-pub(crate) fn encode(table: TableId, salt: u64, positions: &[(ShardId, Position)]) -> String {
+pub fn encode(table: TableId, salt: u64, positions: &[(ShardId, Position)]) -> String {
     Issuer::new(table, salt).token(&positions.iter().copied().collect())
 }
 

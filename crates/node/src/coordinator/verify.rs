@@ -9,23 +9,23 @@ use lockstep_model::{
     VerifyReport, limits,
 };
 use lockstep_shard::query::{Digest, ShardRead};
-use tokio::time::Instant;
 
-use super::attempt::{Attempt, Failure, Step, TableRef};
+use super::Coordinator;
+use super::attempt::{Attempt, TableRef};
 use super::session::{Session, expecting};
-use crate::Node;
+use crate::peers::{Failure, Step};
 
 const SHARDS_AT_ONCE: usize = 8;
 
-impl Node {
-    pub async fn verify(&self, table: &str) -> Result<VerifyReport> {
-        let table = self.refresh_catalog().await?.resolve(table)?.table.clone();
+impl Coordinator {
+    pub async fn verify(self: &Arc<Self>, table: &str) -> Result<VerifyReport> {
+        let table = self.metadata.refresh().await?.resolve(table)?.table.clone();
         let verdicts = stream::iter(table.shard_ids()).map(|shard| self.verify_shard(table.id, shard));
         let shards: Vec<ShardVerdict> = verdicts.buffered(SHARDS_AT_ONCE).try_collect().await?;
         Ok(VerifyReport { status: shards.iter().map(|shard| shard.status).max().unwrap_or(Verdict::Identical), shards })
     }
 
-    async fn verify_shard(&self, table: TableId, shard: ShardId) -> Result<ShardVerdict> {
+    async fn verify_shard(self: &Arc<Self>, table: TableId, shard: ShardId) -> Result<ShardVerdict> {
         self.attempt(|| (TableRef::Id(table), Consistency::Linearizable), |attempt| compare(attempt, shard)).await
     }
 }
@@ -60,7 +60,7 @@ async fn compare(attempt: Attempt, shard: ShardId) -> Step<ShardVerdict> {
 }
 
 async fn digest(attempt: &Attempt, shard: ShardId, node: NodeId, position: Position) -> Step<Digest> {
-    let attempt = Attempt { deadline: Instant::now() + limits::PATIENCE, ..attempt.clone() };
+    let attempt = Attempt { deadline: attempt.env().now() + limits::PATIENCE, ..attempt.clone() };
     let local = ReadOptions { consistency: Consistency::Local, ..ReadOptions::default() };
     let mut session = Session::open(attempt, &local).await?;
     session.read_only_on(node);

@@ -4,28 +4,27 @@
 //! `not_applied` only if no attempt, by this node or by a client's earlier call, can have applied.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::future::join_all;
+use lockstep_env::Cost;
 use lockstep_model::{
     Applied, Code, Consistency, Error, Op, OpResult, Outcome, Position, RequestId, Result, ShardId, Table, TableId,
     WriteReply, WriteRequest,
 };
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
-use super::attempt::{Attempt, Failure, Step, TableRef};
-use super::compute;
+use super::Coordinator;
+use super::attempt::{Attempt, TableRef};
 use super::split::{Part, split};
-use crate::Node;
-use crate::propose::Growth;
-
-/// Validating and encoding this much is worth leaving the async threads for.
-const HEAVY_BYTES: usize = 256 << 10;
+use crate::peers::{Failure, Step};
+use crate::replica::SchemaPublisher;
+use crate::routing::Growth;
 
 /// What the attempts of one write have achieved so far.
-struct Progress {
+struct WriteProgress {
     own_id: RequestId,
     /// Set once a shard may have applied its part. The rest must then go to the same table, even if an alias moves.
     begun_on: OnceLock<TableId>,
@@ -35,16 +34,16 @@ struct Progress {
     written: Mutex<BTreeMap<ShardId, (Position, Vec<OpResult>)>>,
 }
 
-impl Node {
+impl Coordinator {
     /// `build` makes the request under a schema, and is called again if that schema was out of date.
     pub async fn write(
-        &self,
+        self: &Arc<Self>,
         table: &str,
         request_id: Option<&str>,
         build: impl Fn(&Table) -> Result<WriteRequest> + Send + Sync,
     ) -> Result<WriteReply> {
-        let progress = Progress {
-            own_id: RequestId(rand::random()),
+        let progress = WriteProgress {
+            own_id: RequestId(self.env.random()),
             begun_on: OnceLock::new(),
             client_may_have_sent_it: request_id.is_some(),
             schema_has_narrowed: AtomicBool::new(false),
@@ -62,23 +61,24 @@ impl Node {
     }
 }
 
-impl Progress {
+impl WriteProgress {
     async fn run(
         &self,
         mut attempt: Attempt,
         build: &(dyn Fn(&Table) -> Result<WriteRequest> + Send + Sync),
     ) -> Step<WriteReply> {
         self.schema_has_narrowed.store(attempt.table.has_lost_a_column(), Ordering::Relaxed);
-        let started = Instant::now();
+        let started = attempt.env().now();
         let request = build(&attempt.table)?;
         let only_deletes = request.ops.iter().all(|op| matches!(op, Op::Delete { .. } | Op::DeleteWhere { .. }));
         let growth = if only_deletes { Growth::Frees } else { Growth::Adds };
         // A delete_where that no shard can match has deleted nothing; every other op gets a shard's result.
         let mut results = vec![OpResult::Deleted(0); request.ops.len()];
-        let heavy = request.rows.get_array_memory_size() > HEAVY_BYTES || request.ops.iter().any(|op| !op.takes_row());
-        let mut parts = compute(heavy, || split(&attempt.table, request, self.own_id))?;
+        let has_filters = request.ops.iter().any(|op| !op.takes_row());
+        let cost = if has_filters { Cost::Unbounded } else { Cost::Bytes(request.rows.get_array_memory_size()) };
+        let mut parts = attempt.env().compute(cost, || split(&attempt.table, request, self.own_id))?;
         // Validation is progress, and uses up none of the time that the shards have.
-        attempt.deadline += started.elapsed();
+        attempt.deadline += attempt.coordinator.env.elapsed(started);
         let attempt = &attempt;
 
         let pending = parts.iter_mut().filter(|part| !self.written.lock().contains_key(&part.shard));
@@ -105,12 +105,13 @@ impl Progress {
     }
 
     async fn propose(&self, attempt: &Attempt, shard: ShardId, entry: Vec<u8>, growth: Growth) -> Step<()> {
-        let Attempt { node, table, deadline, .. } = attempt;
-        let applied = node.propose(table.id, shard, entry, growth, *deadline).await.inspect_err(|error| {
-            if error.outcome != Some(Outcome::NotApplied) {
-                self.begun_on.get_or_init(|| table.id);
-            }
-        });
+        let Attempt { coordinator, table, deadline, .. } = attempt;
+        let applied =
+            coordinator.router.propose(table.id, shard, entry, growth, *deadline).await.inspect_err(|error| {
+                if error.outcome != Some(Outcome::NotApplied) {
+                    self.begun_on.get_or_init(|| table.id);
+                }
+            });
         match applied? {
             Applied::Written { position, results } => {
                 self.begun_on.get_or_init(|| table.id);
@@ -120,7 +121,7 @@ impl Progress {
             Applied::OtherSchema(version) => {
                 if version < table.version {
                     // Its own result does not matter: the next attempt shows whether the schema arrived.
-                    let _ = tokio::time::timeout_at(*deadline, node.publish_schema(table.id)).await;
+                    let _ = attempt.env().timeout_at(*deadline, coordinator.router.publish_schema(table.id)).await;
                 }
                 Err(Failure::unavailable("the table's schema is changing"))
             }

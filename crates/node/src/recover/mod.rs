@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use lockstep_catalog::{CATALOG_GROUP, Catalog, Member, Placement, TableRecord, addresses_of};
 use lockstep_consensus::{ClusterId, Entry, GroupId, Mark};
 use lockstep_env::Env;
 use lockstep_model::{Command, Error, Result, Table};
@@ -23,10 +24,9 @@ use lockstep_shard::{Resources, Restore, Settings, Shard};
 
 pub use self::plan::{RecoveryPlan, ShardLoss, ShardRecovery};
 use self::survivor::{LogEnd, Survivor, furthest};
-use crate::catalog::{CATALOG_GROUP, Catalog, CatalogMachine, Member, Placement, TableRecord, addresses_of};
-use crate::data_dir::DataDir;
-use crate::files::copy_files;
-use crate::identity::{Identity, RecoveryStage};
+use crate::env::files::copy_files;
+use crate::env::{DataDir, Identity, RecoveryStage};
+use crate::metadata::CatalogMachine;
 use crate::replica::seeded_mark;
 
 /// Each era has this many positions. It leaves room for 8,191 recoveries below 2^53.
@@ -34,6 +34,7 @@ const ERA_POSITIONS: u64 = 1 << 40;
 
 /// A recovery that has changed nothing yet. It holds the directories' locks.
 pub struct Recovery {
+    env: Env,
     /// The node that goes on.
     heir: Survivor,
     donors: Vec<Survivor>,
@@ -43,10 +44,11 @@ pub struct Recovery {
 /// Plans the recovery of a stopped node's data directory. `donors` are those of other stopped nodes of its
 /// cluster, which are only read.
 pub fn recover(data_dir: &Path, donors: &[PathBuf]) -> Result<Recovery> {
-    let heir = Survivor::open(data_dir)?;
+    let env = Env::real();
+    let heir = Survivor::open(&env, data_dir)?;
     let mut opened: Vec<Survivor> = Vec::new();
     for path in donors.iter().filter(|_| heir.identity.recovery != Some(RecoveryStage::Refounding)) {
-        let donor = Survivor::open(path)?;
+        let donor = Survivor::open(&env, path)?;
         let refuse = |why| Err(Error::invalid_argument(format!("{} {why}", path.display())));
         if donor.identity.cluster != heir.identity.cluster {
             return refuse("belongs to another cluster");
@@ -58,7 +60,7 @@ pub fn recover(data_dir: &Path, donors: &[PathBuf]) -> Result<Recovery> {
         opened.push(donor);
     }
     let newest = furthest(once(&heir).chain(&opened), CATALOG_GROUP)?.map_or(&heir, |(survivor, _)| survivor);
-    Ok(Recovery { catalog: newest.catalog()?, heir, donors: opened })
+    Ok(Recovery { catalog: newest.catalog(&env)?, env, heir, donors: opened })
 }
 
 impl Recovery {
@@ -77,12 +79,12 @@ impl Recovery {
     }
 
     pub fn apply(self) -> Result<()> {
-        let resources = Resources::new(Env::real(), Settings::default());
+        let resources = Resources::new(self.env.clone(), Settings::default());
         let catalog = if self.has_gathered() { self.catalog.clone() } else { self.gather(&resources)? };
-        let (dir, identity) = (self.heir.dir.clone(), self.heir.identity.clone());
+        let (env, dir, identity) = (self.env.clone(), self.heir.dir.clone(), self.heir.identity.clone());
         // The log must be closed before it is removed.
         drop(self);
-        refound(&dir, identity, catalog, &resources)
+        refound(&env, &dir, identity, catalog, &resources)
     }
 
     fn has_gathered(&self) -> bool {
@@ -117,7 +119,7 @@ impl Recovery {
             let mut path = source.dir.shard(placement.group);
             if source.identity.node != identity.node {
                 let copy = dir.scratch()?;
-                copy_files(&path, copy.path())?;
+                copy_files(dir.files(), &path, copy.path())?;
                 path = copy.path().to_owned();
                 copies.insert(placement.group, copy);
             }
@@ -142,20 +144,26 @@ impl Recovery {
         }
         let index = self.heir.log_end(CATALOG_GROUP)?.unwrap_or_default().index;
         let mark = Mark { index, ..Mark::seeded(&[identity.node]) };
-        CatalogMachine::new(dir.clone()).store(Arc::new(catalog.clone()), mark)?;
+        CatalogMachine::new(self.env.clone(), dir.clone()).store(Arc::new(catalog.clone()), mark)?;
         dir.store_identity(&Identity { recovery: Some(RecoveryStage::Refounding), ..identity.clone() })?;
         Ok(catalog)
     }
 }
 
 /// Makes the gathered files the start of new groups, whose only member is this node.
-fn refound(dir: &Arc<DataDir>, identity: Identity, catalog: Catalog, resources: &Arc<Resources>) -> Result<()> {
+fn refound(
+    env: &Env,
+    dir: &Arc<DataDir>,
+    identity: Identity,
+    catalog: Catalog,
+    resources: &Arc<Resources>,
+) -> Result<()> {
     dir.discard(&dir.log())?;
     let node = identity.node;
     let recorded = catalog.members.get(&node).cloned();
     let (address, zone) = recorded.map(|member| (member.address, member.zone)).unwrap_or_default();
     let member = Member { name: identity.name.clone(), address, zone, draining: false };
-    let catalog = catalog.recovered(node, member.clone(), rand::random_range(1..=u64::MAX));
+    let catalog = catalog.recovered(node, member.clone(), env.random::<u64>().max(1));
     for record in catalog.live_tables() {
         for path in record.shards.iter().map(|placement| dir.shard(placement.group)) {
             let position = with_shard(&path, resources, |shard| Ok(shard.view().position()))?;
@@ -164,9 +172,9 @@ fn refound(dir: &Arc<DataDir>, identity: Identity, catalog: Catalog, resources: 
             Shard::restore(&path, resources.clone(), restore)?.close();
         }
     }
-    CatalogMachine::new(dir.clone()).store(Arc::new(catalog), Mark::seeded(&[node]))?;
+    CatalogMachine::new(env.clone(), dir.clone()).store(Arc::new(catalog), Mark::seeded(&[node]))?;
     let founders = BTreeMap::from([(node, member)]);
-    let (cluster, addresses) = (Some(ClusterId(rand::random())), addresses_of(&founders));
+    let (cluster, addresses) = (Some(ClusterId(env.random())), addresses_of(&founders));
     let recovery = Some(RecoveryStage::Done);
     dir.store_identity(&Identity { cluster, admitted_at: 0, founders, addresses, recovery, ..identity })
 }

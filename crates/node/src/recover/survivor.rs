@@ -3,12 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use lockstep_catalog::{CATALOG_GROUP, Catalog, Placement};
 use lockstep_consensus::{Entry, GroupId, OfflineLog, StateMachine};
+use lockstep_env::Env;
 use lockstep_model::{Error, Result, codec};
 
-use crate::catalog::{CATALOG_GROUP, Catalog, CatalogMachine, Placement};
-use crate::data_dir::DataDir;
-use crate::identity::{Identity, RecoveryStage};
+use crate::env::{DataDir, Identity, RecoveryStage};
+use crate::metadata::CatalogMachine;
 
 const REPLAY_BYTES: usize = 16 << 20;
 
@@ -27,18 +28,18 @@ pub(super) struct LogEnd {
 }
 
 impl Survivor {
-    pub fn open(root: &Path) -> Result<Self> {
-        let dir = Arc::new(DataDir::lock(root)?);
+    pub fn open(env: &Env, root: &Path) -> Result<Self> {
+        let dir = Arc::new(DataDir::lock(env, root)?);
         let identity = dir.identity()?.filter(|identity| identity.cluster.is_some());
         let identity = identity
             .ok_or_else(|| Error::invalid_argument(format!("{} holds no member of a cluster", root.display())))?;
-        let has_log = dir.log().exists() && identity.recovery != Some(RecoveryStage::Refounding);
-        let log = has_log.then(|| OfflineLog::open(&dir.log(), lockstep_env::Env::real())).transpose()?;
+        let has_log = dir.files().exists(&dir.log()) && identity.recovery != Some(RecoveryStage::Refounding);
+        let log = has_log.then(|| OfflineLog::open(&dir.log(), env.clone())).transpose()?;
         Ok(Self { dir, identity, log })
     }
 
     pub fn holds(&self, placement: &Placement) -> bool {
-        placement.is_held_by(self.identity.node) && self.dir.shard(placement.group).exists()
+        placement.is_held_by(self.identity.node) && self.dir.files().exists(&self.dir.shard(placement.group))
     }
 
     /// `None` if it has no log of the group.
@@ -48,8 +49,8 @@ impl Survivor {
     }
 
     /// Its catalog with the whole of its log applied.
-    pub fn catalog(&self) -> Result<Catalog> {
-        let machine = CatalogMachine::new(self.dir.clone());
+    pub fn catalog(&self, env: &Env) -> Result<Catalog> {
+        let machine = CatalogMachine::new(env.clone(), self.dir.clone());
         machine.load()?;
         let mut catalog = Catalog::clone(&machine.applied());
         self.replay(CATALOG_GROUP, machine.durable().map_or(0, |mark| mark.index), |entries| {

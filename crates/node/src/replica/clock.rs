@@ -4,21 +4,21 @@
 //! starts from the last entry of another leader when this replica applies it, which is after it was stamped, and a
 //! leader stamps nothing before it has applied all such entries.
 
-use std::time::Instant;
-
+use lockstep_env::{Env, Instant};
 use lockstep_model::{Moment, ShardTime, Stamp};
 use lockstep_shard::View;
 
 pub(super) struct Clock {
+    env: Env,
     start: ShardTime,
     started: Instant,
     applied: Moment,
 }
 
 impl Clock {
-    pub fn starting_at(view: &View) -> Self {
+    pub fn starting_at(env: &Env, view: &View) -> Self {
         let start = view.clock();
-        Self { start, started: Instant::now(), applied: Moment { time: start, position: view.position() } }
+        Self { env: env.clone(), start, started: env.now(), applied: Moment { time: start, position: view.position() } }
     }
 
     /// For entries that only this clock stamped. To start it again would lose the time that they took to commit.
@@ -31,6 +31,6 @@ impl Clock {
     }
 
     fn now(&self) -> ShardTime {
-        ShardTime(self.start.0.saturating_add(self.started.elapsed().as_millis() as u64))
+        ShardTime(self.start.0.saturating_add(self.env.elapsed(self.started).as_millis() as u64))
     }
 }

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 use lockstep_consensus::{Checkpoint, Entry, MachineError, Mark, StateMachine};
+use lockstep_env::{Cost, Env};
 use lockstep_model::{Command, NodeId, Op, Stamp, codec};
 use lockstep_shard::{Shard, StorageError};
 use parking_lot::Mutex;
@@ -11,11 +12,8 @@ use tokio::sync::SetOnce;
 
 use super::clock::Clock;
 
-/// Applying this little takes less time than handing it to another thread.
-const QUICK_ENTRIES: usize = 2;
-const QUICK_BYTES: usize = 8 << 10;
-
 pub(super) struct ShardMachine {
+    env: Env,
     pub shard: Shard,
     clock: Mutex<Clock>,
     /// Damage that was found while a checkpoint was made for a peer.
@@ -23,7 +21,7 @@ pub(super) struct ShardMachine {
 }
 
 /// The mark under which a new group's founders store the files that it begins with.
-pub(crate) fn seeded_mark(voters: &[NodeId]) -> lockstep_shard::Mark {
+pub fn seeded_mark(voters: &[NodeId]) -> lockstep_shard::Mark {
     stored(&Mark::seeded(voters))
 }
 
@@ -36,8 +34,8 @@ fn loaded(mark: lockstep_shard::Mark) -> Mark {
 }
 
 impl ShardMachine {
-    pub fn new(shard: Shard) -> Self {
-        Self { clock: Mutex::new(Clock::starting_at(&shard.view())), shard, damage: SetOnce::new() }
+    pub fn new(env: Env, shard: Shard) -> Self {
+        Self { clock: Mutex::new(Clock::starting_at(&env, &shard.view())), env, shard, damage: SetOnce::new() }
     }
 
     pub fn stamp(&self) -> Stamp {
@@ -55,7 +53,7 @@ impl StateMachine for ShardMachine {
             self.shard.apply(entries.iter().map(|entry| (entry.index, entry.payload.clone())), stored(mark))?;
         match entries.iter().all(|entry| entry.is_own || entry.payload.is_none()) {
             true => self.clock.lock().note_applied(&self.shard.view()),
-            false => *self.clock.lock() = Clock::starting_at(&self.shard.view()),
+            false => *self.clock.lock() = Clock::starting_at(&self.env, &self.shard.view()),
         }
         Ok(applied
             .iter()
@@ -66,10 +64,10 @@ impl StateMachine for ShardMachine {
     fn is_quick(&self, entries: &[Entry]) -> bool {
         // A patch copies the stored row, and a `delete_where` scans.
         let is_bounded = |op: &Op| matches!(op, Op::Upsert { .. } | Op::Delete { .. });
-        let is_quick = |entry: &Bytes| {
-            entry.len() <= QUICK_BYTES && Command::ops_of(entry).is_some_and(|ops| ops.iter().all(is_bounded))
-        };
-        entries.len() <= QUICK_ENTRIES && entries.iter().filter_map(|entry| entry.payload.as_ref()).all(is_quick)
+        let payloads = || entries.iter().filter_map(|entry| entry.payload.as_ref());
+        let largest_bytes = payloads().map(Bytes::len).max().unwrap_or(0);
+        !Cost::Apply { entries: entries.len(), largest_bytes }.is_heavy()
+            && payloads().all(|entry| Command::ops_of(entry).is_some_and(|ops| ops.iter().all(is_bounded)))
     }
 
     fn request_flush(&self) {
@@ -90,7 +88,7 @@ impl StateMachine for ShardMachine {
 
     fn install(&self, dir: &Path, _: &Mark) -> Result<(), MachineError> {
         self.shard.install(dir)?;
-        *self.clock.lock() = Clock::starting_at(&self.shard.view());
+        *self.clock.lock() = Clock::starting_at(&self.env, &self.shard.view());
         Ok(())
     }
 }

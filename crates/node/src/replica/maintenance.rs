@@ -1,11 +1,11 @@
 //! The threads that flush, compact, build indexes and scrub, at a lower priority than requests.
 
-use std::thread;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
-use lockstep_model::{Error, Result};
+use lockstep_model::Result;
 
-use crate::Node;
+use super::registry::Replicas;
 
 const IDLE_PAUSE: Duration = Duration::from_millis(100);
 /// After a failure, so that a full disk is not filled again at once.
@@ -13,34 +13,23 @@ const FAILURE_PAUSE: Duration = Duration::from_secs(1);
 const FIRST_SCRUB: Duration = Duration::from_secs(5);
 const SCRUB_PAUSE: Duration = Duration::from_secs(60);
 
-pub(crate) fn start(node: &Node) -> Result<()> {
+pub fn start(replicas: &Arc<Replicas>) -> Result<()> {
+    let Replicas { env, process, .. } = &**replicas;
     // Two more than the cores that they should keep busy, so that a flush can pass long compactions.
-    let workers = thread::available_parallelism().map_or(1, usize::from) / 2 + 2;
-    (0..workers).try_for_each(|_| spawn(node, "maintain", maintain))?;
-    if node.config().scrub_bytes_per_second > 0 {
-        spawn(node, "scrub", scrub)?;
+    for _ in 0..env.cores() / 2 + 2 {
+        process.spawn_thread("maintain", maintain(replicas.clone()))?;
+    }
+    if process.config.scrub_bytes_per_second > 0 {
+        process.spawn_thread("scrub", scrub(replicas.clone()))?;
     }
     Ok(())
 }
 
-fn spawn(node: &Node, name: &str, work: fn(&Node)) -> Result<()> {
-    let own = node.clone();
-    let thread = thread::Builder::new().name(format!("lockstep-{name}")).spawn(move || {
-        // Elsewhere this would lower the whole process.
-        #[cfg(target_os = "linux")]
-        rustix::process::nice(5).ok();
-        work(&own);
-    });
-    let thread = thread.map_err(|error| Error::internal(format!("cannot start a thread: {error}")))?;
-    node.inner.replicas.threads.lock().push(thread);
-    Ok(())
-}
-
 /// One step for each replica in turn, so that none waits for all of another's work.
-fn maintain(node: &Node) {
-    while !node.is_stopped() {
+async fn maintain(replicas: Arc<Replicas>) {
+    loop {
         let (mut worked, mut failed) = (false, false);
-        for replica in node.inner.replicas.running() {
+        for replica in replicas.running() {
             match replica.shard().maintain() {
                 Ok(did) => worked |= did,
                 Err(error) => {
@@ -49,38 +38,32 @@ fn maintain(node: &Node) {
                 }
             }
         }
-        if !worked {
-            rest(node, if failed { FAILURE_PAUSE } else { IDLE_PAUSE });
+        if worked {
+            tokio::task::yield_now().await;
+        } else {
+            replicas.env.sleep(if failed { FAILURE_PAUSE } else { IDLE_PAUSE }).await;
         }
     }
 }
 
-fn scrub(node: &Node) {
-    let rate = node.config().scrub_bytes_per_second as f64;
-    rest(node, FIRST_SCRUB);
-    while !node.is_stopped() {
-        if let Err(error) = node.scrub_records() {
+async fn scrub(replicas: Arc<Replicas>) {
+    let (env, rate) = (&replicas.env, replicas.process.config.scrub_bytes_per_second as f64);
+    env.sleep(FIRST_SCRUB).await;
+    loop {
+        if let Err(error) = replicas.metadata.scrub() {
             tracing::error!(%error, "a damaged file cannot be written again");
         }
-        // By key, since a replica that is held through a rest would keep its files after a drop.
-        let keys: Vec<_> =
-            node.inner.replicas.running().iter().map(|replica| (replica.table, replica.shard_id)).collect();
+        // By key, since a replica that is held through a pause would keep its files after a drop.
+        let keys: Vec<_> = replicas.running().iter().map(|replica| (replica.table, replica.shard_id)).collect();
         for (table, shard) in keys {
-            let Some(replica) = node.replica(table, shard) else { continue };
+            let Some(replica) = replicas.get(table, shard) else { continue };
             if let Err(error) = replica.shard().scrub() {
                 replica.note_failure(&error);
             }
             let bytes = replica.shard().stats().bytes;
             drop(replica);
-            rest(node, Duration::from_secs_f64(bytes as f64 / rate));
+            env.sleep(Duration::from_secs_f64(bytes as f64 / rate)).await;
         }
-        rest(node, SCRUB_PAUSE);
-    }
-}
-
-fn rest(node: &Node, pause: Duration) {
-    let start = Instant::now();
-    while let Some(left) = pause.checked_sub(start.elapsed()).filter(|_| !node.is_stopped()) {
-        thread::park_timeout(left);
+        env.sleep(SCRUB_PAUSE).await;
     }
 }

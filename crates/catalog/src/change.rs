@@ -1,0 +1,115 @@
+//! The entries of the catalog's log.
+//!
+//! Every choice that is a matter of policy, such as placement, is made by the proposer and carried in the entry,
+//! so that builds with different policies can share a log.
+
+use lockstep_model::{
+    CodebookInfo, IndexId, NodeId, Position, ShardId, SnapshotId, Table, TableChange, TableId, ValueType,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::Member;
+
+/// A change, under an id that its proposer keeps across retries.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Proposal {
+    pub id: u128,
+    pub change: Change,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Change {
+    /// With `replace`, the member that has the same name leaves at once.
+    Admit {
+        node: NodeId,
+        member: Member,
+        replace: bool,
+    },
+    Relocate {
+        node: NodeId,
+        address: String,
+        zone: Option<String>,
+    },
+    Drain(NodeId),
+    /// Takes effect only if the node is draining and holds nothing.
+    Dismiss(NodeId),
+    CreateTable(Box<NewTable>),
+    FinishRestore(TableId),
+    /// Takes effect only if the table is still being restored.
+    AbortRestore(TableId),
+    AlterTable {
+        table: TableId,
+        change: TableChange,
+    },
+    DropTable(TableId),
+    /// Ends a drop.
+    ForgetTable(TableId),
+    SetAlias {
+        alias: String,
+        table: TableId,
+    },
+    DropAlias(String),
+    /// Takes effect only if the index has no type yet.
+    RecordValueType {
+        table: TableId,
+        index: IndexId,
+        value_type: ValueType,
+    },
+    /// Takes effect only if it is newer than the index's.
+    RecordCodebook {
+        table: TableId,
+        index: IndexId,
+        codebook: CodebookInfo,
+    },
+    /// Does nothing if the name is taken.
+    BeginSnapshot {
+        table: TableId,
+        name: String,
+        created_at: i64,
+    },
+    FinishSnapshot {
+        table: TableId,
+        snapshot: SnapshotId,
+        positions: Vec<Position>,
+    },
+    DropSnapshot {
+        table: TableId,
+        name: String,
+    },
+    SetGoals(Vec<Goal>),
+    /// The shard's Raft group consists of exactly the goal that it had at `epoch`.
+    FinishMove {
+        table: TableId,
+        shard: ShardId,
+        epoch: u64,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NewTable {
+    /// Its id is given when this is applied.
+    pub table: Table,
+    pub token_salt: u64,
+    pub era: u64,
+    /// By shard id.
+    #[serde(rename = "seats")]
+    pub assignments: Vec<Assignment>,
+    pub restored_by: Option<NodeId>,
+}
+
+/// The nodes that should hold a shard, sorted, and the one of them that should lead it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Assignment {
+    pub nodes: Vec<NodeId>,
+    pub leader: NodeId,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Goal {
+    pub table: TableId,
+    pub shard: ShardId,
+    /// The goal is ignored unless the placement is still at this epoch.
+    pub epoch: u64,
+    #[serde(rename = "seats")]
+    pub assignment: Assignment,
+}

@@ -1,0 +1,171 @@
+//! The catalog: a cluster's record of its members, its tables and where their replicas belong.
+//!
+//! This crate has the record and its rules, and does no I/O. A node keeps a [`Catalog`] as the state machine of one
+//! Raft group, and changes it only by applying the [`Proposal`]s of that group's log, so every node has the same one
+//! at each index. The other modules decide what to propose next, as pure functions of the catalog and of who is up.
+//!
+//! | module | its job |
+//! |---|---|
+//! | `change`, `apply` | the entries of the log, and what each does |
+//! | `placement` | where one shard lives, and how a move changes that |
+//! | `plan` | where replicas and leaders should be |
+//! | `throttle` | which of those moves may start now |
+//! | `membership` | the next step that brings a Raft group to its goal |
+//! | `voters` | which members vote in the catalog's own group |
+//! | `safety` | what the loss of a node would cost |
+//!
+//! `tests/scripts/` shows the rules at work, as commands and their output.
+
+mod apply;
+mod change;
+mod membership;
+mod placement;
+mod plan;
+mod safety;
+mod throttle;
+mod voters;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use lockstep_model::{
+    Error, GroupId, NodeId, Position, Result, ShardId, SnapshotId, Table, TableId, nearest_hint, quoted,
+};
+use serde::{Deserialize, Serialize};
+
+pub use change::{Assignment, Change, Goal, NewTable, Proposal};
+pub use membership::{GroupState, Membership, MembershipStep};
+pub use placement::{Placement, has_majority};
+pub use plan::Planner;
+pub use throttle::throttle;
+pub use voters::{VoterCandidate, voter_count};
+
+pub const CATALOG_GROUP: GroupId = GroupId(0);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Catalog {
+    /// The last log entry applied.
+    pub index: u64,
+    pub members: BTreeMap<NodeId, Member>,
+    /// In every phase. Requests see only the live ones, through [`Catalog::resolve`] and [`Catalog::live_tables`].
+    pub tables: BTreeMap<TableId, Arc<TableRecord>>,
+    /// Tables that are live or being restored.
+    names: BTreeMap<String, TableId>,
+    pub aliases: BTreeMap<String, TableId>,
+    /// The last id given to a table, group or snapshot.
+    pub last_id: u64,
+    /// The outcomes of the latest proposals, so that a retry changes nothing.
+    outcomes: VecDeque<(u128, Result<()>)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub name: String,
+    pub address: String,
+    pub zone: Option<String>,
+    /// Its replicas are moving away, and then it leaves.
+    pub draining: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TableRecord {
+    pub table: Arc<Table>,
+    /// Part of every token. A restore or a forced recovery draws a new one, so older tokens are refused.
+    pub token_salt: u64,
+    /// How many forced recoveries its rows have been through, here or before they were backed up.
+    pub era: u64,
+    pub phase: Phase,
+    /// Its groups began with the files of a backup or a recovery, not empty.
+    pub seeded: bool,
+    /// By shard id.
+    pub shards: Vec<Placement>,
+    pub snapshots: BTreeMap<String, NamedSnapshot>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    /// The node `by` is filling its replicas from a backup.
+    Restoring {
+        by: NodeId,
+    },
+    Live,
+    /// Its name is free. Its replicas stay until its shards have been told.
+    Dropping,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NamedSnapshot {
+    pub id: SnapshotId,
+    /// Microseconds since 1970.
+    pub created_at: i64,
+    /// By shard id; `None` until every shard has pinned it.
+    pub positions: Option<Vec<Position>>,
+}
+
+impl Catalog {
+    /// The catalog with which a cluster begins.
+    pub fn founded_by(members: BTreeMap<NodeId, Member>) -> Self {
+        Self { members, ..Self::default() }
+    }
+
+    /// The live table with this name or alias, or `not_found`.
+    pub fn resolve(&self, name: &str) -> Result<&Arc<TableRecord>> {
+        let id = self.names.get(name).or_else(|| self.aliases.get(name));
+        id.and_then(|&id| self.live_table(id)).ok_or_else(|| {
+            let known = self.live_tables().map(|record| record.table.name.as_str());
+            let hint = nearest_hint(name, known.chain(self.aliases.keys().map(String::as_str)));
+            Error::not_found(format!("unknown table {}{hint}", quoted(name)))
+        })
+    }
+
+    pub fn live_table(&self, id: TableId) -> Option<&Arc<TableRecord>> {
+        self.tables.get(&id).filter(|record| record.phase == Phase::Live)
+    }
+
+    /// In name order.
+    pub fn live_tables(&self) -> impl Iterator<Item = &Arc<TableRecord>> {
+        self.names.values().filter_map(|&id| self.live_table(id))
+    }
+
+    /// The member with this name, or `not_found`.
+    pub fn node_named(&self, name: &str) -> Result<NodeId> {
+        self.members.iter().find(|(_, member)| member.name == name).map(|(&id, _)| id).ok_or_else(|| {
+            let hint = nearest_hint(name, self.members.values().map(|member| member.name.as_str()));
+            Error::not_found(format!("unknown node {}{hint}", quoted(name)))
+        })
+    }
+
+    /// A placement can name a node that was replaced, until its replicas have been rebuilt.
+    pub fn node_name(&self, node: NodeId) -> &str {
+        self.members.get(&node).map_or("(replaced)", |member| &member.name)
+    }
+
+    pub fn holds_anything(&self, node: NodeId) -> bool {
+        self.tables.values().flat_map(|record| &record.shards).any(|placement| placement.is_held_by(node))
+    }
+
+    /// The members that may be given replicas.
+    pub fn staying(&self) -> impl Iterator<Item = NodeId> {
+        self.members.iter().filter(|(_, member)| !member.draining).map(|(&id, _)| id)
+    }
+}
+
+impl TableRecord {
+    /// `shard` must be one of the table's.
+    pub fn placement(&self, shard: ShardId) -> &Placement {
+        &self.shards[shard.0 as usize]
+    }
+
+    pub fn placements(&self) -> impl Iterator<Item = (ShardId, &Placement)> {
+        self.table.shard_ids().zip(&self.shards)
+    }
+
+    /// The positions of a named snapshot, by shard id.
+    pub fn snapshot(&self, name: &str) -> Option<&[Position]> {
+        self.snapshots.get(name)?.positions.as_deref()
+    }
+}
+
+pub fn addresses_of(members: &BTreeMap<NodeId, Member>) -> BTreeMap<NodeId, String> {
+    members.iter().map(|(&node, member)| (node, member.address.clone())).collect()
+}

@@ -1,0 +1,204 @@
+//! Backs tables up to an object store, and makes new tables of backups.
+//!
+//! A backup is one replica's checkpoint of each shard. Generations never change, so a backup uploads only
+//! the files that the store lacks; replicas' files differ, so it keeps to the replica that it used last.
+//!
+//! Invariant: a backup's manifest is written after all its files, and a restored table gets its name's
+//! traffic only after every file has been verified. Neither is ever seen half done.
+
+mod lease;
+mod repository;
+mod restore;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use futures::future::try_join_all;
+use lockstep_catalog::TableRecord;
+use lockstep_env::Env;
+use lockstep_model::{BackupInfo, Error, NodeId, Result, ShardId, TableId, check_name, timestamp};
+use parking_lot::Mutex;
+use xxhash_rust::xxh3::xxh3_128;
+
+use self::lease::{Lease, Purpose};
+use self::repository::Manifest;
+pub use self::repository::Repository;
+use super::tables::Tables;
+use crate::env::Process;
+use crate::metadata::Metadata;
+use crate::peers::{Peers, ShardBackup, StoredFile};
+use crate::replica::{Replicas, SchemaPublisher};
+use crate::routing::Router;
+
+/// How often a backup begins again because the table's definition changed under it.
+const ATTEMPTS: usize = 3;
+
+pub struct Backups {
+    pub env: Env,
+    pub process: Arc<Process>,
+    pub peers: Arc<Peers>,
+    pub metadata: Arc<Metadata>,
+    pub replicas: Arc<Replicas>,
+    pub router: Arc<Router>,
+    pub tables: Arc<Tables>,
+    /// `None` without `--backup-url`.
+    pub repository: Option<Repository>,
+    /// The token salts of the tables that this process is restoring.
+    pub restores: Mutex<HashSet<u64>>,
+}
+
+impl Backups {
+    pub async fn create_backup(&self, table: &str) -> Result<BackupInfo> {
+        let repository = self.repository()?;
+        let table = self.metadata.current_record(table).await?.table.id;
+        let lease = Lease::take(repository, Purpose::Backup).await?;
+        let result = async {
+            while lease.is_opposed().await? {
+                self.env.sleep(lease::RECHECK).await;
+            }
+            self.back_up(repository, table).await
+        };
+        let result = result.await;
+        lease.release().await;
+        // An interrupted backup, or a delete that had to give way to this one, may have left files.
+        if result.is_ok()
+            && let Err(error) = sweep(repository).await
+        {
+            tracing::warn!(%error, "files that no backup needs stay for now");
+        }
+        result
+    }
+
+    /// Oldest first. A backup whose manifest cannot be read is logged and left out.
+    pub async fn list_backups(&self) -> Result<Vec<BackupInfo>> {
+        let manifests = self.repository()?.manifests().await?.into_iter();
+        let readable = manifests
+            .filter_map(|read| read.inspect_err(|error| tracing::error!(%error, "a backup is unreadable")).ok());
+        let mut backups: Vec<BackupInfo> = readable.map(|manifest| manifest.info).collect();
+        backups.sort_by(|a, b| (a.created_at, &a.backup).cmp(&(b.created_at, &b.backup)));
+        Ok(backups)
+    }
+
+    /// Removes a backup, and the files that no other needs.
+    pub async fn delete_backup(&self, id: &str) -> Result<()> {
+        check_name("backup", id)?;
+        let repository = self.repository()?;
+        repository.delete_manifest(id).await?;
+        sweep(repository).await.map_err(|error| error.at("the backup is deleted, but its files are not"))
+    }
+
+    async fn back_up(&self, repository: &Repository, table: TableId) -> Result<BackupInfo> {
+        let cluster = self.metadata.identity().cluster;
+        let earlier = repository.manifests().await?.into_iter().flatten();
+        let earlier = earlier.filter(|manifest| manifest.cluster == cluster && manifest.table.id == table);
+        let mut last = earlier.max_by_key(|manifest| manifest.info.created_at).map(|manifest| manifest.shards);
+        let mut bytes_uploaded = 0;
+        for _ in 0..ATTEMPTS {
+            let record = self.metadata.refresh().await?.live_table(table).cloned();
+            let record = record.ok_or_else(|| Error::not_found("the table was dropped"))?;
+            let created_at = self.env.wall_clock();
+            let used_last =
+                |shard: ShardId| last.as_ref().and_then(|last| last.get(shard.0 as usize)).map(|last| last.node);
+            let shards = record.table.shard_ids().map(|shard| self.back_up_shard(&record, shard, used_last(shard)));
+            let shards = try_join_all(shards.collect::<Vec<_>>()).await?;
+            bytes_uploaded += shards.iter().map(|shard| shard.bytes_uploaded).sum::<u64>();
+            if shards.iter().any(|shard| shard.schema != record.table.version) {
+                last = Some(shards);
+                self.router.publish_schema(table).await?;
+                continue;
+            }
+            let info = BackupInfo {
+                backup: new_id(created_at, self.env.random()),
+                table: record.table.name.clone(),
+                created_at,
+                rows: shards.iter().map(|shard| shard.rows).sum(),
+                bytes: shards.iter().flat_map(|shard| &shard.files).map(|file| file.bytes).sum(),
+                bytes_uploaded,
+            };
+            let manifest = Manifest { info, cluster, table: record.table.as_ref().clone(), era: record.era, shards };
+            repository.check_complete(&manifest).await?;
+            repository.put_manifest(&manifest).await?;
+            return Ok(manifest.info);
+        }
+        Err(Error::unavailable("the table's definition kept changing during the backup"))
+    }
+
+    async fn back_up_shard(
+        &self,
+        record: &TableRecord,
+        shard: ShardId,
+        used_last: Option<NodeId>,
+    ) -> Result<ShardBackup> {
+        let placement = record.placement(shard);
+        let mut nodes: Vec<NodeId> = placement.nodes.iter().copied().filter(|&node| self.peers.is_up(node)).collect();
+        nodes.sort_by_key(|&node| (Some(node) != used_last, node != placement.leader));
+        let mut failure = Error::unavailable(format!("shard {shard} has no replica that is up"));
+        for node in nodes {
+            match self.peers.upload(node, record.table.id, shard).await {
+                Ok(backup) => return Ok(backup),
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+
+    pub async fn upload_here(&self, table: TableId, shard: ShardId) -> Result<ShardBackup> {
+        let repository = self.repository()?;
+        let replica = self.replicas.current(table, shard).await?;
+        // Scrubbed, so that damage is found now and not on the day of the restore.
+        let checkpoint = replica.work(|shard| shard.checkpoint().and_then(|made| shard.scrub().map(|()| made))).await?;
+        let schema = checkpoint.table.as_ref().map(|table| table.version).unwrap_or_default();
+        let mut backup = ShardBackup {
+            node: self.peers.own_id(),
+            schema,
+            rows: checkpoint.rows,
+            files: Vec::new(),
+            bytes_uploaded: 0,
+        };
+        for file in checkpoint.files.iter().filter(|file| file.needed_by_restore) {
+            let content = xxh3_128(format!("{} {} {}", file.name, file.bytes, file.checksum).as_bytes());
+            let stored = StoredFile { name: file.name.clone(), object: format!("{content:032x}"), bytes: file.bytes };
+            if !repository.has_file(&stored).await? {
+                repository.upload(&file.path, &stored).await?;
+                backup.bytes_uploaded += file.bytes;
+            }
+            backup.files.push(stored);
+        }
+        Ok(backup)
+    }
+
+    fn repository(&self) -> Result<&Repository> {
+        let unset =
+            || Error::invalid_argument(format!("node {} was started without --backup-url", self.process.name()));
+        self.repository.as_ref().ok_or_else(unset)
+    }
+}
+
+/// Sorts by time, as in `20240531T120000-1a2b3c4d`.
+fn new_id(created_at: i64, random: u32) -> String {
+    let time: String = timestamp::format(created_at).chars().filter(char::is_ascii_alphanumeric).take(15).collect();
+    format!("{time}-{:08x}", random)
+}
+
+/// Deletes the files that no backup needs, unless a backup is running and may be counting on them.
+async fn sweep(repository: &Repository) -> Result<()> {
+    let lease = Lease::take(repository, Purpose::Sweep).await?;
+    let result = async {
+        if lease.is_opposed().await? {
+            return Ok(());
+        }
+        let mut unneeded = repository.objects().await?;
+        // A manifest that cannot be read may be a newer build's, and need any file.
+        for manifest in repository.manifests().await? {
+            manifest?.files().for_each(|file| drop(unneeded.take(&file.object)));
+        }
+        for object in unneeded {
+            lease.check()?;
+            repository.delete_file(&object).await?;
+        }
+        Ok(())
+    };
+    let result = result.await;
+    lease.release().await;
+    result
+}

@@ -1,0 +1,253 @@
+//! The object store behind `--backup-url`.
+//!
+//! | path | holds |
+//! |---|---|
+//! | `backups/<id>` | the manifest of a complete backup |
+//! | `files/<hash>` | a replica's file, shared by every backup that has it |
+//! | `leases/…` | a backup or a sweep that is running |
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use lockstep_consensus::ClusterId;
+use lockstep_env::Env;
+use lockstep_model::{BackupInfo, Error, Result, Table, quoted};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::buffered::BufWriter;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path;
+use object_store::prefix::PrefixStore;
+use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
+use reqwest::Url;
+use serde::{Deserialize, Serialize};
+use tokio::io::AsyncWriteExt;
+use tokio::sync::Semaphore;
+
+use crate::env::files::{CHUNK_BYTES, create_dir, io_error, read_chunk, sync_parent};
+use crate::env::{blocking, sealed};
+use crate::peers::{ShardBackup, StoredFile};
+
+const MANIFESTS: &str = "backups";
+const FILES: &str = "files";
+/// With two parts in flight for each, this bounds the memory of a node's transfers.
+const TRANSFERS_AT_ONCE: usize = 4;
+const PART_BYTES: usize = 8 << 20;
+const REQUESTS_AT_ONCE: usize = 16;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Manifest {
+    pub info: BackupInfo,
+    pub cluster: Option<ClusterId>,
+    pub table: Table,
+    pub era: u64,
+    /// By shard id.
+    pub shards: Vec<ShardBackup>,
+}
+
+impl Manifest {
+    pub fn files(&self) -> impl Iterator<Item = &StoredFile> {
+        self.shards.iter().flat_map(|shard| &shard.files)
+    }
+}
+
+pub struct Repository {
+    pub(super) env: Env,
+    pub(super) store: Arc<dyn ObjectStore>,
+    transfers: Semaphore,
+}
+
+impl Repository {
+    pub fn on(env: Env, store: Arc<dyn ObjectStore>) -> Self {
+        Self { env, store, transfers: Semaphore::new(TRANSFERS_AT_ONCE) }
+    }
+
+    /// Makes no request.
+    pub fn open(env: &Env, url: &str) -> Result<Self> {
+        let open = || -> Result<Arc<dyn ObjectStore>, Box<dyn std::error::Error>> {
+            let url = Url::parse(url)?;
+            match (url.scheme(), url.host_str()) {
+                ("file", _) => {
+                    let path =
+                        url.to_file_path().map_err(|()| "a file URL needs an absolute path, as in file:///backups")?;
+                    env.files().create_dir(&path)?;
+                    Ok(Arc::new(LocalFileSystem::new_with_prefix(path)?.with_fsync(true)))
+                }
+                ("s3", Some(bucket)) => {
+                    let s3 = configure_s3(AmazonS3Builder::from_env())?.with_bucket_name(bucket);
+                    // It fails only if a provider is installed already.
+                    #[allow(
+                        deprecated,
+                        reason = "ring has no post-quantum key exchange, but builds with only a C compiler"
+                    )]
+                    rustls::crypto::ring::default_provider().install_default().ok();
+                    Ok(Arc::new(PrefixStore::new(s3.build()?, Path::from_url_path(url.path())?)))
+                }
+                _ => Err("it must be file:///path or s3://bucket/prefix".into()),
+            }
+        };
+        let store = open().map_err(|error| Error::invalid_argument(format!("--backup-url: {error}")))?;
+        Ok(Self::on(env.clone(), store))
+    }
+
+    pub(super) async fn manifest(&self, id: &str) -> Result<Manifest> {
+        let path = Path::from_iter([MANIFESTS, id]);
+        let bytes = async { self.store.get(&path).await?.bytes().await }.await.map_err(|error| unknown(id, error))?;
+        sealed::decode(path.as_ref(), &bytes)
+    }
+
+    /// Each manifest, or why it cannot be read.
+    pub(super) async fn manifests(&self) -> Result<Vec<Result<Manifest>>> {
+        let read = |id: String| async move { self.manifest(&id).await };
+        let mut manifests: Vec<_> =
+            stream::iter(self.names(MANIFESTS).await?).map(read).buffered(REQUESTS_AT_ONCE).collect().await;
+        // One may have been deleted since it was listed.
+        manifests.retain(|read| !read.as_ref().is_err_and(|error| error.code == lockstep_model::Code::NotFound));
+        Ok(manifests)
+    }
+
+    pub(super) async fn put_manifest(&self, manifest: &Manifest) -> Result<()> {
+        let path = Path::from_iter([MANIFESTS, &manifest.info.backup]);
+        self.store.put(&path, sealed::encode(manifest).into()).await.map(drop).map_err(store_error)
+    }
+
+    pub(super) async fn delete_manifest(&self, id: &str) -> Result<()> {
+        let path = Path::from_iter([MANIFESTS, id]);
+        self.store.head(&path).await.map_err(|error| unknown(id, error))?;
+        self.store.delete(&path).await.map_err(|error| unknown(id, error))
+    }
+
+    pub(super) async fn objects(&self) -> Result<BTreeSet<String>> {
+        self.names(FILES).await
+    }
+
+    pub(super) async fn has_file(&self, file: &StoredFile) -> Result<bool> {
+        match self.store.head(&object_path(&file.object)).await {
+            Ok(meta) => Ok(meta.size == file.bytes),
+            Err(object_store::Error::NotFound { .. }) => Ok(false),
+            Err(error) => Err(store_error(error)),
+        }
+    }
+
+    /// Also catches nodes whose `--backup-url` is not the same store as this node's.
+    pub(super) async fn check_complete(&self, manifest: &Manifest) -> Result<()> {
+        let check = |file: StoredFile| async move {
+            if self.has_file(&file).await? {
+                return Ok(());
+            }
+            let (id, object) = (&manifest.info.backup, &file.object);
+            Err(Error::internal(format!(
+                "backup {id} lacks files/{object}, or it is cut short; all nodes must share one store"
+            )))
+        };
+        let files: Vec<StoredFile> = manifest.files().cloned().collect();
+        stream::iter(files).map(check).buffer_unordered(REQUESTS_AT_ONCE).try_collect().await
+    }
+
+    pub(super) async fn delete_file(&self, object: &str) -> Result<()> {
+        match self.store.delete(&object_path(object)).await {
+            Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
+            Err(error) => Err(store_error(error)),
+        }
+    }
+
+    pub(super) async fn upload(&self, from: &std::path::Path, file: &StoredFile) -> Result<()> {
+        let _turn = self.transfers.acquire().await;
+        let writer = BufWriter::with_capacity(self.store.clone(), object_path(&file.object), PART_BYTES);
+        let mut writer = writer.with_max_concurrency(2);
+        let copy = async {
+            for offset in (0..file.bytes).step_by(CHUNK_BYTES) {
+                let (files, from, size) = (self.env.files().clone(), from.to_owned(), file.bytes);
+                let chunk = blocking(&self.env, move || read_chunk(&*files, &from, offset, size)).await?;
+                writer.put(chunk.into()).await.map_err(store_error)?;
+            }
+            Ok(())
+        };
+        if let Err(error) = copy.await {
+            writer.abort().await.ok();
+            return Err(error);
+        }
+        writer.shutdown().await.map_err(store_error)
+    }
+
+    /// The file and its name are on disk when this returns.
+    pub(super) async fn download(&self, file: &StoredFile, to: &std::path::Path) -> Result<()> {
+        let _turn = self.transfers.acquire().await;
+        let mut pieces = self.store.get(&object_path(&file.object)).await.map_err(store_error)?.into_stream();
+        let (files, path) = (self.env.files().clone(), to.to_owned());
+        let create = move || {
+            path.parent().map_or(Ok(()), |folder| create_dir(&*files, folder))?;
+            files.create(&path).map_err(|error| io_error(&path, &error))
+        };
+        let (mut target, mut chunk) = (blocking(&self.env, create).await?, Vec::new());
+        while let Some(piece) = pieces.try_next().await.map_err(store_error)? {
+            chunk.extend_from_slice(&piece);
+            if chunk.len() >= CHUNK_BYTES {
+                let chunk = std::mem::take(&mut chunk);
+                let write = move || Ok(target.write_all(&chunk).map(|()| target));
+                target = blocking(&self.env, write).await?.map_err(|error| io_error(to, &error))?;
+            }
+        }
+        let (files, path) = (self.env.files().clone(), to.to_owned());
+        blocking(&self.env, move || {
+            target.write_all(&chunk).and_then(|()| target.sync()).map_err(|error| io_error(&path, &error))?;
+            sync_parent(&*files, &path)
+        })
+        .await
+    }
+
+    async fn names(&self, folder: &str) -> Result<BTreeSet<String>> {
+        let listed: Vec<_> = self.store.list(Some(&folder.into())).try_collect().await.map_err(store_error)?;
+        Ok(listed.iter().filter_map(|meta| meta.location.filename().map(str::to_owned)).collect())
+    }
+}
+
+/// Left alone, the builder would ask a cloud's metadata address for credentials. Here that must be asked for.
+fn configure_s3(builder: AmazonS3Builder) -> Result<AmazonS3Builder, &'static str> {
+    use AmazonS3ConfigKey as Key;
+    let sources: [&[Key]; 5] = [
+        &[Key::AccessKeyId, Key::SecretAccessKey],
+        &[Key::WebIdentityTokenFile, Key::RoleArn],
+        &[Key::ContainerCredentialsRelativeUri],
+        &[Key::ContainerCredentialsFullUri, Key::ContainerAuthorizationTokenFile],
+        &[Key::MetadataEndpoint],
+    ];
+    if !sources.iter().any(|keys| keys.iter().all(|key| builder.get_config_value(key).is_some())) {
+        return Err(
+            "S3 needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_METADATA_ENDPOINT for an instance's role",
+        );
+    }
+    let plain = builder.get_config_value(&Key::Endpoint).is_some_and(|endpoint| endpoint.starts_with("http://"));
+    let retry = RetryConfig { max_retries: 5, retry_timeout: Duration::from_secs(5), ..RetryConfig::default() };
+    // The default timeout covers a whole download, however large.
+    let builder = builder.with_retry(retry).with_config(Key::Client(ClientConfigKey::Timeout), "10m");
+    Ok(if plain { builder.with_allow_http(true) } else { builder })
+}
+
+fn object_path(object: &str) -> Path {
+    Path::from_iter([FILES, object])
+}
+
+fn unknown(id: &str, error: object_store::Error) -> Error {
+    match error {
+        object_store::Error::NotFound { .. } => Error::not_found(format!("unknown backup {}", quoted(id))),
+        other => store_error(other),
+    }
+}
+
+pub(super) fn store_error(error: impl std::fmt::Display) -> Error {
+    Error::unavailable(format!("the backup store: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn s3_is_refused_without_a_stated_source_of_credentials() {
+        assert!(configure_s3(AmazonS3Builder::new()).is_err());
+        assert!(configure_s3(AmazonS3Builder::new().with_access_key_id("id")).is_err());
+        assert!(configure_s3(AmazonS3Builder::new().with_access_key_id("id").with_secret_access_key("key")).is_ok());
+    }
+}

@@ -1,0 +1,145 @@
+//! Creates, changes and drops tables and aliases.
+//!
+//! Invariant: a change returns only once it is in the catalog and in the log of every shard that it
+//! concerns. From then on a node with an older catalog is refused by the shards, and refreshes.
+
+mod describe;
+mod flush;
+mod snapshots;
+
+use std::sync::Arc;
+
+use futures::future::{join_all, try_join_all};
+use lockstep_catalog::{Assignment, Catalog, Change, NewTable, Planner, TableRecord, has_majority};
+use lockstep_env::Env;
+use lockstep_model::{
+    Code, Command, Error, Result, Table, TableChange, TableId, TableSpec, TableSummary, check_name, quoted,
+};
+
+use super::inference::TypeInference;
+use super::training::Trainer;
+use crate::metadata::Metadata;
+use crate::peers::Peers;
+use crate::replica::{Replicas, SchemaPublisher};
+use crate::routing::Router;
+
+pub struct Tables {
+    pub env: Env,
+    pub peers: Arc<Peers>,
+    pub metadata: Arc<Metadata>,
+    pub replicas: Arc<Replicas>,
+    pub router: Arc<Router>,
+    pub inference: Arc<TypeInference>,
+    pub trainer: Arc<Trainer>,
+}
+
+impl Tables {
+    /// A repeat succeeds if all that `spec` states is true of the table.
+    pub async fn create_table(&self, name: &str, spec: TableSpec) -> Result<()> {
+        check_name("table", name)?;
+        let mut catalog = self.metadata.refresh().await?;
+        if catalog.resolve(name).is_err() {
+            let table = Table::create(TableId::default(), name, &spec, catalog.staying().count() as u32)?;
+            let assignments = self.place(&catalog, &table)?;
+            let new = NewTable { table, token_salt: self.env.random(), era: 0, assignments, restored_by: None };
+            catalog = match self.metadata.commit(Change::CreateTable(Box::new(new))).await {
+                // Another request made it first.
+                Err(error) if error.code == Code::AlreadyExists && self.metadata.catalog().resolve(name).is_ok() => {
+                    self.metadata.catalog()
+                }
+                result => result?,
+            };
+        }
+        let table = &catalog.resolve(name)?.table;
+        table.check_satisfies(&spec)?;
+        self.announce(table.id).await
+    }
+
+    pub async fn list_tables(&self) -> Result<Vec<TableSummary>> {
+        let catalog = self.metadata.refresh().await?;
+        let summary = |table: &Table| {
+            let aliases = catalog.aliases.iter().filter(|&(_, &id)| id == table.id).map(|(alias, _)| alias.clone());
+            TableSummary { name: table.name.clone(), aliases: aliases.collect() }
+        };
+        Ok(catalog.live_tables().map(|record| summary(&record.table)).collect())
+    }
+
+    pub async fn alter_table(&self, name: &str, change: TableChange) -> Result<()> {
+        let table = self.metadata.current_record(name).await?.table.id;
+        self.metadata.commit(Change::AlterTable { table, change }).await?;
+        self.announce(table).await
+    }
+
+    /// Drops the table's aliases with it.
+    pub async fn drop_table(&self, name: &str) -> Result<()> {
+        let record = self.metadata.current_record(name).await?;
+        if record.table.name != name {
+            let (alias, table) = (quoted(name), quoted(&record.table.name));
+            return Err(Error::invalid_argument(format!("{alias} is an alias of {table}; drop one by its own name")));
+        }
+        self.metadata.commit(Change::DropTable(record.table.id)).await?;
+        self.finish_drop(&record).await
+    }
+
+    pub async fn set_alias(&self, alias: &str, table: &str) -> Result<()> {
+        check_name("alias", alias)?;
+        let before = self.metadata.refresh().await?;
+        let change = Change::SetAlias { alias: alias.to_owned(), table: before.resolve(table)?.table.id };
+        self.change_alias(&before, change).await
+    }
+
+    pub async fn drop_alias(&self, alias: &str) -> Result<()> {
+        let before = self.metadata.refresh().await?;
+        self.change_alias(&before, Change::DropAlias(alias.to_owned())).await
+    }
+
+    /// The table that an alias stands for. Any other name stands for itself.
+    pub async fn resolve_name(&self, name: &str) -> Result<String> {
+        let mut catalog = self.metadata.catalog();
+        // An alias may have been switched, and the answer decides who may use it.
+        if !catalog.resolve(name).is_ok_and(|record| record.table.name == name) {
+            catalog = self.metadata.refresh().await?;
+        }
+        Ok(catalog.resolve(name).map_or(name, |record| &record.table.name).to_owned())
+    }
+
+    /// Tells the shards of a table that is being dropped, and then lets their replicas go. A shard without a
+    /// majority serves no linearizable request, and is not waited for.
+    pub async fn finish_drop(&self, record: &TableRecord) -> Result<()> {
+        let table = record.table.id;
+        let alive =
+            record.placements().filter(|(_, placement)| has_majority(&placement.nodes, |node| self.peers.is_up(node)));
+        let shards: Vec<_> = alive.map(|(shard, _)| shard).collect();
+        for result in
+            join_all(shards.into_iter().map(|shard| self.router.propose_command(table, shard, &Command::Drop))).await
+        {
+            if let Err(error) = result {
+                tracing::warn!(%error, "a shard of a dropped table was not told");
+            }
+        }
+        self.metadata.commit(Change::ForgetTable(table)).await.map(drop)
+    }
+
+    pub fn place(&self, catalog: &Catalog, table: &Table) -> Result<Vec<Assignment>> {
+        let assignments = Planner::new(catalog, |node| self.peers.is_up(node)).place(table);
+        assignments.ok_or_else(|| Error::unavailable("no node can take a replica"))
+    }
+
+    /// Publishes the schema, and waits a short while for the other nodes, so that even `local` reads have it.
+    pub async fn announce(&self, table: TableId) -> Result<()> {
+        self.router.publish_schema(table).await?;
+        let members: Vec<_> = self.metadata.catalog().members.keys().copied().collect();
+        self.peers.survey(members, Some(table)).await;
+        Ok(())
+    }
+
+    /// The table that loses the alias gets a new version. Another request may have moved it since `before`.
+    async fn change_alias(&self, before: &Catalog, change: Change) -> Result<()> {
+        let after = self.metadata.commit(change).await?;
+        let is_revised =
+            |table: &Table| before.live_table(table.id).is_none_or(|old| old.table.version < table.version);
+        let revised: Vec<_> =
+            after.live_tables().filter(|record| is_revised(&record.table)).map(|record| record.table.id).collect();
+        try_join_all(revised.into_iter().map(|table| self.announce(table))).await.map(drop)
+    }
+}

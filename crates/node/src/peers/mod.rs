@@ -1,0 +1,168 @@
+//! Typed calls to other nodes: the calling side only. `node.rs` hands each call that arrives to its layer.
+//!
+//! A call has no deadline unless it says so, but fails once the peer is down. The peer may be this node.
+
+mod messages;
+mod survey;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::future::join_all;
+use lockstep_catalog::Member;
+use lockstep_consensus::{Call, CallError, Host};
+use lockstep_env::Env;
+use lockstep_model::{Code, Error, NodeId, Position, Result, ShardId, TableId, codec};
+use lockstep_shard::query::{ShardRead, ShardReply};
+use parking_lot::RwLock;
+use serde::de::DeserializeOwned;
+
+pub use self::messages::*;
+pub use self::survey::{NodeReport, ReplicaReport, Survey};
+use crate::config::{NodeConfig, TraceHooks};
+
+const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
+const SURVEY_TIMEOUT: Duration = Duration::from_secs(5);
+const ADMISSION_RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Peers {
+    env: Env,
+    /// It carries the calls, and runs this node's Raft groups.
+    pub host: Host,
+    /// This node, as the catalog should record it.
+    pub own: Member,
+    trace_hooks: Option<TraceHooks>,
+    /// For error messages.
+    names: RwLock<BTreeMap<NodeId, String>>,
+}
+
+impl Peers {
+    /// `address` is where peers reach this node.
+    pub fn new(env: Env, host: Host, config: &NodeConfig, address: String) -> Self {
+        let own = Member { name: config.name.clone(), address, zone: config.zone.clone(), draining: false };
+        Self { env, host, own, trace_hooks: config.trace_hooks, names: RwLock::default() }
+    }
+
+    pub fn own_id(&self) -> NodeId {
+        self.host.node()
+    }
+
+    pub fn is_up(&self, node: NodeId) -> bool {
+        self.host.is_up(node)
+    }
+
+    pub fn learn_names(&self, members: &BTreeMap<NodeId, Member>) {
+        *self.names.write() = members.iter().map(|(&node, member)| (node, member.name.clone())).collect();
+    }
+
+    /// For a layer that encodes its own messages.
+    pub async fn call(&self, peer: NodeId, method: u32, body: Bytes) -> Result<Bytes, CallError> {
+        let trace = self.trace_hooks.and_then(|hooks| (hooks.current)());
+        self.host.call(peer, Call { method, body, trace }).await
+    }
+
+    /// One step of a read, and the position at which it was answered.
+    pub async fn read(&self, peer: NodeId, target: &ReadTarget, read: &ShardRead) -> Step<(Position, ShardReply)> {
+        let answer = self.call(peer, method::READ, codec::encode(&(target, read)).into()).await;
+        codec::decode::<Step<_>>(&answer.map_err(Failure::unavailable)?)?
+    }
+
+    /// Has the catalog's leader commit an encoded proposal. Gives the entry's index and its encoded outcome.
+    pub async fn commit(&self, leader: NodeId, proposal: Bytes) -> Result<(u64, Bytes)> {
+        self.ask(leader, ControlRequest::Commit(proposal)).await
+    }
+
+    /// With a table, each node first brings its catalog and its replicas of that table up to date.
+    pub async fn survey(&self, nodes: impl IntoIterator<Item = NodeId>, table: Option<TableId>) -> Survey {
+        Survey::new(self.ask_those_up(nodes, || ControlRequest::Survey(table)).await)
+    }
+
+    pub async fn can_lead(&self, peer: NodeId, table: TableId, shard: ShardId) -> Result<bool> {
+        self.ask(peer, ControlRequest::CanLead { table, shard }).await
+    }
+
+    pub async fn tell_disk_is_full(&self, peer: NodeId, is_full: bool) -> Result<()> {
+        self.ask(peer, ControlRequest::DiskFull(is_full)).await
+    }
+
+    pub async fn flush(&self, peer: NodeId, table: TableId, compact: bool) -> Result<()> {
+        self.ask(peer, ControlRequest::Flush { table, compact }).await
+    }
+
+    pub async fn upload(&self, peer: NodeId, table: TableId, shard: ShardId) -> Result<ShardBackup> {
+        self.ask(peer, ControlRequest::Upload { table, shard }).await
+    }
+
+    pub async fn download(&self, peer: NodeId, table: TableId, shard: ShardId, files: &[StoredFile]) -> Result<()> {
+        self.ask(peer, ControlRequest::Download { table, shard, files: files.to_vec() }).await
+    }
+
+    /// Tells whichever node listens at `address` who and where this one is.
+    pub async fn greet(&self, address: &str) -> Result<Greeting, CallError> {
+        let hello = JoinRequest::Hello { node: self.own_id(), address: self.own.address.clone() };
+        self.ask_address(address, &hello, GREETING_TIMEOUT).await
+    }
+
+    /// Asks the nodes at `addresses` in turn, each for up to `patience`, until one admits or refuses this node.
+    /// `goes_on` is told why each could not say, and may give up. `None` if no other node has one of the addresses.
+    pub async fn request_admission(
+        &self,
+        addresses: &[String],
+        request: &JoinRequest,
+        patience: Duration,
+        mut goes_on: impl FnMut(&str, &Error) -> bool,
+    ) -> Option<Result<Admitted>> {
+        let others: Vec<&String> = addresses.iter().filter(|&address| *address != self.own.address).collect();
+        for address in others.into_iter().cycle() {
+            let why = match self.ask_address::<Result<Admitted>>(address, request, patience).await {
+                Ok(Err(error)) if error.code == Code::Unavailable => error,
+                Ok(answer) => return Some(answer),
+                Err(CallError::Refused(why)) => return Some(Err(Error::invalid_argument(why).at(address))),
+                Err(error) => Error::unavailable(error.to_string()),
+            };
+            if !goes_on(address, &why) {
+                return Some(Err(why));
+            }
+            self.env.sleep(ADMISSION_RETRY_PAUSE).await;
+        }
+        None
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, peer: NodeId, request: ControlRequest) -> Result<T> {
+        let reply = match self.call(peer, method::CONTROL, codec::encode(&request).into()).await {
+            Ok(reply) => codec::decode(&reply).and_then(|reply: Result<T>| reply),
+            Err(error) => Err(Error::unavailable(error.to_string())),
+        };
+        reply.map_err(|error| match self.names.read().get(&peer) {
+            Some(name) => error.at(format_args!("node {name}")),
+            None => error.at(format_args!("node {peer}")),
+        })
+    }
+
+    /// The replies of those that answer in time.
+    async fn ask_those_up<T: DeserializeOwned>(
+        &self,
+        nodes: impl IntoIterator<Item = NodeId>,
+        request: impl Fn() -> ControlRequest,
+    ) -> BTreeMap<NodeId, T> {
+        let up = nodes.into_iter().filter(|&node| self.is_up(node));
+        let requests: BTreeMap<NodeId, ControlRequest> = up.map(|node| (node, request())).collect();
+        let ask = |(node, request)| async move {
+            Some((node, self.env.timeout(SURVEY_TIMEOUT, self.ask(node, request)).await.ok()?.ok()?))
+        };
+        join_all(requests.into_iter().map(ask)).await.into_iter().flatten().collect()
+    }
+
+    async fn ask_address<T: DeserializeOwned>(
+        &self,
+        address: &str,
+        request: &JoinRequest,
+        patience: Duration,
+    ) -> Result<T, CallError> {
+        let call = Call { method: method::JOIN, body: codec::encode(request).into(), trace: None };
+        let silent = |_| CallError::Unknown(format!("{address} does not answer"));
+        let reply = self.env.timeout(patience, self.host.call_address(address, call)).await.map_err(silent)??;
+        codec::decode(&reply).map_err(|error| CallError::Unknown(error.message))
+    }
+}

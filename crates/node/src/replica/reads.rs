@@ -1,0 +1,205 @@
+//! Answers one step of a read on this node's replica, for a coordinator here or on another node.
+//!
+//! Invariant: a step is answered only under the schema version that it was planned for.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use lockstep_env::{Cost, Env};
+use lockstep_model::{Error, Position, ShardId, TableId, codec};
+use lockstep_shard::query::{ShardRead, ShardReply};
+use lockstep_shard::{ReadError, Reader, View};
+use tokio::sync::Semaphore;
+use tracing::Instrument;
+
+use super::leases::Leases;
+use super::registry::Replicas;
+use super::running::Replica;
+use crate::peers::{Failure, LeaseId, ReadTarget, Step};
+
+const SCHEMA_PATIENCE: Duration = Duration::from_millis(500);
+const LEASE_SWEEP_INTERVAL: Duration = Duration::from_millis(500);
+/// More than one, so that a few long scans do not keep short queries waiting.
+const SEARCHES_PER_CORE: usize = 4;
+
+/// Puts the catalog's definition of a table into its shards' logs, for a replica that finds its own behind.
+pub trait SchemaPublisher: Sync {
+    fn publish_schema(&self, table: TableId) -> BoxFuture<'_, Result<(), Error>>;
+}
+
+pub struct ReadService {
+    env: Env,
+    replicas: Arc<Replicas>,
+    leases: Leases<OpenReader>,
+    searches: Arc<Semaphore>,
+    last_search_was_quick: AtomicBool,
+}
+
+/// A replica's rows at one position, held for a coordinator on the same node.
+#[derive(Clone)]
+pub struct OpenReader {
+    replica: Arc<Replica>,
+    reader: Reader,
+}
+
+impl OpenReader {
+    pub fn position(&self) -> Position {
+        self.reader.position()
+    }
+}
+
+impl ReadService {
+    pub fn new(env: Env, replicas: Arc<Replicas>) -> Self {
+        let (leases, searches) = (Leases::new(env.clone()), Arc::new(Semaphore::new(SEARCHES_PER_CORE * env.cores())));
+        Self { env, replicas, leases, searches, last_search_was_quick: false.into() }
+    }
+
+    pub async fn serve_peer(&self, request: Bytes, publisher: &dyn SchemaPublisher) -> Bytes {
+        let answer = async {
+            let (target, read): (ReadTarget, ShardRead) =
+                self.env.compute(Cost::Bytes(request.len()), || codec::decode(&request))?;
+            let open = self.open(&target, publisher).await?;
+            Ok((open.position(), self.read(&open, &target, Arc::new(read)).await?))
+        };
+        let answer: Step<(Position, ShardReply)> = answer.await;
+        match answer {
+            Ok((_, ShardReply::Chunk(_) | ShardReply::Groups(_))) => {
+                self.env.compute(Cost::Unbounded, || codec::encode(&answer)).into()
+            }
+            _ => codec::encode(&answer).into(),
+        }
+    }
+
+    pub async fn open(&self, target: &ReadTarget, publisher: &dyn SchemaPublisher) -> Step<OpenReader> {
+        let &ReadTarget { table, shard, lease, .. } = target;
+        if let Some(held) = lease.and_then(|lease| self.leases.renew(lease, shard)) {
+            return Ok(held);
+        }
+        let outage = || self.replicas.outage(table, shard).unwrap_or_else(|| "its replica is not running".into());
+        let replica = self.replicas.get(table, shard).ok_or_else(|| Failure::unavailable(outage()))?;
+        let caught_up = self.env.timeout(target.patience, self.catch_up(&replica, target, publisher)).await;
+        let view = caught_up
+            .map_err(|_| Failure::unavailable("its replica has no leader with a majority, or is behind"))??;
+        let reader = match target.exactly {
+            Some(position) => view.at(position).map_err(|error| failure(&replica, error))?,
+            None => view.latest().map_err(|error| failure(&replica, error))?,
+        };
+        let open = OpenReader { replica, reader };
+        if let Some(lease) = lease {
+            self.leases.hold(lease, shard, open.clone());
+        }
+        Ok(open)
+    }
+
+    pub async fn read(&self, open: &OpenReader, target: &ReadTarget, read: Arc<ShardRead>) -> Step<ShardReply> {
+        let span = tracing::debug_span!("shard.read", shard = target.shard.0, node = self.replicas.process.name());
+        let reply = if cost_of(&read).is_heavy() {
+            self.read_where_it_is_quickest(&open.reader, read).instrument(span).await
+        } else {
+            span.in_scope(|| open.reader.read(&read))
+        };
+        if let (Some(lease), Ok(ShardReply::Chunk(chunk))) = (target.lease, &reply)
+            && chunk.last
+        {
+            self.release(lease, target.shard);
+        }
+        reply.map_err(|error| failure(&open.replica, error))
+    }
+
+    pub fn release(&self, lease: LeaseId, shard: ShardId) {
+        self.leases.release(lease, shard);
+    }
+
+    pub async fn expire_leases(self: Arc<Self>) {
+        loop {
+            self.env.sleep(LEASE_SWEEP_INTERVAL).await;
+            self.leases.expire();
+        }
+    }
+
+    async fn catch_up(
+        &self,
+        replica: &Replica,
+        target: &ReadTarget,
+        publisher: &dyn SchemaPublisher,
+    ) -> Step<Arc<View>> {
+        if target.linearizable {
+            replica.read_barrier().await.map_err(Failure::Passing)?;
+        }
+        replica.wait_position(target.floor).await.map_err(Failure::Passing)?;
+        let mut view = replica.shard().view();
+        if !view.is_dropped() && view.table().is_none_or(|table| table.version < target.schema) {
+            // The change has not reached this replica, and perhaps not its log either.
+            let update = async {
+                publisher.publish_schema(target.table).await?;
+                replica.read_barrier().await
+            };
+            if let Ok(Err(error)) = self.env.timeout(SCHEMA_PATIENCE, update).await {
+                tracing::debug!(%error, "a replica's schema is still behind");
+            }
+            view = replica.shard().view();
+        }
+        match view.table() {
+            _ if view.is_dropped() => Err(Failure::unavailable("the table is being dropped")),
+            None => Err(Failure::unavailable("the table is being created")),
+            Some(table) if table.version != target.schema => Err(Failure::OtherSchema(table.clone())),
+            Some(_) => Ok(view),
+        }
+    }
+
+    /// Waking another thread takes as long as a brief search. But one that waits for the disk would hold up this
+    /// thread's other tasks, so searches stay here only while the last one was quick.
+    async fn read_where_it_is_quickest(&self, reader: &Reader, read: Arc<ShardRead>) -> Result<ShardReply, ReadError> {
+        let ShardRead::Search(search) = &*read else { return self.read_on_a_search_thread(reader, read).await };
+        let (was_quick, started) = (&self.last_search_was_quick, self.env.now());
+        let brief = if was_quick.load(Relaxed) { reader.search_if_brief(search)? } else { None };
+        let reply = match brief {
+            Some(reply) => reply,
+            None => self.read_on_a_search_thread(reader, read).await?,
+        };
+        was_quick.store(!Cost::LastTook(self.env.elapsed(started)).is_heavy(), Relaxed);
+        Ok(reply)
+    }
+
+    async fn read_on_a_search_thread(&self, reader: &Reader, read: Arc<ShardRead>) -> Result<ShardReply, ReadError> {
+        let turn = self.searches.clone().acquire_owned().await;
+        let abandoned = CancelOnDrop::default();
+        let reader = reader.clone().with_cancel(abandoned.0.clone());
+        let search = self.env.blocking(move || {
+            let _turn = turn;
+            reader.read(&read)
+        });
+        search.await.map_err(|error| Error::internal(format!("a search failed: {error}")))?
+    }
+}
+
+fn cost_of(read: &ShardRead) -> Cost {
+    match read {
+        ShardRead::Fetch { keys, highlight: None, .. } | ShardRead::Contains { keys, .. } => Cost::Keys(keys.len()),
+        _ => Cost::Unbounded,
+    }
+}
+
+fn failure(replica: &Replica, error: ReadError) -> Failure {
+    match error {
+        ReadError::Corrupt(damage) => {
+            replica.report_damage(&damage);
+            Failure::unavailable(damage)
+        }
+        other => Failure::Final(other.into()),
+    }
+}
+
+/// Stops a search whose caller has gone.
+#[derive(Default)]
+struct CancelOnDrop(lockstep_shard::Cancel);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
+}

@@ -1,0 +1,130 @@
+//! One replica that is running: a shard's storage, and its member of the shard's Raft group.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use bytes::Bytes;
+use lockstep_consensus::{Group, ProposeError};
+use lockstep_env::Env;
+use lockstep_model::{Command, Corrupt, Position, Result, ShardId, TableId};
+use lockstep_shard::{Shard, StorageError};
+use tokio::sync::SetOnce;
+
+use super::machine::ShardMachine;
+use crate::env::blocking;
+use crate::peers::ReplicaReport;
+
+pub struct Replica {
+    env: Env,
+    pub table: TableId,
+    pub shard_id: ShardId,
+    pub(super) machine: Arc<ShardMachine>,
+    group: Group,
+    /// It has passed a read barrier since it started.
+    caught_up: AtomicBool,
+    /// The last term in which it has passed a read barrier as the leader, and so may stamp entries.
+    stamping_in: AtomicU64,
+    /// What was first found wrong with its files.
+    pub(super) damage: SetOnce<String>,
+}
+
+impl Replica {
+    pub(super) fn new(env: Env, table: TableId, shard_id: ShardId, machine: Arc<ShardMachine>, group: Group) -> Self {
+        let (caught_up, stamping_in) = (AtomicBool::new(false), AtomicU64::new(0));
+        Self { env, table, shard_id, machine, group, caught_up, stamping_in, damage: SetOnce::new() }
+    }
+
+    pub fn shard(&self) -> &Shard {
+        &self.machine.shard
+    }
+
+    pub fn group(&self) -> &Group {
+        &self.group
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.group.is_leader()
+    }
+
+    pub fn has_caught_up(&self) -> bool {
+        self.caught_up.load(Ordering::Relaxed)
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.damage.initialized()
+    }
+
+    /// Afterwards the shard's view has every write that was acknowledged before the call.
+    pub async fn read_barrier(&self) -> Result<()> {
+        self.group.read_barrier().await?;
+        Ok(())
+    }
+
+    /// Has no deadline, but fails once the replica stops.
+    pub async fn wait_position(&self, position: Position) -> Result<()> {
+        loop {
+            let view = self.shard().view();
+            if view.position() >= position {
+                return Ok(());
+            }
+            // A replica with no schema may yet be given a checkpoint that numbers its positions otherwise.
+            let index = if view.table().is_some() { view.index_of(position) } else { view.index() + 1 };
+            drop(view);
+            self.group.wait_applied(index).await?;
+        }
+    }
+
+    /// Has the replica set aside and rebuilt, as soon as a peer can give it a copy.
+    pub fn report_damage(&self, corrupt: &Corrupt) {
+        self.set_damage(corrupt.to_string());
+    }
+
+    /// Stamps an encoded command and commits it. Leader only.
+    pub async fn propose(&self, mut entry: Vec<u8>) -> Result<Bytes, ProposeError> {
+        // The clock must have seen the entries of every earlier leader.
+        while let term = self.group.term()
+            && term != self.stamping_in.load(Ordering::Acquire)
+        {
+            self.group.read_barrier().await.map_err(|_| ProposeError::NotLeader { hint: None })?;
+            self.stamping_in.store(term, Ordering::Release);
+        }
+        Command::stamp(&mut entry, self.machine.stamp());
+        Ok(self.group.propose(entry.into()).await?.reply)
+    }
+
+    /// Runs storage work off the async threads, and acts on any damage that it finds.
+    pub async fn work<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Shard) -> Result<T, StorageError> + Send + 'static,
+    ) -> Result<T> {
+        let replica = self.clone();
+        blocking(&self.env, move || Ok(work(replica.shard()).inspect_err(|error| replica.note_failure(error))?)).await
+    }
+
+    pub fn report(&self) -> ReplicaReport {
+        let view = self.shard().view();
+        ReplicaReport {
+            leads: self.is_leader().then(|| self.group.term()),
+            applied: view.index(),
+            caught_up: self.has_caught_up() && !self.is_damaged(),
+            schema: view.table().map(|table| table.version).unwrap_or_default(),
+            stats: self.shard().stats(),
+        }
+    }
+
+    pub(super) fn note_caught_up(&self) {
+        self.caught_up.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn note_failure(&self, error: &StorageError) {
+        if !error.is_retryable() {
+            self.set_damage(error.to_string());
+        }
+    }
+
+    pub(super) fn set_damage(&self, why: String) {
+        if self.damage.set(why.clone()).is_ok() {
+            tracing::error!(table = %self.table, shard = %self.shard_id, why, "a replica is damaged");
+        }
+    }
+}
