@@ -21,6 +21,7 @@ impl Catalog {
             return outcome.clone();
         }
         let outcome = self.change(proposal.change);
+        self.update_tables();
         if self.outcomes.len() >= REMEMBERED_OUTCOMES {
             self.outcomes.pop_front();
         }
@@ -40,6 +41,11 @@ impl Catalog {
             Change::Dismiss(node) => {
                 if self.members.get(&node).is_some_and(|member| member.draining) && !self.holds_anything(node) {
                     self.members.remove(&node);
+                }
+            }
+            Change::RaiseLevel { level, members } => {
+                if self.members.keys().all(|member| members.contains(member)) {
+                    self.level = self.level.max(level);
                 }
             }
             Change::CreateTable(new) => self.create_table(*new)?,
@@ -109,6 +115,17 @@ impl Catalog {
         Ok(())
     }
 
+    /// Passes a change of the cluster on to its tables. One that is being restored waits until it is live, since each
+    /// of its replicas must begin with the same definition.
+    fn update_tables(&mut self) {
+        let level = self.level;
+        for record in self.tables.values_mut().filter(|record| record.phase == Phase::Live) {
+            if let Some(table) = record.table.following_cluster(level) {
+                Arc::make_mut(record).table = Arc::new(table);
+            }
+        }
+    }
+
     fn admit(&mut self, node: NodeId, member: Member, replace: bool) -> Result<()> {
         match self.node_named(&member.name) {
             Ok(old) if old == node => return Ok(()),
@@ -153,6 +170,7 @@ impl Catalog {
             return Err(Error::unavailable("a node left while the table was being placed"));
         }
         table.id = TableId(self.next_id());
+        table.follow_cluster(self.level);
         let shards = assignments.iter().map(|assignment| Placement::new(GroupId(self.next_id()), assignment)).collect();
         self.names.insert(table.name.clone(), table.id);
         let record = TableRecord {

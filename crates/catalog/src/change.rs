@@ -4,7 +4,7 @@
 //! so that builds with different policies can share a log.
 
 use lockstep_model::{
-    CodebookInfo, IndexId, NodeId, Position, ShardId, SnapshotId, Table, TableChange, TableId, ValueType,
+    CodebookInfo, FeatureLevel, IndexId, NodeId, Position, ShardId, SnapshotId, Table, TableChange, TableId, ValueType,
 };
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,11 @@ pub enum Change {
     Drain(NodeId),
     /// Takes effect only if the node is draining and holds nothing.
     Dismiss(NodeId),
+    /// The proposer has seen each of `members` run a build that has `level`. Takes effect only if there is no other.
+    RaiseLevel {
+        level: FeatureLevel,
+        members: Vec<NodeId>,
+    },
     CreateTable(Box<NewTable>),
     FinishRestore(TableId),
     /// Takes effect only if the table is still being restored.

@@ -29,7 +29,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use lockstep_model::{
-    Error, GroupId, NodeId, Position, Result, ShardId, SnapshotId, Table, TableId, nearest_hint, quoted,
+    Error, FeatureLevel, GroupId, NodeId, Position, Result, ShardId, SnapshotId, Table, TableId, nearest_hint, quoted,
 };
 use serde::{Deserialize, Serialize};
 
@@ -46,6 +46,8 @@ pub const CATALOG_GROUP: GroupId = GroupId(0);
 pub struct Catalog {
     /// The last log entry applied.
     pub index: u64,
+    #[serde(default, skip_serializing_if = "FeatureLevel::is_first")]
+    pub level: FeatureLevel,
     pub members: BTreeMap<NodeId, Member>,
     /// In every phase. Requests see only the live ones, through [`Catalog::resolve`] and [`Catalog::live_tables`].
     pub tables: BTreeMap<TableId, Arc<TableRecord>>,
@@ -104,8 +106,8 @@ pub struct NamedSnapshot {
 
 impl Catalog {
     /// The catalog with which a cluster begins.
-    pub fn founded_by(members: BTreeMap<NodeId, Member>) -> Self {
-        Self { members, ..Self::default() }
+    pub fn founded_by(members: BTreeMap<NodeId, Member>, level: FeatureLevel) -> Self {
+        Self { members, level, ..Self::default() }
     }
 
     /// The live table with this name or alias, or `not_found`.

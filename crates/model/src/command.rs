@@ -1,6 +1,6 @@
 //! What a shard's log holds, and what applying it gives back. Both are part of the stored format.
 //!
-//! An entry is the leader's [`Stamp`], a format version, a header in the [`codec`], and for a write
+//! An entry is the leader's [`Stamp`], the feature level that it needs, a header in the [`codec`], and for a write
 //! its rows as Arrow IPC. The stamp comes first so that a leader can set it without decoding the rest.
 
 use arrow_array::RecordBatch;
@@ -8,10 +8,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Error, IndexId, Op, OpResult, Params, Position, Result, SchemaVersion, ShardTime, SnapshotId, Table, codec, ipc,
+    Error, FeatureLevel, IndexId, Op, OpResult, Params, Position, Result, SchemaVersion, ShardTime, SnapshotId, Table,
+    codec, ipc,
 };
 
-const FORMAT: u8 = 1;
 const STAMP_BYTES: usize = 3 * 8;
 const PREFIX_BYTES: usize = STAMP_BYTES + 1 + 4;
 
@@ -103,7 +103,7 @@ impl Command {
     pub fn encode(&self) -> Result<Vec<u8>> {
         let mut entry = Vec::with_capacity(1024);
         entry.resize(PREFIX_BYTES, 0);
-        entry[STAMP_BYTES] = FORMAT;
+        entry[STAMP_BYTES] = self.level().0 as u8;
         codec::encode_into(&mut entry, self);
         let header_bytes = (entry.len() - PREFIX_BYTES) as u32;
         entry[STAMP_BYTES + 1..PREFIX_BYTES].copy_from_slice(&header_bytes.to_le_bytes());
@@ -114,6 +114,14 @@ impl Command {
             ipc::encode_into(&mut entry, &write.rows)?;
         }
         Ok(entry)
+    }
+
+    /// A build below this level halts at the entry, instead of skipping the fields that it does not know.
+    fn level(&self) -> FeatureLevel {
+        match self {
+            Self::SetSchema(table) => table.level,
+            _ => FeatureLevel::FIRST,
+        }
     }
 
     /// Sets the stamp of an encoded entry.
@@ -144,8 +152,11 @@ impl Command {
         let short = || Error::internal("a log entry is cut short");
         let (stamp, rest) = entry.split_first_chunk::<STAMP_BYTES>().ok_or_else(short)?;
         let (&format, rest) = rest.split_first().ok_or_else(short)?;
-        if format != FORMAT {
-            return Err(Error::internal(format!("a log entry has format {format}, and this build reads {FORMAT}")));
+        let newest = FeatureLevel::NEWEST.0;
+        if !(1..=newest).contains(&format.into()) {
+            return Err(Error::internal(format!(
+                "a log entry has format {format}, and this build reads up to {newest}"
+            )));
         }
         let (length, rest) = rest.split_first_chunk().ok_or_else(short)?;
         let header = rest.get(..u32::from_le_bytes(*length) as usize).ok_or_else(short)?;

@@ -6,8 +6,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Analyzer, Column, ColumnId, ColumnType, Error, Index, IndexId, IndexKind, Metric, Result, SchemaVersion, Table,
-    TableId, ValueType, limits, nearest_hint, quoted,
+    Analyzer, Column, ColumnId, ColumnType, Error, FeatureLevel, Index, IndexId, IndexKind, Metric, Result,
+    SchemaVersion, Table, TableId, ValueType, limits, nearest_hint, quoted,
 };
 
 const DEFAULT_SHARDS: u32 = 2;
@@ -99,6 +99,7 @@ impl Table {
             history_seconds: DEFAULT_HISTORY_SECONDS,
             auto_compact: true,
             indexes: Vec::new(),
+            level: FeatureLevel::FIRST,
             next_column: ColumnId(0),
             next_index: IndexId(0),
         };
@@ -127,6 +128,21 @@ impl Table {
         }
         table.version.0 += 1;
         Ok(table)
+    }
+
+    /// Brings a new table to its cluster's level.
+    pub fn follow_cluster(&mut self, level: FeatureLevel) {
+        self.level = level;
+    }
+
+    /// This table after [`Self::follow_cluster`], one version later. `None` if that changes nothing.
+    pub fn following_cluster(&self, level: FeatureLevel) -> Option<Self> {
+        (self.level != level).then(|| {
+            let mut table = self.clone();
+            table.follow_cluster(level);
+            table.version.0 += 1;
+            table
+        })
     }
 
     /// The definition, with every default filled in.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow_schema::{DataType, Field, FieldRef, TimeUnit};
 use serde::{Deserialize, Serialize};
 
-use crate::{ColumnId, Error, IndexId, Result, SchemaVersion, ShardId, TableId, nearest_hint, quoted};
+use crate::{ColumnId, Error, FeatureLevel, IndexId, Result, SchemaVersion, ShardId, TableId, nearest_hint, quoted};
 
 pub const VERSION_COLUMN: &str = "_version";
 pub const SCORE_COLUMN: &str = "_score";
@@ -31,6 +31,10 @@ pub struct Table {
     pub history_seconds: u64,
     pub auto_compact: bool,
     pub indexes: Vec<Index>,
+    /// The cluster's feature level. It reaches each shard with the schema, and a request is applied only under the
+    /// schema version that it was planned for, so the planner and every replica agree on it.
+    #[serde(default, skip_serializing_if = "FeatureLevel::is_first")]
+    pub level: FeatureLevel,
     pub(crate) next_column: ColumnId,
     pub(crate) next_index: IndexId,
 }

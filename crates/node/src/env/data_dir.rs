@@ -106,7 +106,7 @@ impl DataDir {
     }
 
     pub fn store_identity(&self, identity: &Identity) -> Result<()> {
-        sealed::write(self.files(), &self.identity_path(), identity)
+        sealed::write(self.files(), &self.identity_path(), identity, identity.level)
     }
 
     pub fn root(&self) -> &Path {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use lockstep_catalog::Member;
 use lockstep_consensus::ClusterId;
 use lockstep_env::Env;
-use lockstep_model::NodeId;
+use lockstep_model::{FeatureLevel, NodeId};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,6 +18,12 @@ pub struct Identity {
     pub admitted_at: u64,
     /// The cluster's first members, if this node is one of them.
     pub founders: BTreeMap<NodeId, Member>,
+    /// The feature level at which they founded it.
+    #[serde(default, skip_serializing_if = "FeatureLevel::is_first")]
+    pub founding_level: FeatureLevel,
+    /// The cluster's feature level, and so this file's format: a build below it refuses the directory untouched.
+    #[serde(default, skip_serializing_if = "FeatureLevel::is_first")]
+    pub level: FeatureLevel,
     /// The members' peer addresses, for when the catalog has not arrived or is damaged.
     pub addresses: BTreeMap<NodeId, String>,
     pub recovery: Option<RecoveryStage>,
@@ -45,6 +51,8 @@ impl Identity {
             cluster: None,
             admitted_at: 0,
             founders: BTreeMap::new(),
+            founding_level: FeatureLevel::FIRST,
+            level: FeatureLevel::FIRST,
             addresses: BTreeMap::new(),
             recovery: None,
             has_leftovers: false,

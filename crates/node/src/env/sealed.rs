@@ -1,10 +1,13 @@
 //! Small records that are written whole: a magic word, a format version, a checksum, and the record.
+//!
+//! The format version is the feature level at which the record was made, so a cluster that is part way through an
+//! upgrade writes what its older build reads.
 
 use std::io::ErrorKind;
 use std::path::Path;
 
 use lockstep_env::files::FileSystem;
-use lockstep_model::{Corrupt, Error, Result, codec};
+use lockstep_model::{Corrupt, Error, FeatureLevel, Result, codec};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::xxh3_64;
@@ -12,11 +15,11 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::files::{io_error, sync_parent};
 
 const MAGIC: &[u8; 8] = b"LOCKSTEP";
-const FORMAT: u32 = 1;
+const NEWEST_FORMAT: u32 = FeatureLevel::NEWEST.0;
 
-pub fn encode(record: &impl Serialize) -> Vec<u8> {
+pub fn encode(record: &impl Serialize, level: FeatureLevel) -> Vec<u8> {
     let body = codec::encode(record);
-    [MAGIC.as_slice(), &FORMAT.to_le_bytes(), &xxh3_64(&body).to_le_bytes(), &body].concat()
+    [MAGIC.as_slice(), &level.0.to_le_bytes(), &xxh3_64(&body).to_le_bytes(), &body].concat()
 }
 
 pub fn decode<T: DeserializeOwned>(file: &str, bytes: &[u8]) -> Result<T> {
@@ -24,7 +27,7 @@ pub fn decode<T: DeserializeOwned>(file: &str, bytes: &[u8]) -> Result<T> {
         Ok(body) => codec::decode(body).map_err(|error| error.at(file)),
         Err(Flaw::Damage(reason)) => Err(Corrupt { file: file.to_owned(), reason: reason.to_owned() }.into()),
         Err(Flaw::Format(format)) => Err(Error::internal(format!(
-            "{file} has format {format}, and this build reads format {FORMAT}: it is from a newer build, or damaged"
+            "{file} has format {format}, and this build reads up to format {NEWEST_FORMAT}: it is from a newer build, or damaged"
         ))),
     }
 }
@@ -38,8 +41,8 @@ fn unseal(bytes: &[u8]) -> Result<&[u8], Flaw> {
     let rest = bytes.strip_prefix(MAGIC).ok_or(Flaw::Damage("it does not start as Lockstep's files do"))?;
     let (format, rest) = rest.split_first_chunk().ok_or(Flaw::Damage("it is cut short"))?;
     match (u32::from_le_bytes(*format), rest.split_first_chunk()) {
-        (FORMAT, Some((checksum, body))) if u64::from_le_bytes(*checksum) == xxh3_64(body) => Ok(body),
-        (FORMAT, _) => Err(Flaw::Damage("its checksum does not match")),
+        (1..=NEWEST_FORMAT, Some((checksum, body))) if u64::from_le_bytes(*checksum) == xxh3_64(body) => Ok(body),
+        (1..=NEWEST_FORMAT, _) => Err(Flaw::Damage("its checksum does not match")),
         (format, _) => Err(Flaw::Format(format)),
     }
 }
@@ -62,11 +65,11 @@ pub fn read<T: DeserializeOwned>(files: &dyn FileSystem, path: &Path) -> Result<
 }
 
 /// Replaces the file atomically and durably.
-pub fn write(files: &dyn FileSystem, path: &Path, record: &impl Serialize) -> Result<()> {
+pub fn write(files: &dyn FileSystem, path: &Path, record: &impl Serialize, level: FeatureLevel) -> Result<()> {
     let next = path.with_extension("next");
     let replace = || {
         let mut file = files.create(&next)?;
-        file.write_all(&encode(record))?;
+        file.write_all(&encode(record, level))?;
         file.sync()?;
         files.rename(&next, path)
     };
@@ -80,7 +83,7 @@ mod tests {
 
     #[test]
     fn every_flipped_bit_and_every_cut_is_noticed() {
-        let bytes = encode(&"a record");
+        let bytes = encode(&"a record", FeatureLevel::NEWEST);
         assert_eq!(decode::<String>("file", &bytes).unwrap(), "a record");
         for place in 0..bytes.len() {
             assert!(decode::<String>("file", &bytes[..place]).is_err());

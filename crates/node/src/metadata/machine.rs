@@ -10,7 +10,7 @@ use bytes::Bytes;
 use lockstep_catalog::Catalog;
 use lockstep_consensus::{Checkpoint, Entry, MachineError, Mark, StateMachine};
 use lockstep_env::Env;
-use lockstep_model::{Code, Error, Result, codec};
+use lockstep_model::{Code, Error, FeatureLevel, Result, codec};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -29,6 +29,7 @@ pub struct CatalogMachine {
     writing: Mutex<()>,
     changed: watch::Sender<()>,
     is_stopping: AtomicBool,
+    before_publishing: Box<dyn Fn(FeatureLevel) + Send + Sync>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,7 +50,13 @@ impl CatalogMachine {
             writing: Mutex::new(()),
             changed,
             is_stopping,
+            before_publishing: Box::new(drop),
         }
+    }
+
+    /// `hook` is told each catalog's level before anyone can act on that catalog.
+    pub fn on_level(self, hook: impl Fn(FeatureLevel) + Send + Sync + 'static) -> Self {
+        Self { before_publishing: Box::new(hook), ..self }
     }
 
     pub fn load(&self) -> Result<()> {
@@ -66,14 +73,14 @@ impl CatalogMachine {
         let _writing = self.writing.lock();
         let (Some(mark), Err(damage)) = (self.durable(), read(&self.dir, &self.dir.catalog())) else { return Ok(()) };
         tracing::error!(%damage, "writing the catalog's file again");
-        sealed::write(self.dir.files(), &self.dir.catalog(), &CatalogFile { mark, catalog: self.applied() })
+        write(&self.dir, &self.dir.catalog(), &CatalogFile { mark, catalog: self.applied() })
     }
 
     /// Makes `catalog` durable, and only then visible.
     pub fn store(&self, catalog: Arc<Catalog>, mark: Mark) -> Result<()> {
         let _writing = self.writing.lock();
         let stored = CatalogFile { mark, catalog };
-        sealed::write(self.dir.files(), &self.dir.catalog(), &stored)?;
+        write(&self.dir, &self.dir.catalog(), &stored)?;
         self.publish(stored);
         Ok(())
     }
@@ -104,6 +111,7 @@ impl CatalogMachine {
     }
 
     fn publish(&self, stored: CatalogFile) {
+        (self.before_publishing)(stored.catalog.level);
         self.applied.store(stored.catalog);
         *self.mark.lock() = Some(stored.mark);
         self.changed.send_replace(());
@@ -112,6 +120,10 @@ impl CatalogMachine {
 
 fn read(dir: &DataDir, path: &Path) -> Result<CatalogFile> {
     sealed::read(dir.files(), path)?.ok_or_else(|| Error::internal(format!("{} is missing", path.display())))
+}
+
+fn write(dir: &DataDir, path: &Path, file: &CatalogFile) -> Result<()> {
+    sealed::write(dir.files(), path, file, file.catalog.level)
 }
 
 impl StateMachine for CatalogMachine {
@@ -141,7 +153,7 @@ impl StateMachine for CatalogMachine {
         let scratch = self.dir.scratch()?;
         let copy = scratch.path().join(CHECKPOINT_NAME);
         // From memory, since nothing has checked the file since it was written.
-        sealed::write(self.dir.files(), &copy, &CatalogFile { mark: mark.clone(), catalog: self.applied() })?;
+        write(&self.dir, &copy, &CatalogFile { mark: mark.clone(), catalog: self.applied() })?;
         Ok(Checkpoint { mark, files: vec![(CHECKPOINT_NAME.to_owned(), copy)], guard: Box::new(scratch) })
     }
 

@@ -16,7 +16,7 @@ use lockstep_catalog::{CATALOG_GROUP, Catalog, Change, Proposal, TableRecord};
 use lockstep_consensus::{Group, Mark, Start, StateMachine};
 use lockstep_env::Env;
 use lockstep_model::limits::PATIENCE;
-use lockstep_model::{Error, Incarnation, NodeId, Result, codec};
+use lockstep_model::{Error, FeatureLevel, Incarnation, NodeId, Result, codec, quoted};
 use tokio::sync::watch;
 
 use self::identity::IdentityStore;
@@ -40,8 +40,11 @@ pub struct Metadata {
 impl Metadata {
     /// The catalog is empty until [`Self::start`].
     pub fn new(env: Env, dir: Arc<DataDir>, peers: Arc<Peers>, identity: Identity) -> Self {
+        let host = peers.host.clone();
+        host.require_level(identity.level);
         let identity = Arc::new(IdentityStore::new(dir.clone(), identity));
-        let machine = Arc::new(CatalogMachine::new(env.clone(), dir.clone()));
+        let machine =
+            Arc::new(CatalogMachine::new(env.clone(), dir.clone()).on_level(move |level| host.require_level(level)));
         Self { env, dir, peers, identity, machine, group: OnceLock::new() }
     }
 
@@ -105,6 +108,26 @@ impl Metadata {
     /// The live table with this name or alias, from a refreshed catalog.
     pub async fn current_record(&self, name: &str) -> Result<Arc<TableRecord>> {
         self.refresh().await?.resolve(name).cloned()
+    }
+
+    /// Refuses `what`, which needs `level`, while the cluster is below that, and says which nodes hold it back.
+    pub fn check_level(&self, level: FeatureLevel, what: &str) -> Result<()> {
+        let catalog = self.catalog();
+        if catalog.level >= level {
+            return Ok(());
+        }
+        let behind = catalog.members.iter().filter_map(|(&node, member)| match self.peers.level_of(node) {
+            Some(own) if own >= level => None,
+            Some(_) => Some(format!("node {} runs an older build", quoted(&member.name))),
+            None => Some(format!("node {} is down", quoted(&member.name))),
+        });
+        let mut behind: Vec<String> = behind.collect();
+        behind.sort();
+        let needs = format!("{what} needs feature level {level}, and the cluster is at {}", catalog.level);
+        Err(match behind.is_empty() {
+            true => Error::unavailable(format!("{needs}, which is about to rise")),
+            false => Error::invalid_argument(format!("{needs}: {}", behind.join(", "))),
+        })
     }
 
     /// Commits a change, once, and gives a catalog that includes it.

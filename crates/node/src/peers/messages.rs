@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use lockstep_catalog::Member;
 use lockstep_consensus::ClusterId;
-use lockstep_model::{Error, NodeId, Position, SchemaVersion, ShardId, Table, TableId};
+use lockstep_model::{Error, FeatureLevel, NodeId, Position, SchemaVersion, ShardId, Table, TableId};
 use serde::{Deserialize, Serialize};
 
 use crate::env::Identity;
@@ -40,6 +40,11 @@ pub struct Greeting {
     pub peers: BTreeSet<String>,
     pub cluster: Option<ClusterId>,
     pub founders: BTreeMap<NodeId, Member>,
+    #[serde(default)]
+    pub founding_level: FeatureLevel,
+    /// The highest that its build has.
+    #[serde(default)]
+    pub build_level: FeatureLevel,
     pub catalog_index: u64,
     /// Whether the caller is a member as of `catalog_index`.
     pub knows_caller: bool,

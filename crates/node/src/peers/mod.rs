@@ -13,7 +13,7 @@ use futures::future::join_all;
 use lockstep_catalog::Member;
 use lockstep_consensus::{Call, CallError, Host};
 use lockstep_env::Env;
-use lockstep_model::{Code, Error, NodeId, Position, Result, ShardId, TableId, codec};
+use lockstep_model::{Code, Error, FeatureLevel, NodeId, Position, Result, ShardId, TableId, codec};
 use lockstep_shard::query::{ShardRead, ShardReply};
 use parking_lot::RwLock;
 use serde::de::DeserializeOwned;
@@ -50,6 +50,11 @@ impl Peers {
 
     pub fn is_up(&self, node: NodeId) -> bool {
         self.host.is_up(node)
+    }
+
+    /// The highest feature level of the build that a node runs, while it is up.
+    pub fn level_of(&self, node: NodeId) -> Option<FeatureLevel> {
+        self.host.peer_level(node)
     }
 
     pub fn learn_names(&self, members: &BTreeMap<NodeId, Member>) {

@@ -163,6 +163,7 @@ fn refound(
     let recorded = catalog.members.get(&node).cloned();
     let (address, zone) = recorded.map(|member| (member.address, member.zone)).unwrap_or_default();
     let member = Member { name: identity.name.clone(), address, zone, draining: false };
+    let level = catalog.level;
     let catalog = catalog.recovered(node, member.clone(), env.random::<u64>().max(1));
     for record in catalog.live_tables() {
         for path in record.shards.iter().map(|placement| dir.shard(placement.group)) {
@@ -176,7 +177,16 @@ fn refound(
     let founders = BTreeMap::from([(node, member)]);
     let (cluster, addresses) = (Some(ClusterId(env.random())), addresses_of(&founders));
     let recovery = Some(RecoveryStage::Done);
-    dir.store_identity(&Identity { cluster, admitted_at: 0, founders, addresses, recovery, ..identity })
+    dir.store_identity(&Identity {
+        cluster,
+        admitted_at: 0,
+        founders,
+        founding_level: level,
+        level,
+        addresses,
+        recovery,
+        ..identity
+    })
 }
 
 /// Applies the rest of a shard's log and flushes. Whichever of the shard and the catalog has the newer

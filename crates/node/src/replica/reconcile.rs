@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lockstep_catalog::{CATALOG_GROUP, Phase, addresses_of};
-use lockstep_model::{GroupId, NodeId, Result};
+use lockstep_model::{FeatureLevel, GroupId, NodeId, Result};
 
 use super::registry::Replicas;
 use super::supervise;
@@ -27,6 +27,7 @@ async fn follow(replicas: &Arc<Replicas>) {
         if catalog.members.contains_key(&here) {
             peers.learn_names(&catalog.members);
             update_addresses(replicas, &mut addresses, addresses_of(&catalog.members)).await;
+            update_level(replicas, catalog.level).await;
             for record in catalog.tables.values().filter(|record| !matches!(record.phase, Phase::Restoring { .. })) {
                 for (shard, placement) in record.placements().filter(|(_, placement)| placement.is_held_by(here)) {
                     supervise::ensure(replicas, record.table.id, shard, placement.group);
@@ -52,6 +53,14 @@ async fn update_addresses(replicas: &Replicas, known: &mut BTreeMap<NodeId, Stri
     known.clone_from(&now);
     if let Err(error) = replicas.metadata.update_identity(|identity| Identity { addresses: now, ..identity }).await {
         tracing::warn!(%error, "cannot record the members' addresses");
+    }
+}
+
+async fn update_level(replicas: &Replicas, level: FeatureLevel) {
+    if replicas.metadata.identity().level < level
+        && let Err(error) = replicas.metadata.update_identity(move |identity| Identity { level, ..identity }).await
+    {
+        tracing::warn!(%error, "cannot record the cluster's feature level");
     }
 }
 

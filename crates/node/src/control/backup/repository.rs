@@ -109,7 +109,11 @@ impl Repository {
 
     pub(super) async fn put_manifest(&self, manifest: &Manifest) -> Result<()> {
         let path = Path::from_iter([MANIFESTS, &manifest.info.backup]);
-        self.store.put(&path, sealed::encode(manifest).into()).await.map(drop).map_err(store_error)
+        self.store
+            .put(&path, sealed::encode(manifest, manifest.table.level).into())
+            .await
+            .map(drop)
+            .map_err(store_error)
     }
 
     pub(super) async fn delete_manifest(&self, id: &str) -> Result<()> {

@@ -44,6 +44,7 @@ impl Backups {
 
     async fn restore(&self, manifest: &Manifest, name: String, token_salt: u64) -> Result<()> {
         let catalog = self.metadata.refresh().await?;
+        self.metadata.check_level(manifest.table.level, "restoring it")?;
         let mut table = manifest.table.clone();
         (table.name, table.replicas) = (name, table.replicas.min(catalog.staying().count() as u32));
         let assignments = self.tables.place(&catalog, &table)?;

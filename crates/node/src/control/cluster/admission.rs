@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use lockstep_catalog::{Catalog, Change, Member, addresses_of};
-use lockstep_model::{Error, NodeId, Result, codec, quoted};
+use lockstep_model::{Error, FeatureLevel, NodeId, Result, codec, quoted};
 
 use crate::env::Process;
 use crate::metadata::Metadata;
@@ -38,6 +38,8 @@ impl Admission {
             peers: self.process.config.bootstrap.founders().iter().cloned().collect(),
             cluster: identity.cluster,
             founders: identity.founders,
+            founding_level: identity.founding_level,
+            build_level: FeatureLevel::NEWEST,
             catalog_index: catalog.index,
             knows_caller,
         }

@@ -2,12 +2,13 @@
 //!
 //! Founders greet each other until all have answered. Each then derives the same cluster id and the same
 //! first catalog from the same set of node ids, so founding needs no agreement of its own.
+//! The cluster begins at the highest feature level that every founder has.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use lockstep_catalog::{Catalog, Member, addresses_of};
 use lockstep_consensus::ClusterId;
-use lockstep_model::{Error, NodeId, Result, codec, quoted};
+use lockstep_model::{Error, FeatureLevel, NodeId, Result, codec, quoted};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::env::Identity;
@@ -34,10 +35,19 @@ pub fn founders_among(peers: &Peers, addresses: &[String], greetings: &[Greeting
     Ok(founders)
 }
 
-pub async fn found(metadata: &Metadata, founders: BTreeMap<NodeId, Member>) -> Result<()> {
+pub async fn found(metadata: &Metadata, founders: BTreeMap<NodeId, Member>, level: FeatureLevel) -> Result<()> {
     let cluster = ClusterId(xxh3_64(&codec::encode(&Vec::from_iter(founders.keys()))));
-    metadata.found(Catalog::founded_by(founders.clone())).await?;
+    metadata.found(Catalog::founded_by(founders.clone(), level)).await?;
     tracing::info!(%cluster, nodes = founders.len(), "founding a cluster");
     let (cluster, addresses) = (Some(cluster), addresses_of(&founders));
-    metadata.update_identity(move |identity| Identity { cluster, founders, addresses, ..identity }).await
+    metadata
+        .update_identity(move |identity| Identity {
+            cluster,
+            founders,
+            founding_level: level,
+            level,
+            addresses,
+            ..identity
+        })
+        .await
 }

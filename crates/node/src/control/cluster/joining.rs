@@ -9,7 +9,7 @@ use futures::future::join_all;
 use lockstep_consensus::CallError;
 use lockstep_env::Env;
 use lockstep_model::limits::PATIENCE;
-use lockstep_model::{Error, Result};
+use lockstep_model::{Error, FeatureLevel, Result};
 
 use super::founding::{found, founders_among};
 use crate::config::Bootstrap;
@@ -35,7 +35,8 @@ impl Joiner<'_> {
         if self.metadata.identity().cluster.is_none() {
             match bootstrap {
                 Bootstrap::Alone => {
-                    found(self.metadata, BTreeMap::from([(host.node(), self.peers.own.clone())])).await?
+                    found(self.metadata, BTreeMap::from([(host.node(), self.peers.own.clone())]), FeatureLevel::NEWEST)
+                        .await?
                 }
                 Bootstrap::Peers(addresses) => self.meet_founders(addresses).await?,
                 Bootstrap::Join(_) => self.join(bootstrap.addresses(), false).await?,
@@ -58,13 +59,16 @@ impl Joiner<'_> {
         loop {
             let answers = join_all(addresses.iter().map(|address| self.peers.greet(address))).await;
             if let Some(founder) = answers.iter().flatten().find(|greeting| greeting.founders.contains_key(&here)) {
-                return found(self.metadata, founder.founders.clone()).await;
+                return found(self.metadata, founder.founders.clone(), founder.founding_level).await;
             }
             if answers.iter().flatten().any(|greeting| greeting.cluster.is_some()) {
                 return self.join(addresses, true).await;
             }
             match answers.into_iter().collect::<Result<Vec<Greeting>, CallError>>() {
-                Ok(greetings) => return found(self.metadata, founders_among(self.peers, addresses, &greetings)?).await,
+                Ok(greetings) => {
+                    let level = greetings.iter().map(|greeting| greeting.build_level).min().unwrap_or_default();
+                    return found(self.metadata, founders_among(self.peers, addresses, &greetings)?, level).await;
+                }
                 Err(error) if self.env.now() >= reminder => {
                     tracing::warn!(%error, "a new cluster is waiting for all of --peers to answer");
                     reminder += REMINDER;

@@ -1,5 +1,5 @@
-//! What the catalog's leader does for the cluster: it keeps the catalog's own group in shape, starts moves, and lets
-//! drained nodes go.
+//! What the catalog's leader does for the cluster: it keeps the catalog's own group in shape, raises the feature
+//! level, starts moves, and lets drained nodes go.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -55,7 +55,19 @@ impl Rebalancer {
         let down = catalog.members.keys().filter(|&&peer| !self.peers.is_up(peer));
         let since = |peer| tenure.down_since.get(peer).copied().unwrap_or_else(|| self.env.now());
         tenure.down_since = down.map(|peer| (*peer, since(peer))).collect();
+        self.raise_level(&catalog).await?;
         self.shape_group(tenure, group).await.and(self.start_moves(tenure).await)
+    }
+
+    /// A member that is down may come back with any build, so it holds the level back as an old one does.
+    async fn raise_level(&self, catalog: &Catalog) -> Result<()> {
+        let lowest = catalog.members.keys().map(|&member| self.peers.level_of(member)).min().flatten();
+        let Some(level) = lowest.filter(|&level| level > catalog.level) else { return Ok(()) };
+        let members = catalog.members.keys().copied().collect();
+        if self.metadata.commit(Change::RaiseLevel { level, members }).await?.level == level {
+            tracing::info!(%level, "the cluster's feature level has risen");
+        }
+        Ok(())
     }
 
     /// Every member has a replica of the catalog, and a few of them vote.

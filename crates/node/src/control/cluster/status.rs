@@ -40,7 +40,7 @@ impl ClusterAdmin {
                 peer_address: member.address.clone(),
                 zone: member.zone.clone(),
                 version: survey.node(node).map(|report| report.version.clone()),
-                feature_level: None,
+                feature_level: self.peers.level_of(node).map(|level| level.0),
                 needed_by: Vec::new(),
                 catalog_voter: voters.contains(&node),
                 replicas: 0,
@@ -67,7 +67,7 @@ impl ClusterAdmin {
         Ok(ClusterStatus {
             nodes,
             moves: self.unfinished_moves(&catalog, &voters),
-            feature_level: 1,
+            feature_level: catalog.level.0,
             warnings: Vec::new(),
         })
     }
