@@ -213,8 +213,9 @@ impl Catalog {
         if !self.are_members(&assignment) {
             return;
         }
+        let level = self.level;
         if let Some(placement) = self.placement_at(table, shard, epoch) {
-            placement.set_goal(assignment);
+            placement.set_goal(assignment, level);
         }
     }
 

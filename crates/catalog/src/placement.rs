@@ -2,8 +2,14 @@
 //!
 //! A move begins when the shard gets a new goal. Its leader then changes the Raft group to match, and the move
 //! finishes when the leader reports that the group is exactly the goal. Until then no replica is let go.
+//!
+//! A node that is let go deletes its log and its vote. If the shard later returns to it, the new replica must not be
+//! taken for the old one: a member with a stale membership could count its vote, and win without the latest writes.
+//! So each arrival is a new incarnation, and a new member of the group.
 
-use lockstep_model::{GroupId, NodeId};
+use std::collections::BTreeMap;
+
+use lockstep_model::{FeatureLevel, GroupId, Incarnation, NodeId, ReplicaId};
 use serde::{Deserialize, Serialize};
 
 use crate::Assignment;
@@ -28,6 +34,9 @@ pub struct Placement {
     pub first_voters: Vec<NodeId>,
     /// Those of `first_voters` that have never left. Only they may start the group with an empty log.
     pub founders: Vec<NodeId>,
+    /// For each holder that came by a move, the epoch at which it did. The others have incarnation 0.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    incarnations: BTreeMap<NodeId, Incarnation>,
 }
 
 impl Placement {
@@ -41,6 +50,7 @@ impl Placement {
             leader: assignment.leader,
             first_voters: assignment.nodes.clone(),
             founders: assignment.nodes.clone(),
+            incarnations: BTreeMap::new(),
         }
     }
 
@@ -53,17 +63,25 @@ impl Placement {
         self.holders().any(|holder| holder == node)
     }
 
+    /// The member of the Raft group that a holder runs.
+    pub fn replica_on(&self, node: NodeId) -> ReplicaId {
+        ReplicaId { node, incarnation: self.incarnations.get(&node).copied().unwrap_or_default() }
+    }
+
     pub fn is_moving(&self) -> bool {
         self.goal != self.nodes || !self.incoming.is_empty()
     }
 
-    pub(crate) fn set_goal(&mut self, Assignment { nodes, leader }: Assignment) {
+    pub(crate) fn set_goal(&mut self, Assignment { nodes, leader }: Assignment, level: FeatureLevel) {
         self.leader = leader;
         if self.goal == nodes {
             return;
         }
         self.epoch += 1;
         let new: Vec<NodeId> = nodes.iter().copied().filter(|&node| !self.is_held_by(node)).collect();
+        if level >= FeatureLevel::SECOND {
+            self.incarnations.extend(new.iter().map(|&node| (node, Incarnation(self.epoch))));
+        }
         self.incoming.extend(new);
         self.incoming.sort_unstable();
         self.goal = nodes;
@@ -72,6 +90,7 @@ impl Placement {
     pub(crate) fn finish_move(&mut self) {
         self.nodes = self.goal.clone();
         self.incoming.clear();
+        self.incarnations.retain(|node, _| self.goal.contains(node));
         self.founders.retain(|founder| self.goal.contains(founder));
     }
 }

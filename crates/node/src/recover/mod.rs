@@ -2,7 +2,7 @@
 //!
 //! Each shard is taken from the survivor whose log goes furthest. It applies all of that log, committed or not, and
 //! then founds a new group. What only the lost nodes had is gone, so nothing from before may be mistaken for what
-//! comes after: the cluster gets a new id, each table a new token salt, and each shard positions above any that it
+//! comes after: the cluster and the node get new ids, each table a new token salt, and each shard positions above any that it
 //! can have given out.
 //!
 //! Invariant: a node refuses to start on a recovery that was interrupted, and running it again ends it.
@@ -72,7 +72,7 @@ impl Recovery {
                 shards.push(ShardRecovery { table: record.table.name.clone(), shard, loss: self.loss(placement)? });
             }
         }
-        let others = self.catalog.members.iter().filter(|&(&node, _)| node != own.node);
+        let others = self.catalog.members.iter().filter(|(_, member)| member.name != own.name);
         let mut abandoned_nodes: Vec<String> = others.map(|(_, member)| member.name.clone()).collect();
         abandoned_nodes.sort();
         Ok(RecoveryPlan { node: own.name.clone(), abandoned_nodes, shards, resumes })
@@ -159,8 +159,9 @@ fn refound(
     resources: &Arc<Resources>,
 ) -> Result<()> {
     dir.discard(&dir.log())?;
-    let node = identity.node;
-    let recorded = catalog.members.get(&node).cloned();
+    // Its logs begin again, so it is a new member. A repeat finds the record that this one stores by its name.
+    let node = Identity::draw(env, &identity.name).node;
+    let recorded = catalog.members.values().find(|member| member.name == identity.name).cloned();
     let (address, zone) = recorded.map(|member| (member.address, member.zone)).unwrap_or_default();
     let member = Member { name: identity.name.clone(), address, zone, draining: false };
     let level = catalog.level;
@@ -178,6 +179,7 @@ fn refound(
     let (cluster, addresses) = (Some(ClusterId(env.random())), addresses_of(&founders));
     let recovery = Some(RecoveryStage::Done);
     dir.store_identity(&Identity {
+        node,
         cluster,
         admitted_at: 0,
         founders,

@@ -8,9 +8,9 @@ use std::time::Duration;
 use lockstep_catalog::{Change, GroupState, Membership, MembershipStep, Phase, Placement};
 use lockstep_env::{Env, Instant};
 use lockstep_model::limits::PATIENCE;
-use lockstep_model::{Command, Error, ReplicaId, Result};
+use lockstep_model::{Command, Error, Result};
 
-use super::members::{Progress, change_members, group_state};
+use super::members::{Progress, change_members, group_state, replica_on};
 use super::running::Replica;
 use crate::metadata::Metadata;
 use crate::peers::Peers;
@@ -56,10 +56,6 @@ pub(super) async fn run(env: &Env, peers: &Peers, metadata: &Metadata, replica: 
 }
 
 impl Leader<'_> {
-    fn id(&self) -> ReplicaId {
-        ReplicaId::first(self.peers.own_id())
-    }
-
     fn still_leads(&self) -> bool {
         let now = *self.replica.group().watch_leader().borrow();
         now.term == self.term && now.leader == Some(self.peers.own_id())
@@ -91,7 +87,7 @@ impl Leader<'_> {
         }
 
         let placement = record.placement(self.replica.shard_id);
-        let state = group_state(self.peers, self.id(), self.replica.group().status());
+        let state = group_state(self.peers, self.replica.id, self.replica.group().status());
         if placement.is_moving() || state.next_step(&goal_of(placement), placement.leader) != MembershipStep::Done {
             return self.advance_move().await;
         }
@@ -107,7 +103,8 @@ impl Leader<'_> {
         self.replica.read_barrier().await?;
         let Some(record) = catalog.live_table(table).filter(|_| self.still_leads()) else { return Ok(Progress::Done) };
         let placement = record.placement(shard);
-        if change_members(self.peers, group, self.id(), &goal_of(placement), placement.leader).await? != Progress::Done
+        if change_members(self.peers, group, self.replica.id, &goal_of(placement), placement.leader).await?
+            != Progress::Done
         {
             return Ok(Progress::Waiting);
         }
@@ -132,5 +129,8 @@ impl Leader<'_> {
 }
 
 fn goal_of(placement: &Placement) -> Membership {
-    Membership { voters: placement.goal.iter().copied().map(ReplicaId::first).collect(), learners: Vec::new() }
+    Membership {
+        voters: placement.goal.iter().map(|&node| replica_on(placement, node)).collect(),
+        learners: Vec::new(),
+    }
 }

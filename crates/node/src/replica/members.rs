@@ -1,6 +1,6 @@
 //! Changes a Raft group's members, by the steps that `lockstep_catalog` chooses.
 
-use lockstep_catalog::{GroupState, Membership, MembershipStep};
+use lockstep_catalog::{GroupState, Membership, MembershipStep, Placement};
 use lockstep_consensus::{Group, Status};
 use lockstep_model::{NodeId, ReplicaId, Result};
 
@@ -13,6 +13,15 @@ pub const CLOSE_ENTRIES: u64 = 256;
 pub enum Progress {
     Done,
     Waiting,
+}
+
+/// The member of a shard's group that one of its holders runs.
+pub fn replica_on(placement: &Placement, node: NodeId) -> ReplicaId {
+    #[cfg(feature = "planted-bugs")]
+    if lockstep_consensus::planted("replica-id-reused") {
+        return ReplicaId::first(node);
+    }
+    placement.replica_on(node)
 }
 
 /// Takes the steps toward `goal` that can be taken now. `leader` is this node's replica, which must lead.

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use bytes::Bytes;
 use lockstep_consensus::{Group, ProposeError};
 use lockstep_env::Env;
-use lockstep_model::{Command, Corrupt, Position, Result, ShardId, TableId};
+use lockstep_model::{Command, Corrupt, Position, ReplicaId, Result, ShardId, TableId};
 use lockstep_shard::{Shard, StorageError};
 use tokio::sync::SetOnce;
 
@@ -18,6 +18,7 @@ pub struct Replica {
     env: Env,
     pub table: TableId,
     pub shard_id: ShardId,
+    pub id: ReplicaId,
     pub(super) machine: Arc<ShardMachine>,
     group: Group,
     /// It has passed a read barrier since it started.
@@ -29,9 +30,16 @@ pub struct Replica {
 }
 
 impl Replica {
-    pub(super) fn new(env: Env, table: TableId, shard_id: ShardId, machine: Arc<ShardMachine>, group: Group) -> Self {
+    pub(super) fn new(
+        env: Env,
+        table: TableId,
+        shard_id: ShardId,
+        id: ReplicaId,
+        machine: Arc<ShardMachine>,
+        group: Group,
+    ) -> Self {
         let (caught_up, stamping_in) = (AtomicBool::new(false), AtomicU64::new(0));
-        Self { env, table, shard_id, machine, group, caught_up, stamping_in, damage: SetOnce::new() }
+        Self { env, table, shard_id, id, machine, group, caught_up, stamping_in, damage: SetOnce::new() }
     }
 
     pub fn shard(&self) -> &Shard {

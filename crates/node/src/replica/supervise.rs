@@ -3,7 +3,8 @@
 //! Raft will not repair a damaged replica, since its log still matches, and wiping it would forget its vote.
 //! So the replica stops, keeps its log, takes a peer's files in place of its own, and starts again.
 //!
-//! Invariant: a vote and a log are deleted only after a refreshed catalog has shown that they are not needed.
+//! Invariant: a log belongs to one incarnation, which never has a second. So a log is created or deleted only on the
+//! word of a refreshed catalog, never of one that may be behind.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,11 +12,12 @@ use std::time::Duration;
 use lockstep_catalog::{Catalog, Placement};
 use lockstep_consensus::Start;
 use lockstep_env::{Env, Instant};
-use lockstep_model::{Error, GroupId, Incarnation, NodeId, Result, ShardId, TableId};
+use lockstep_model::{Error, FeatureLevel, GroupId, NodeId, ReplicaId, Result, ShardId, TableId};
 use lockstep_shard::{Shard, StorageError};
 
 use super::lead;
 use super::machine::ShardMachine;
+use super::members::replica_on;
 use super::registry::{Replicas, Slot};
 use super::running::Replica;
 use crate::env::{Process, blocking};
@@ -76,8 +78,15 @@ impl Supervisor<'_> {
                 self.env.sleep(RECHECK).await;
                 continue;
             }
+            let id = replica_on(placement, self.peers.own_id());
+            if self.peers.host.stored_incarnation(self.group) != Some(id.incarnation)
+                && self.make_way(id).await.is_err()
+            {
+                self.env.sleep(RECHECK / 10).await;
+                continue;
+            }
             let seeded = catalog.tables[&self.table].seeded;
-            let damage = match self.start(placement, seeded).await {
+            let damage = match self.start(id, placement, seeded).await {
                 Ok(replica) => self.serve(replica, unrepaired.take()).await,
                 Err(error @ StorageError::NewerFormat { .. }) => return self.process.fail(error.into()),
                 Err(error) => Some(error.to_string()),
@@ -95,14 +104,30 @@ impl Supervisor<'_> {
         }
     }
 
+    /// Comes before the first start of `id`. It deletes an earlier incarnation, which left while this node was down.
+    async fn make_way(&self, id: ReplicaId) -> Result<()> {
+        if self.placement(&*self.metadata.refresh().await?).is_none_or(|at| replica_on(at, id.node) != id) {
+            return Err(Error::unavailable("the shard has moved on"));
+        }
+        match self.peers.host.stored_incarnation(self.group) {
+            Some(_) => delete(self.replicas, self.group).await,
+            None => Ok(()),
+        }
+    }
+
     async fn retire(&self) -> Result<()> {
+        // An older build knows no incarnations, so until the level rises the shard could return under the same id.
+        let catalog = self.metadata.catalog();
+        if catalog.level < FeatureLevel::SECOND && catalog.tables.contains_key(&self.table) {
+            return Err(Error::unavailable("the replica is kept until the upgrade ends"));
+        }
         if self.placement(&*self.metadata.refresh().await?).is_some() {
             return Err(Error::unavailable("the replica is needed again"));
         }
         delete(self.replicas, self.group).await
     }
 
-    async fn start(&self, placement: &Placement, seeded: bool) -> Result<Arc<Replica>, StorageError> {
+    async fn start(&self, id: ReplicaId, placement: &Placement, seeded: bool) -> Result<Arc<Replica>, StorageError> {
         let (path, resources) = (self.process.dir.shard(self.group), self.replicas.resources.clone());
         let shard =
             blocking(self.env, move || Ok(Shard::open(&path, resources))).await.map_err(StorageError::Internal)??;
@@ -115,14 +140,14 @@ impl Supervisor<'_> {
         let start = if founds { Start::Found { voters, leader } } else { Start::Join };
         let machine = Arc::new(ShardMachine::new(self.env.clone(), shard));
         let group =
-            self.peers.host.start_group(self.group, Incarnation(0), start, machine.clone()).await.map_err(|error| {
+            self.peers.host.start_group(self.group, id.incarnation, start, machine.clone()).await.map_err(|error| {
                 machine.shard.close();
                 StorageError::Io {
                     file: self.process.dir.shard(self.group).display().to_string(),
                     reason: error.to_string(),
                 }
             })?;
-        Ok(Arc::new(Replica::new(self.env.clone(), self.table, self.shard, machine, group)))
+        Ok(Arc::new(Replica::new(self.env.clone(), self.table, self.shard, id, machine, group)))
     }
 
     /// Runs the replica until it has to stop, and gives the damage if that was why.
@@ -143,7 +168,7 @@ impl Supervisor<'_> {
         let damage = tokio::select! {
             why = replica.group().halted() => why,
             why = self.repairable_damage(&replica, repair_from) => Some(why),
-            () = self.unwanted() => None,
+            () = self.unwanted(replica.id) => None,
             () = duties => None,
         };
         self.show(Slot::Changing);
@@ -161,12 +186,10 @@ impl Supervisor<'_> {
         why
     }
 
-    async fn unwanted(&self) {
+    async fn unwanted(&self, id: ReplicaId) {
         let mut changes = self.metadata.changes();
-        while self
-            .placement(&self.metadata.catalog())
-            .is_some_and(|placement| !self.replicas.disks.must_sit_out(placement))
-        {
+        let is_wanted = |at: &Placement| replica_on(at, id.node) == id && !self.replicas.disks.must_sit_out(at);
+        while self.placement(&self.metadata.catalog()).is_some_and(is_wanted) {
             self.env.timeout(2 * RECHECK, changes.changed()).await.ok();
         }
     }
