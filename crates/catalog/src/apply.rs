@@ -118,9 +118,9 @@ impl Catalog {
     /// Passes a change of the cluster on to its tables. One that is being restored waits until it is live, since each
     /// of its replicas must begin with the same definition.
     fn update_tables(&mut self) {
-        let level = self.level;
+        let (level, members) = (self.level, self.staying().count() as u32);
         for record in self.tables.values_mut().filter(|record| record.phase == Phase::Live) {
-            if let Some(table) = record.table.following_cluster(level) {
+            if let Some(table) = record.table.following_cluster(level, members) {
                 Arc::make_mut(record).table = Arc::new(table);
             }
         }
@@ -170,7 +170,7 @@ impl Catalog {
             return Err(Error::unavailable("a node left while the table was being placed"));
         }
         table.id = TableId(self.next_id());
-        table.follow_cluster(self.level);
+        table.follow_cluster(self.level, self.staying().count() as u32);
         let shards = assignments.iter().map(|assignment| Placement::new(GroupId(self.next_id()), assignment)).collect();
         self.names.insert(table.name.clone(), table.id);
         let record = TableRecord {

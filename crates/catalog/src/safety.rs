@@ -1,10 +1,34 @@
 //! What the loss of a node would cost.
 
-use lockstep_model::{Error, NodeId, Result, quoted};
+use lockstep_model::{Error, NodeId, Result, TableWarning, quoted};
 
-use crate::{Catalog, Member, Placement, has_majority};
+use crate::{Catalog, Member, Placement, TableRecord, has_majority};
+
+/// The fewest replicas of which a majority is left after the loss of one.
+const SAFE_REPLICAS: usize = 3;
 
 impl Catalog {
+    /// One for each table that would not survive the loss of one node, although the cluster is large enough.
+    pub fn warnings(&self) -> Vec<TableWarning> {
+        if self.staying().count() < SAFE_REPLICAS {
+            return Vec::new();
+        }
+        let warning = |record: &TableRecord| {
+            let is_member = |node| self.members.contains_key(&node);
+            let survives = |nodes: &[NodeId], lost| has_majority(nodes, |node| node != lost && is_member(node));
+            let is_safe = |at: &Placement| at.nodes.iter().all(|&lost| survives(&at.nodes, lost));
+            let (name, replicas) = (quoted(&record.table.name), record.table.replicas);
+            let remedy = match replicas as usize {
+                _ if record.shards.iter().all(is_safe) => return None,
+                SAFE_REPLICAS.. => "its replicas are still being copied".to_owned(),
+                _ => format!("\"replicas\" is {replicas}; set it to {SAFE_REPLICAS}"),
+            };
+            let message = format!("table {name} would not survive the loss of one node: {remedy}");
+            Some(TableWarning { table: record.table.name.clone(), message })
+        };
+        self.live_tables().filter_map(|record| warning(record)).collect()
+    }
+
     /// Whether the node at `member`'s name and address, whose log is damaged, may throw its files away and be rebuilt
     /// under a new id. No operator has asked for that, so it must cost no shard its majority.
     pub fn check_rebuild(&self, member: &Member, is_up: impl Fn(NodeId) -> bool) -> Result<()> {

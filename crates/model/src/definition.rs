@@ -96,6 +96,7 @@ impl Table {
             sequence: None,
             shards,
             replicas: DEFAULT_REPLICAS.min(members),
+            replicas_follow_cluster: true,
             history_seconds: DEFAULT_HISTORY_SECONDS,
             auto_compact: true,
             indexes: Vec::new(),
@@ -130,16 +131,19 @@ impl Table {
         Ok(table)
     }
 
-    /// Brings a new table to its cluster's level.
-    pub fn follow_cluster(&mut self, level: FeatureLevel) {
+    /// Brings a new table to its cluster's level and size.
+    pub fn follow_cluster(&mut self, level: FeatureLevel, members: u32) {
         self.level = level;
+        // An older build would not let it grow, and the two would disagree on the table.
+        self.replicas_follow_cluster &= level >= FeatureLevel::SECOND;
+        self.replicas = self.replicas_among(members);
     }
 
     /// This table after [`Self::follow_cluster`], one version later. `None` if that changes nothing.
-    pub fn following_cluster(&self, level: FeatureLevel) -> Option<Self> {
-        (self.level != level).then(|| {
+    pub fn following_cluster(&self, level: FeatureLevel, members: u32) -> Option<Self> {
+        (self.level != level || self.replicas != self.replicas_among(members)).then(|| {
             let mut table = self.clone();
-            table.follow_cluster(level);
+            table.follow_cluster(level, members);
             table.version.0 += 1;
             table
         })
@@ -183,6 +187,10 @@ impl Table {
             }
             None => Ok(()),
         }
+    }
+
+    fn replicas_among(&self, members: u32) -> u32 {
+        if self.replicas_follow_cluster { self.replicas.max(DEFAULT_REPLICAS.min(members)) } else { self.replicas }
     }
 
     fn has_column(&self, spec: &ColumnSpec) -> bool {
@@ -292,6 +300,7 @@ impl Table {
             return refuse(format!("history_seconds must be at most {MAX_HISTORY_SECONDS}"));
         }
         self.replicas = replicas.unwrap_or(self.replicas);
+        self.replicas_follow_cluster &= replicas.is_none();
         self.history_seconds = history.unwrap_or(self.history_seconds);
         self.auto_compact = compact.unwrap_or(self.auto_compact);
         Ok(())

@@ -28,6 +28,9 @@ pub struct Table {
     pub sequence: Option<ColumnId>,
     pub shards: u32,
     pub replicas: u32,
+    /// Nobody has stated `replicas`, so it rises to the default as nodes join.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub replicas_follow_cluster: bool,
     pub history_seconds: u64,
     pub auto_compact: bool,
     pub indexes: Vec<Index>,

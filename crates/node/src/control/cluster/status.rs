@@ -49,6 +49,7 @@ impl ClusterAdmin {
                 safe_to_stop: majority_without(&voters, &|peer| survey.node(peer).is_some_and(|report| report.ready)),
             };
             for record in catalog.live_tables() {
+                let mut can_spare_it = true;
                 for (shard, placement) in record.placements().filter(|(_, placement)| placement.is_held_by(node)) {
                     let replicas = survey.shard(record.table.id, shard, placement);
                     let is_able =
@@ -56,10 +57,12 @@ impl ClusterAdmin {
                     status.replicas += 1;
                     status.leaders += u64::from(replicas.leader() == Some(node));
                     status.lag = status.lag.max(replicas.of(node).map_or(0, |own| replicas.lag(own)));
-                    status.safe_to_stop &=
+                    can_spare_it &=
                         majority_without(&placement.nodes, &is_able) && majority_without(&placement.goal, &is_able);
                 }
+                status.needed_by.extend((!can_spare_it).then(|| record.table.name.clone()));
             }
+            status.safe_to_stop &= status.needed_by.is_empty();
             status
         };
         let mut nodes: Vec<NodeStatus> = catalog.members.iter().map(status_of).collect();
@@ -68,7 +71,7 @@ impl ClusterAdmin {
             nodes,
             moves: self.unfinished_moves(&catalog, &voters),
             feature_level: catalog.level.0,
-            warnings: Vec::new(),
+            warnings: catalog.warnings(),
         })
     }
 
