@@ -146,6 +146,21 @@ impl Catalog {
         self.tables.values().flat_map(|record| &record.shards).any(|placement| placement.is_held_by(node))
     }
 
+    /// As in `shard 0 of table "notes"`, for messages.
+    pub fn shard_name(&self, table: TableId, shard: ShardId) -> String {
+        match self.tables.get(&table) {
+            Some(record) => format!("shard {shard} of table {}", quoted(&record.table.name)),
+            None => format!("shard {shard} of a dropped table"),
+        }
+    }
+
+    /// As in `n1, n2`, for messages.
+    pub fn node_names(&self, nodes: &[NodeId]) -> String {
+        let mut names: Vec<&str> = nodes.iter().map(|&node| self.node_name(node)).collect();
+        names.sort_unstable();
+        names.join(", ")
+    }
+
     /// The members that may be given replicas.
     pub fn staying(&self) -> impl Iterator<Item = NodeId> {
         self.members.iter().filter(|(_, member)| !member.draining).map(|(&id, _)| id)

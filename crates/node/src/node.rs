@@ -9,10 +9,11 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use lockstep_consensus::{Handler, Incoming};
 use lockstep_env::Env;
+use lockstep_journal::Journal;
 use lockstep_model::{
-    AggregateReply, AggregateRequest, BackupInfo, ClusterStatus, ContainsRequest, Error, GetReply, GetRequest, NodeId,
-    QueryReply, QueryRequest, Result, ScanRequest, SnapshotInfo, Table, TableChange, TableDescription, TableSpec,
-    TableSummary, VerifyReport, WriteReply, WriteRequest, check_name, codec,
+    AggregateReply, AggregateRequest, BackupInfo, ClusterStatus, ContainsRequest, Error, Event, EventKind, GetReply,
+    GetRequest, NodeId, QueryReply, QueryRequest, Result, ScanRequest, SnapshotInfo, Table, TableChange,
+    TableDescription, TableSpec, TableSummary, VerifyReport, WriteReply, WriteRequest, check_name, codec,
 };
 use serde::Serialize;
 use tracing::{Instrument, Span};
@@ -30,7 +31,7 @@ use crate::metadata::Metadata;
 use crate::peers::{ControlRequest, Peers, method};
 use crate::replica::{ReadService, Replicas, maintenance, reconcile};
 use crate::routing::Router;
-use crate::startup::Startup;
+use crate::startup::{Started, Startup};
 
 /// A handle, cheap to clone. The node runs until [`Node::shutdown`].
 #[derive(Clone)]
@@ -88,8 +89,18 @@ impl Node {
     ) -> Result<Self> {
         let (opener, root) = (env.clone(), config.data_dir.clone());
         let dir = Arc::new(blocking(&env, move || DataDir::open(&opener, &root)).await?);
-        let (identity, peers) = Startup { env: &env, config: &config, dir: &dir, simulated }.open().await?;
-        let process = Process::new(env.clone(), config, dir);
+        let Started { identity, peers, rebuilt_for } =
+            Startup { env: &env, config: &config, dir: &dir, simulated }.open().await?;
+        let (events, name) = (dir.events(), config.name.clone());
+        let journal = match simulated {
+            Some(_) => Journal::none(),
+            None => blocking(&env, move || Ok(Journal::open(&events, &name))).await?,
+        };
+        let process = Process::new(env.clone(), config, dir, journal);
+        process.record(EventKind::Start, format!("started with version {}", env!("CARGO_PKG_VERSION")));
+        if let Some(damage) = rebuilt_for {
+            process.record(EventKind::Repair, format!("started over, to be rebuilt from its peers: {damage}"));
+        }
         let layers = Arc::new(Layers::new(env, process, peers, identity, repository));
         layers.peers.host.set_handler(Arc::new(Dispatcher(layers.clone())));
         let running = layers.clone();
@@ -128,12 +139,14 @@ impl Node {
 
     /// Gives its leaderships away, stops all work and unlocks the data directory.
     pub async fn shutdown(&self) {
-        let Layers { process, peers, metadata, replicas, .. } = &*self.0;
+        let Layers { env, process, peers, metadata, replicas, .. } = &*self.0;
         metadata.stop_waiting();
         process.stop().await;
         peers.host.shutdown().await;
         replicas.close().await;
         process.join_threads().await;
+        let journal = process.journal.clone();
+        env.blocking(move || journal.close()).await.ok();
         process.dir.unlock();
     }
 
@@ -256,11 +269,14 @@ impl Node {
         self.0.cluster.status().await
     }
 
-    pub async fn events(&self, _limit: usize) -> Result<Vec<lockstep_model::Event>> {
-        Ok(Vec::new())
+    /// From every node that answers, newest first.
+    pub async fn events(&self, limit: usize) -> Result<Vec<Event>> {
+        Ok(self.0.cluster.events(limit).await)
     }
 
-    pub fn record_event(&self, _kind: lockstep_model::EventKind, _message: String) {}
+    pub fn record_event(&self, kind: EventKind, message: String) {
+        self.0.process.record(kind, message);
+    }
 
     pub async fn remove_node(&self, name: &str) -> Result<()> {
         self.0.cluster.remove_node(name).await
@@ -277,13 +293,13 @@ impl Layers {
         let coordinator = Arc::new(part!(Coordinator { env, peers, metadata, reads, router }));
         let inference = Arc::new(part!(TypeInference { env, metadata, replicas, coordinator }));
         let trainer = Arc::new(part!(Trainer { env, peers, metadata, replicas, router }));
-        let tables = Arc::new(part!(Tables { env, peers, metadata, replicas, router, inference, trainer }));
+        let tables = Arc::new(part!(Tables { env, process, peers, metadata, replicas, router, inference, trainer }));
         let backups = Arc::new(part!(Backups {
             env, process, peers, metadata, replicas, router, tables;
             repository: repository, restores: Default::default()
         }));
         let admission = part!(Admission { process, peers, metadata });
-        let cluster = part!(ClusterAdmin { peers, metadata });
+        let cluster = part!(ClusterAdmin { process, peers, metadata });
         Self {
             env,
             process,
@@ -332,7 +348,7 @@ impl Layers {
         fn reply<T: Serialize>(result: Result<T>) -> Vec<u8> {
             codec::encode(&result)
         }
-        let Self { metadata, replicas, backups, .. } = self;
+        let Self { process, metadata, replicas, backups, .. } = self;
         match codec::decode(request) {
             Ok(ControlRequest::Commit(proposal)) => reply(metadata.commit_here(proposal).await),
             Ok(ControlRequest::Survey(table)) => reply(Ok(replicas.report(table).await)),
@@ -346,6 +362,7 @@ impl Layers {
             Ok(ControlRequest::Download { table, shard, files }) => {
                 reply(backups.download_here(table, shard, &files).await)
             }
+            Ok(ControlRequest::Events { limit }) => reply(Ok(process.journal.newest(limit))),
             Err(error) => reply::<()>(Err(error)),
         }
     }

@@ -25,15 +25,22 @@ pub struct Startup<'a> {
     pub simulated: Option<&'a Simulated>,
 }
 
+pub struct Started {
+    pub identity: Identity,
+    pub peers: Peers,
+    /// The damage for which the node has started over under a new id.
+    pub rebuilt_for: Option<Error>,
+}
+
 enum OpenError {
     Damaged(Error),
     Failed(Error),
 }
 
 impl Startup<'_> {
-    pub async fn open(&self) -> Result<(Identity, Peers)> {
+    pub async fn open(&self) -> Result<Started> {
         let damage = match self.open_as_it_is().await {
-            Ok(opened) => return Ok(opened),
+            Ok((identity, peers)) => return Ok(Started { identity, peers, rebuilt_for: None }),
             Err(OpenError::Failed(error)) => return Err(error),
             Err(OpenError::Damaged(damage)) => damage,
         };
@@ -42,7 +49,8 @@ impl Startup<'_> {
         let (identity, dir) = (self.take_a_new_id().await.map_err(refused)?, self.dir.clone());
         blocking(self.env, move || dir.store_identity(&Identity { has_leftovers: true, ..identity })).await?;
         metrics::counter!("lockstep_replica_repairs_total").increment(1);
-        Ok(self.open_as_it_is().await?)
+        let (identity, peers) = self.open_as_it_is().await?;
+        Ok(Started { identity, peers, rebuilt_for: Some(damage) })
     }
 
     async fn open_as_it_is(&self) -> Result<(Identity, Peers), OpenError> {

@@ -6,6 +6,7 @@
 //! | `catalog` | the applied catalog |
 //! | `raft/` | the log and the votes of every group |
 //! | `shards/<group>/` | one replica's files |
+//! | `events/` | the journal |
 //! | `scratch/` | work in progress; emptied at each start |
 //!
 //! Invariant: nothing is written before the lock is held and the identity's format is known to this build.
@@ -119,6 +120,10 @@ impl DataDir {
 
     pub fn log(&self) -> PathBuf {
         self.root.join("raft")
+    }
+
+    pub fn events(&self) -> PathBuf {
+        self.root.join("events")
     }
 
     pub fn shard(&self, group: GroupId) -> PathBuf {

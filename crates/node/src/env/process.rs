@@ -1,10 +1,11 @@
-//! A node's life as its parts see it: its settings, its background work, and whether it is ready, leaving or failed.
+//! A node's life as its parts see it: its settings, its journal, its background work, and whether it is ready, leaving or failed.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use lockstep_env::{Env, Priority, Thread};
-use lockstep_model::{Error, Result, quoted};
+use lockstep_journal::Journal;
+use lockstep_model::{Error, EventKind, Result, quoted};
 use parking_lot::Mutex;
 use tokio::sync::{SetOnce, watch};
 use tokio_util::sync::CancellationToken;
@@ -17,6 +18,7 @@ pub struct Process {
     env: Env,
     pub config: NodeConfig,
     pub dir: Arc<DataDir>,
+    pub journal: Journal,
     ready: watch::Sender<bool>,
     leaving: AtomicBool,
     failure: SetOnce<Error>,
@@ -26,11 +28,12 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(env: Env, config: NodeConfig, dir: Arc<DataDir>) -> Self {
+    pub fn new(env: Env, config: NodeConfig, dir: Arc<DataDir>, journal: Journal) -> Self {
         Self {
             env,
             config,
             dir,
+            journal,
             ready: watch::Sender::new(false),
             leaving: AtomicBool::new(false),
             failure: SetOnce::new(),
@@ -42,6 +45,11 @@ impl Process {
 
     pub fn name(&self) -> &str {
         &self.config.name
+    }
+
+    /// Notes something that an operator may later ask about.
+    pub fn record(&self, kind: EventKind, message: String) {
+        self.journal.record(self.env.wall_clock(), kind, message);
     }
 
     pub fn is_ready(&self) -> bool {

@@ -87,6 +87,10 @@ pub enum ControlRequest {
         shard: ShardId,
         files: Vec<StoredFile>,
     },
+    /// Only for a peer whose build has the second feature level.
+    Events {
+        limit: usize,
+    },
 }
 
 /// One shard's part of a backup. It is stored in the backup's manifest too.

@@ -13,7 +13,7 @@ use futures::future::join_all;
 use lockstep_catalog::Member;
 use lockstep_consensus::{Call, CallError, Host};
 use lockstep_env::Env;
-use lockstep_model::{Code, Error, FeatureLevel, NodeId, Position, Result, ShardId, TableId, codec};
+use lockstep_model::{Code, Error, Event, FeatureLevel, NodeId, Position, Result, ShardId, TableId, codec};
 use lockstep_shard::query::{ShardRead, ShardReply};
 use parking_lot::RwLock;
 use serde::de::DeserializeOwned;
@@ -81,6 +81,12 @@ impl Peers {
     /// With a table, each node first brings its catalog and its replicas of that table up to date.
     pub async fn survey(&self, nodes: impl IntoIterator<Item = NodeId>, table: Option<TableId>) -> Survey {
         Survey::new(self.ask_those_up(nodes, || ControlRequest::Survey(table)).await)
+    }
+
+    /// The latest events of each node that answers, newest first. An older build keeps none.
+    pub async fn events(&self, nodes: impl Iterator<Item = NodeId>, limit: usize) -> Vec<Vec<Event>> {
+        let nodes: Vec<NodeId> = nodes.filter(|&node| self.level_of(node) >= Some(FeatureLevel::SECOND)).collect();
+        self.ask_those_up(nodes, || ControlRequest::Events { limit }).await.into_values().collect()
     }
 
     pub async fn can_lead(&self, peer: NodeId, table: TableId, shard: ShardId) -> Result<bool> {

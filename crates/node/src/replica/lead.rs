@@ -8,10 +8,11 @@ use std::time::Duration;
 use lockstep_catalog::{Change, GroupState, Membership, MembershipStep, Phase, Placement};
 use lockstep_env::{Env, Instant};
 use lockstep_model::limits::PATIENCE;
-use lockstep_model::{Command, Error, Result};
+use lockstep_model::{Command, Error, EventKind, Result};
 
 use super::members::{Progress, change_members, group_state, replica_on};
 use super::running::Replica;
+use crate::env::Process;
 use crate::metadata::Metadata;
 use crate::peers::Peers;
 
@@ -23,6 +24,7 @@ const SHORTEST_TENURE: Duration = Duration::from_secs(2);
 
 struct Leader<'a> {
     env: &'a Env,
+    process: &'a Process,
     peers: &'a Peers,
     metadata: &'a Metadata,
     replica: &'a Replica,
@@ -31,13 +33,16 @@ struct Leader<'a> {
     last_tick: Instant,
 }
 
-pub(super) async fn run(env: &Env, peers: &Peers, metadata: &Metadata, replica: &Replica) {
+pub(super) async fn run(env: &Env, process: &Process, peers: &Peers, metadata: &Metadata, replica: &Replica) {
     let (mut leadership, mut changes) = (replica.group().watch_leader(), metadata.changes());
     loop {
         let Ok(term) = leadership.wait_for(|now| now.leader == Some(peers.own_id())).await.map(|now| now.term) else {
             return std::future::pending().await;
         };
-        let mut leader = Leader { env, peers, metadata, replica, term, since: env.now(), last_tick: env.now() };
+        let shard = metadata.catalog().shard_name(replica.table, replica.shard_id);
+        process.record(EventKind::Election, format!("leads {shard} in term {term}"));
+        let mut leader =
+            Leader { env, process, peers, metadata, replica, term, since: env.now(), last_tick: env.now() };
         loop {
             let pause = match env.timeout(2 * PATIENCE, leader.round()).await {
                 Ok(Ok(Progress::Done)) => ROUND,
@@ -111,6 +116,9 @@ impl Leader<'_> {
         if placement.is_moving() {
             self.metadata.commit(Change::FinishMove { table, shard, epoch: placement.epoch }).await?;
             tracing::info!(table = record.table.name, %shard, "a shard has moved");
+            let [from, to] = [&placement.nodes, &placement.goal].map(|nodes| catalog.node_names(nodes));
+            let shard = catalog.shard_name(table, shard);
+            self.process.record(EventKind::Move, format!("{shard} has moved from {from} to {to}"));
         }
         Ok(Progress::Done)
     }

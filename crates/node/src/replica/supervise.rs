@@ -12,7 +12,7 @@ use std::time::Duration;
 use lockstep_catalog::{Catalog, Placement};
 use lockstep_consensus::Start;
 use lockstep_env::{Env, Instant};
-use lockstep_model::{Error, FeatureLevel, GroupId, NodeId, ReplicaId, Result, ShardId, TableId};
+use lockstep_model::{Error, EventKind, FeatureLevel, GroupId, NodeId, ReplicaId, Result, ShardId, TableId};
 use lockstep_shard::{Shard, StorageError};
 
 use super::lead;
@@ -95,6 +95,9 @@ impl Supervisor<'_> {
             tracing::error!(table = %self.table, shard = %self.shard, why, "a replica is set aside");
             self.show(Slot::Damaged(why.clone()));
             if self.repair().await {
+                let shard = catalog.shard_name(self.table, self.shard);
+                self.process
+                    .record(EventKind::Repair, format!("its replica of {shard} was rebuilt from a peer: {why}"));
                 unrepaired = None;
             } else {
                 // The peers may all be waiting for this replica, and much of it may be sound.
@@ -163,7 +166,11 @@ impl Supervisor<'_> {
                 replica.note_caught_up();
             };
             let relay_damage = async { replica.note_failure(replica.machine.damage.wait().await) };
-            tokio::join!(catch_up, relay_damage, lead::run(self.env, self.peers, self.metadata, &replica));
+            tokio::join!(
+                catch_up,
+                relay_damage,
+                lead::run(self.env, self.process, self.peers, self.metadata, &replica)
+            );
         };
         let damage = tokio::select! {
             why = replica.group().halted() => why,

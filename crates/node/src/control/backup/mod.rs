@@ -16,7 +16,7 @@ use std::sync::Arc;
 use futures::future::try_join_all;
 use lockstep_catalog::TableRecord;
 use lockstep_env::Env;
-use lockstep_model::{BackupInfo, Error, NodeId, Result, ShardId, TableId, check_name, timestamp};
+use lockstep_model::{BackupInfo, Error, EventKind, NodeId, Result, ShardId, TableId, check_name, quoted, timestamp};
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -118,6 +118,8 @@ impl Backups {
             let manifest = Manifest { info, cluster, table: record.table.as_ref().clone(), era: record.era, shards };
             repository.check_complete(&manifest).await?;
             repository.put_manifest(&manifest).await?;
+            let (id, name) = (&manifest.info.backup, quoted(&manifest.info.table));
+            self.process.record(EventKind::Backup, format!("backup {id} of table {name} is complete"));
             return Ok(manifest.info);
         }
         Err(Error::unavailable("the table's definition kept changing during the backup"))

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use futures::future::try_join_all;
 use lockstep_catalog::{Change, NewTable, Phase, TableRecord};
-use lockstep_model::{Error, Result, ShardId, TableId, check_name, quoted};
+use lockstep_model::{Error, EventKind, Result, ShardId, TableId, check_name, quoted};
 use lockstep_shard::{Restore, Shard};
 use tokio::sync::oneshot;
 
@@ -57,6 +57,8 @@ impl Backups {
             return Err(error);
         }
         self.metadata.commit(Change::FinishRestore(record.table.id)).await?;
+        let (id, name) = (&manifest.info.backup, quoted(&record.table.name));
+        self.process.record(EventKind::Backup, format!("backup {id} was restored as table {name}"));
         self.tables.announce(record.table.id).await
     }
 

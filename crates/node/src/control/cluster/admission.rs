@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use lockstep_catalog::{Catalog, Change, Member, addresses_of};
-use lockstep_model::{Error, FeatureLevel, NodeId, Result, codec, quoted};
+use lockstep_model::{Error, EventKind, FeatureLevel, NodeId, Result, codec, quoted};
 
 use crate::env::Process;
 use crate::metadata::Metadata;
@@ -71,7 +71,11 @@ impl Admission {
             let message = format!("node {name} is running at {address}; stop it before it is replaced");
             return Err(Error::already_exists(message));
         }
+        let (is_new, name) = (!catalog.members.contains_key(&node), quoted(&member.name));
         let catalog = self.metadata.commit(Change::Admit { node, member, replace }).await?;
+        if is_new {
+            self.process.record(EventKind::Membership, format!("node {name} has joined"));
+        }
         let cluster = self.metadata.identity().cluster;
         let cluster = cluster.ok_or_else(|| Error::unavailable("this node has no cluster yet"))?;
         Ok(Admitted { cluster, catalog_index: catalog.index, addresses: addresses_of(&catalog.members) })

@@ -9,7 +9,7 @@ use lockstep_catalog::{Catalog, Change, Membership, Planner, VoterCandidate, thr
 use lockstep_consensus::{Group, Status};
 use lockstep_env::{Env, Instant};
 use lockstep_model::limits::PATIENCE;
-use lockstep_model::{NodeId, ReplicaId, Result};
+use lockstep_model::{EventKind, NodeId, ReplicaId, Result, quoted};
 
 use crate::env::Process;
 use crate::metadata::Metadata;
@@ -30,6 +30,7 @@ pub struct Rebalancer {
 /// What it remembers for as long as this node leads.
 #[derive(Default)]
 struct Tenure {
+    term: u64,
     down_since: BTreeMap<NodeId, Instant>,
     /// The catalog index and the nodes that were down when the last plan was made.
     planned: Option<(u64, Vec<NodeId>)>,
@@ -51,7 +52,10 @@ impl Rebalancer {
     }
 
     async fn round(&self, tenure: &mut Tenure, group: &Group) -> Result<()> {
-        let catalog = self.metadata.catalog();
+        let (catalog, term) = (self.metadata.catalog(), group.term());
+        if std::mem::replace(&mut tenure.term, term) != term {
+            self.process.record(EventKind::Election, format!("leads the catalog in term {term}"));
+        }
         let down = catalog.members.keys().filter(|&&peer| !self.peers.is_up(peer));
         let since = |peer| tenure.down_since.get(peer).copied().unwrap_or_else(|| self.env.now());
         tenure.down_since = down.map(|peer| (*peer, since(peer))).collect();
@@ -66,6 +70,7 @@ impl Rebalancer {
         let members = catalog.members.keys().copied().collect();
         if self.metadata.commit(Change::RaiseLevel { level, members }).await?.level == level {
             tracing::info!(%level, "the cluster's feature level has risen");
+            self.process.record(EventKind::Upgrade, format!("the feature level has risen to {level}"));
         }
         Ok(())
     }
@@ -85,6 +90,7 @@ impl Rebalancer {
             if !catalog.holds_anything(peer) {
                 self.metadata.commit(Change::Dismiss(peer)).await?;
                 tracing::info!(node = member.name, "a drained node has left the cluster");
+                self.process.record(EventKind::Membership, format!("node {} has left", quoted(&member.name)));
             }
         }
         Ok(())

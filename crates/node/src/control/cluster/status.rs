@@ -1,12 +1,13 @@
-//! The operator's view of the members, and the request that removes one.
+//! The operator's view of the members and their events, and the request that removes one.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use lockstep_catalog::{Catalog, Change, Member, Planner, has_majority, voter_count};
-use lockstep_model::{ClusterStatus, NodeId, NodeState, NodeStatus, Result};
+use lockstep_model::{ClusterStatus, Event, EventKind, NodeId, NodeState, NodeStatus, Result, quoted};
 
+use crate::env::Process;
 use crate::metadata::Metadata;
 use crate::peers::Peers;
 use crate::replica::members::CLOSE_ENTRIES;
@@ -15,6 +16,7 @@ use crate::replica::members::CLOSE_ENTRIES;
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct ClusterAdmin {
+    pub process: Arc<Process>,
     pub peers: Arc<Peers>,
     pub metadata: Arc<Metadata>,
 }
@@ -75,10 +77,21 @@ impl ClusterAdmin {
         })
     }
 
+    /// Newest first. Each node's events keep their order, even where its clock has jumped back.
+    pub async fn events(&self, limit: usize) -> Vec<Event> {
+        let members = self.metadata.catalog().members.keys().copied().chain([self.peers.own_id()]).collect::<Vec<_>>();
+        let journals = self.peers.events(members.into_iter(), limit).await;
+        let mut journals: Vec<_> = journals.into_iter().map(Vec::into_iter).collect();
+        let next = || journals.iter_mut().max_by_key(|rest| rest.as_slice().first().map(|event| event.at))?.next();
+        std::iter::from_fn(next).take(limit).collect()
+    }
+
     /// Starts to move a node's replicas away. It leaves the cluster once they have gone.
     pub async fn remove_node(&self, name: &str) -> Result<()> {
         let node = self.metadata.refresh().await?.node_named(name)?;
-        self.metadata.commit(Change::Drain(node)).await.map(drop)
+        self.metadata.commit(Change::Drain(node)).await?;
+        self.process.record(EventKind::Membership, format!("node {} is being removed", quoted(name)));
+        Ok(())
     }
 
     /// Those under way and those still to start. A change of the catalog's own voters counts as one.

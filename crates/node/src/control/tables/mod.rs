@@ -13,11 +13,12 @@ use futures::future::{join_all, try_join_all};
 use lockstep_catalog::{Assignment, Catalog, Change, NewTable, Planner, TableRecord, has_majority};
 use lockstep_env::Env;
 use lockstep_model::{
-    Code, Command, Error, Result, Table, TableChange, TableId, TableSpec, TableSummary, check_name, quoted,
+    Code, Command, Error, EventKind, Result, Table, TableChange, TableId, TableSpec, TableSummary, check_name, quoted,
 };
 
 use super::inference::TypeInference;
 use super::training::Trainer;
+use crate::env::Process;
 use crate::metadata::Metadata;
 use crate::peers::Peers;
 use crate::replica::{Replicas, SchemaPublisher};
@@ -25,6 +26,7 @@ use crate::routing::Router;
 
 pub struct Tables {
     pub env: Env,
+    pub process: Arc<Process>,
     pub peers: Arc<Peers>,
     pub metadata: Arc<Metadata>,
     pub replicas: Arc<Replicas>,
@@ -47,7 +49,7 @@ impl Tables {
                 Err(error) if error.code == Code::AlreadyExists && self.metadata.catalog().resolve(name).is_ok() => {
                     self.metadata.catalog()
                 }
-                result => result?,
+                result => result.inspect(|_| self.record(format!("table {} was created", quoted(name))))?,
             };
         }
         let table = &catalog.resolve(name)?.table;
@@ -65,9 +67,10 @@ impl Tables {
     }
 
     pub async fn alter_table(&self, name: &str, change: TableChange) -> Result<()> {
-        let table = self.metadata.current_record(name).await?.table.id;
-        self.metadata.commit(Change::AlterTable { table, change }).await?;
-        self.announce(table).await
+        let (table, what) = (self.metadata.current_record(name).await?.table.clone(), describe_change(&change));
+        self.metadata.commit(Change::AlterTable { table: table.id, change }).await?;
+        self.record(format!("table {}: {what}", quoted(&table.name)));
+        self.announce(table.id).await
     }
 
     /// Drops the table's aliases with it.
@@ -78,6 +81,7 @@ impl Tables {
             return Err(Error::invalid_argument(format!("{alias} is an alias of {table}; drop one by its own name")));
         }
         self.metadata.commit(Change::DropTable(record.table.id)).await?;
+        self.record(format!("table {} was dropped", quoted(name)));
         self.finish_drop(&record).await
     }
 
@@ -85,12 +89,13 @@ impl Tables {
         check_name("alias", alias)?;
         let before = self.metadata.refresh().await?;
         let change = Change::SetAlias { alias: alias.to_owned(), table: before.resolve(table)?.table.id };
-        self.change_alias(&before, change).await
+        self.change_alias(&before, change, format!("alias {} now names {}", quoted(alias), quoted(table))).await
     }
 
     pub async fn drop_alias(&self, alias: &str) -> Result<()> {
         let before = self.metadata.refresh().await?;
-        self.change_alias(&before, Change::DropAlias(alias.to_owned())).await
+        self.change_alias(&before, Change::DropAlias(alias.to_owned()), format!("alias {} was dropped", quoted(alias)))
+            .await
     }
 
     /// The table that an alias stands for. Any other name stands for itself.
@@ -134,12 +139,34 @@ impl Tables {
     }
 
     /// The table that loses the alias gets a new version. Another request may have moved it since `before`.
-    async fn change_alias(&self, before: &Catalog, change: Change) -> Result<()> {
+    async fn change_alias(&self, before: &Catalog, change: Change, event: String) -> Result<()> {
         let after = self.metadata.commit(change).await?;
+        self.record(event);
         let is_revised =
             |table: &Table| before.live_table(table.id).is_none_or(|old| old.table.version < table.version);
         let revised: Vec<_> =
             after.live_tables().filter(|record| is_revised(&record.table)).map(|record| record.table.id).collect();
         try_join_all(revised.into_iter().map(|table| self.announce(table))).await.map(drop)
+    }
+
+    fn record(&self, message: String) {
+        self.process.record(EventKind::Schema, message);
+    }
+}
+
+fn describe_change(change: &TableChange) -> String {
+    match change {
+        TableChange::AddColumn(column) => format!("column {} was added", quoted(&column.name)),
+        TableChange::DropColumn(name) => format!("column {} was dropped", quoted(name)),
+        TableChange::AddIndex(index) => format!("index {} was added", quoted(&index.name)),
+        TableChange::DropIndex(name) => format!("index {} was dropped", quoted(name)),
+        TableChange::Settings { replicas, history_seconds, auto_compact } => {
+            let settings = [
+                replicas.map(|value| format!("replicas = {value}")),
+                history_seconds.map(|value| format!("history_seconds = {value}")),
+                auto_compact.map(|value| format!("auto_compact = {value}")),
+            ];
+            format!("settings changed: {}", Vec::from_iter(settings.into_iter().flatten()).join(", "))
+        }
     }
 }
