@@ -44,6 +44,8 @@ pub use shard::{Mark, Shard, Stats};
 pub(crate) use source::side::{AnySideIndex, DROPPED, MergeInput, SideIndex, SideKey, SideKind};
 pub(crate) use source::{Source, SourceId};
 pub use store::checkpoint::{Checkpoint, CheckpointFile, Restore};
+pub use store::file::{TRAILER_PROBE_BYTES, Trailer};
+pub use store::is_replica_file;
 pub use view::View;
 
 /// Whether this process was told to have `bug`: see `docs/testing.md`.

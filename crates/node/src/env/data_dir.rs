@@ -10,6 +10,7 @@
 //! | `scratch/` | work in progress; emptied at each start |
 //!
 //! Invariant: nothing is written before the lock is held and the identity's format is known to this build.
+//! A directory may hold other people's files too, so only what a node made is ever removed or replaced.
 
 use std::any::Any;
 use std::io;
@@ -19,9 +20,10 @@ use std::sync::Arc;
 use lockstep_env::Env;
 use lockstep_env::files::FileSystem;
 use lockstep_model::{Error, GroupId, Result, quoted};
+use lockstep_shard::is_replica_file;
 use parking_lot::Mutex;
 
-use super::files::{create_dir, io_error, remove_dir, sync_parent};
+use super::files::{create_dir, io_error, is_hex, remove_dir, sync_parent};
 use super::identity::Identity;
 use super::sealed;
 
@@ -65,7 +67,8 @@ impl DataDir {
                 return Err(Error::invalid_argument(format!("the recovery of {root} was interrupted; run it again")));
             }
             Some(identity) if identity.name == name && identity.has_leftovers => {
-                [self.shards(), self.log(), self.catalog()].iter().try_for_each(|path| self.discard(path))?;
+                let shards = self.stored_shards().into_iter().map(|group| self.shard(group));
+                shards.chain([self.log(), self.catalog()]).try_for_each(|path| self.discard(&path))?;
                 let identity = Identity { has_leftovers: false, ..identity };
                 self.store_identity(&identity)?;
                 identity
@@ -75,8 +78,12 @@ impl DataDir {
                 let (root, own, name) = (root.display(), quoted(&identity.name), quoted(name));
                 return Err(Error::invalid_argument(format!("{root} belongs to node {own}, but --name is {name}")));
             }
-            None if self.files().exists(&self.log()) || self.files().exists(&self.shards()) => {
-                return Err(Error::internal(format!("{} is missing", self.identity_path().display())));
+            None if let Some(path) = self.taken_path() => {
+                let (identity, path) = (self.identity_path(), path.display());
+                return Err(Error::internal(format!(
+                    "{} is missing, although {path} exists; a new node needs a directory without it",
+                    identity.display()
+                )));
             }
             _ => {
                 let identity = Identity::draw(&self.env, name);
@@ -84,7 +91,10 @@ impl DataDir {
                 identity
             }
         };
-        remove_dir(self.files(), &root.join("scratch"))?;
+        let scratch = root.join("scratch");
+        for name in self.files().list(&scratch).unwrap_or_default().iter().filter(|name| is_hex(name, 16)) {
+            remove_dir(self.files(), &scratch.join(name))?;
+        }
         create_dir(self.files(), &self.shards())?;
         Ok(identity)
     }
@@ -133,7 +143,9 @@ impl DataDir {
     /// The groups that have a directory here.
     pub fn stored_shards(&self) -> Vec<GroupId> {
         let names = self.files().list(&self.shards()).unwrap_or_default();
-        names.iter().filter_map(|name| name.parse().ok().map(GroupId)).collect()
+        let groups = names.iter().filter_map(|name| name.parse().ok().map(GroupId));
+        let is_replica = |names: Vec<String>| names.is_empty() || names.iter().any(|name| is_replica_file(name));
+        groups.filter(|&group| self.files().list(&self.shard(group)).is_ok_and(is_replica)).collect()
     }
 
     pub fn scratch(&self) -> Result<Scratch> {
@@ -164,6 +176,11 @@ impl DataDir {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             Err(error) => Err(io_error(path, &error)),
         }
+    }
+
+    /// Something that is already there under a name which a node would use.
+    fn taken_path(&self) -> Option<PathBuf> {
+        [self.log(), self.shards(), self.catalog(), self.events()].into_iter().find(|path| self.files().exists(path))
     }
 
     fn shards(&self) -> PathBuf {

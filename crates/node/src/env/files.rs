@@ -17,6 +17,11 @@ pub fn io_error(path: &Path, error: &io::Error) -> Error {
     }
 }
 
+/// Whether `text` is exactly this many lower-case hexadecimal digits, as the names that Lockstep draws are.
+pub fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
 /// Makes a directory whose name survives a power loss.
 pub fn create_dir(files: &dyn FileSystem, path: &Path) -> Result<()> {
     files.create_dir(path).map_err(|error| io_error(path, &error))

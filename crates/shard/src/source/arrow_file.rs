@@ -17,6 +17,8 @@ use lockstep_model::{Blob, Column, Corrupt, VERSION_COLUMN};
 
 use super::gather::Chunk;
 
+/// In the footer's metadata.
+pub const FORMAT_KEY: &str = "lockstep:format";
 /// The footer's length and the magic number.
 const TRAILER_BYTES: usize = 10;
 /// The continuation mark and the length, before a message.
@@ -28,7 +30,7 @@ impl<W: Write> ArrowWriter<W> {
     pub fn new(out: W, columns: &[Column], format: u32) -> Result<Self, ArrowError> {
         let fields = columns.iter().map(Column::field).chain([Field::new(VERSION_COLUMN, DataType::Int64, false)]);
         let mut writer = FileWriter::try_new(out, &Schema::new(fields.collect::<Vec<_>>()))?;
-        writer.write_metadata("lockstep:format", format.to_string());
+        writer.write_metadata(FORMAT_KEY, format.to_string());
         Ok(Self(writer))
     }
 

@@ -14,10 +14,40 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::StorageError;
+use crate::source::arrow_file::FORMAT_KEY;
 
 /// The version of everything that a shard stores.
 pub const FORMAT: u32 = 1;
 const MAGIC: &[u8; 4] = b"LKST";
+/// How much of a file's end [`Trailer::of`] needs.
+pub const TRAILER_PROBE_BYTES: u64 = 12;
+
+/// What the end of a file says about who wrote it.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Trailer {
+    Sealed,
+    /// An Arrow file, whose footer lies within this many bytes of its end. Other programs write those too.
+    Arrow {
+        footer_bytes: u64,
+    },
+    Foreign,
+}
+
+impl Trailer {
+    pub fn of(end: &[u8]) -> Self {
+        let footer_bytes = end.last_chunk().and_then(|end| arrow_ipc::reader::read_footer_length(*end).ok());
+        match footer_bytes {
+            _ if end.len() as u64 == TRAILER_PROBE_BYTES && end.starts_with(MAGIC) => Self::Sealed,
+            Some(bytes) => Self::Arrow { footer_bytes: bytes as u64 + TRAILER_PROBE_BYTES },
+            None => Self::Foreign,
+        }
+    }
+
+    /// Whether a shard wrote the Arrow file that has this footer.
+    pub fn is_own_footer(footer: &[u8]) -> bool {
+        footer.windows(FORMAT_KEY.len()).any(|window| window == FORMAT_KEY.as_bytes())
+    }
+}
 const TRAILER_BYTES: usize = 24;
 /// A long file is synced in steps, so that no single sync holds up the log's.
 const SYNC_BYTES: u64 = 16 << 20;

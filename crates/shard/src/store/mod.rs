@@ -25,6 +25,11 @@ pub const MANIFEST: &str = "MANIFEST";
 /// A chain of hide files that has grown this long starts again.
 const HIDE_FILES: usize = 32;
 
+/// Whether a shard could have made a file of this name.
+pub fn is_replica_file(name: &str) -> bool {
+    name == MANIFEST || is_drawn(name)
+}
+
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     mark: Option<Mark>,

@@ -6,7 +6,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::TryStreamExt;
 use lockstep_env::{Env, Instant};
 use lockstep_model::{Error, Result};
 use object_store::path::Path;
@@ -15,6 +14,7 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::repository::{Repository, store_error};
+use crate::env::files::is_hex;
 
 pub(super) const RECHECK: Duration = Duration::from_millis(200);
 const RENEWAL: Duration = Duration::from_secs(5);
@@ -46,6 +46,11 @@ impl Purpose {
     }
 }
 
+fn is_lease(name: &str) -> bool {
+    let is_purpose = |text| [Purpose::Backup, Purpose::Sweep].iter().any(|purpose| purpose.name() == text);
+    name.split_once('-').is_some_and(|(purpose, random)| is_purpose(purpose) && is_hex(random, 16))
+}
+
 impl Lease {
     pub async fn take(repository: &Repository, purpose: Purpose) -> Result<Self> {
         let (env, store) = (repository.env.clone(), repository.store.clone());
@@ -58,8 +63,9 @@ impl Lease {
     }
 
     /// Whether a live lease has the other purpose. Dead ones are removed.
-    pub async fn is_opposed(&self) -> Result<bool> {
-        let leases: Vec<_> = self.store.list(Some(&FOLDER.into())).try_collect().await.map_err(store_error)?;
+    pub async fn is_opposed(&self, repository: &Repository) -> Result<bool> {
+        let listed = repository.list(FOLDER, is_lease).await?.into_iter();
+        let leases: Vec<_> = listed.map(|(_, lease)| lease).filter(|lease| lease.size == 0).collect();
         let own = leases.iter().find(|lease| lease.location == self.path).ok_or_else(lost)?;
         let mut opposed = false;
         for lease in &leases {

@@ -10,19 +10,19 @@ mod lease;
 mod repository;
 mod restore;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use futures::future::try_join_all;
 use lockstep_catalog::TableRecord;
 use lockstep_env::Env;
-use lockstep_model::{BackupInfo, Error, EventKind, NodeId, Result, ShardId, TableId, check_name, quoted, timestamp};
+use lockstep_model::{BackupInfo, Error, EventKind, NodeId, Result, ShardId, TableId, check_name, quoted};
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_128;
 
 use self::lease::{Lease, Purpose};
-use self::repository::Manifest;
 pub use self::repository::Repository;
+use self::repository::{Manifest, new_backup_id};
 use super::tables::Tables;
 use crate::env::Process;
 use crate::metadata::Metadata;
@@ -53,7 +53,7 @@ impl Backups {
         let table = self.metadata.current_record(table).await?.table.id;
         let lease = Lease::take(repository, Purpose::Backup).await?;
         let result = async {
-            while lease.is_opposed().await? {
+            while lease.is_opposed(repository).await? {
                 self.env.sleep(lease::RECHECK).await;
             }
             self.back_up(repository, table).await
@@ -62,7 +62,7 @@ impl Backups {
         lease.release().await;
         // An interrupted backup, or a delete that had to give way to this one, may have left files.
         if result.is_ok()
-            && let Err(error) = sweep(repository).await
+            && let Err(error) = sweep(repository, None).await
         {
             tracing::warn!(%error, "files that no backup needs stay for now");
         }
@@ -83,8 +83,11 @@ impl Backups {
     pub async fn delete_backup(&self, id: &str) -> Result<()> {
         check_name("backup", id)?;
         let repository = self.repository()?;
+        let deleted = repository.manifest(id).await.ok();
         repository.delete_manifest(id).await?;
-        sweep(repository).await.map_err(|error| error.at("the backup is deleted, but its files are not"))
+        sweep(repository, deleted.as_ref())
+            .await
+            .map_err(|error| error.at("the backup is deleted, but its files are not"))
     }
 
     async fn back_up(&self, repository: &Repository, table: TableId) -> Result<BackupInfo> {
@@ -108,7 +111,7 @@ impl Backups {
                 continue;
             }
             let info = BackupInfo {
-                backup: new_id(created_at, self.env.random()),
+                backup: new_backup_id(created_at, self.env.random()),
                 table: record.table.name.clone(),
                 created_at,
                 rows: shards.iter().map(|shard| shard.rows).sum(),
@@ -176,27 +179,25 @@ impl Backups {
     }
 }
 
-/// Sorts by time, as in `20240531T120000-1a2b3c4d`.
-fn new_id(created_at: i64, random: u32) -> String {
-    let time: String = timestamp::format(created_at).chars().filter(char::is_ascii_alphanumeric).take(15).collect();
-    format!("{time}-{:08x}", random)
-}
-
 /// Deletes the files that no backup needs, unless a backup is running and may be counting on them.
-async fn sweep(repository: &Repository) -> Result<()> {
+/// The files of `deleted` are known to be Lockstep's, so they go even if they are damaged.
+async fn sweep(repository: &Repository, deleted: Option<&Manifest>) -> Result<()> {
     let lease = Lease::take(repository, Purpose::Sweep).await?;
     let result = async {
-        if lease.is_opposed().await? {
+        if lease.is_opposed(repository).await? {
             return Ok(());
         }
-        let mut unneeded = repository.objects().await?;
+        let mut unneeded = BTreeMap::from_iter(repository.objects().await?);
         // A manifest that cannot be read may be a newer build's, and need any file.
         for manifest in repository.manifests().await? {
-            manifest?.files().for_each(|file| drop(unneeded.take(&file.object)));
+            manifest?.files().for_each(|file| _ = unneeded.remove(&file.object));
         }
-        for object in unneeded {
-            lease.check()?;
-            repository.delete_file(&object).await?;
+        let known: HashSet<&String> = deleted.iter().flat_map(|it| it.files()).map(|file| &file.object).collect();
+        for (object, size) in unneeded {
+            if known.contains(&object) || repository.is_own_file(&object, size).await? {
+                lease.check()?;
+                repository.delete_file(&object).await?;
+            }
         }
         Ok(())
     };

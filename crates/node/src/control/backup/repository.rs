@@ -5,27 +5,30 @@
 //! | `backups/<id>` | the manifest of a complete backup |
 //! | `files/<hash>` | a replica's file, shared by every backup that has it |
 //! | `leases/…` | a backup or a sweep that is running |
+//!
+//! Invariant: the store may hold other people's files, even in these folders. Only a name of the form that Lockstep
+//! gives is ever read or deleted, and under `files/`, where any digest would have that form, only Lockstep's content.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use lockstep_consensus::ClusterId;
 use lockstep_env::Env;
-use lockstep_model::{BackupInfo, Error, Result, Table, quoted};
+use lockstep_model::{BackupInfo, Error, Result, Table, quoted, timestamp};
+use lockstep_shard::{TRAILER_PROBE_BYTES, Trailer};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::buffered::BufWriter;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{ClientConfigKey, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
 use reqwest::Url;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Semaphore;
 
-use crate::env::files::{CHUNK_BYTES, create_dir, io_error, read_chunk, sync_parent};
+use crate::env::files::{CHUNK_BYTES, create_dir, io_error, is_hex, read_chunk, sync_parent};
 use crate::env::{blocking, sealed};
 use crate::peers::{ShardBackup, StoredFile};
 
@@ -92,7 +95,7 @@ impl Repository {
     }
 
     pub(super) async fn manifest(&self, id: &str) -> Result<Manifest> {
-        let path = Path::from_iter([MANIFESTS, id]);
+        let path = manifest_path(id)?;
         let bytes = async { self.store.get(&path).await?.bytes().await }.await.map_err(|error| unknown(id, error))?;
         sealed::decode(path.as_ref(), &bytes)
     }
@@ -100,15 +103,15 @@ impl Repository {
     /// Each manifest, or why it cannot be read.
     pub(super) async fn manifests(&self) -> Result<Vec<Result<Manifest>>> {
         let read = |id: String| async move { self.manifest(&id).await };
-        let mut manifests: Vec<_> =
-            stream::iter(self.names(MANIFESTS).await?).map(read).buffered(REQUESTS_AT_ONCE).collect().await;
+        let ids: Vec<String> = self.list(MANIFESTS, is_backup_id).await?.into_iter().map(|(id, _)| id).collect();
+        let mut manifests: Vec<_> = stream::iter(ids).map(read).buffered(REQUESTS_AT_ONCE).collect().await;
         // One may have been deleted since it was listed.
         manifests.retain(|read| !read.as_ref().is_err_and(|error| error.code == lockstep_model::Code::NotFound));
         Ok(manifests)
     }
 
     pub(super) async fn put_manifest(&self, manifest: &Manifest) -> Result<()> {
-        let path = Path::from_iter([MANIFESTS, &manifest.info.backup]);
+        let path = manifest_path(&manifest.info.backup)?;
         self.store
             .put(&path, sealed::encode(manifest, manifest.table.level).into())
             .await
@@ -117,13 +120,34 @@ impl Repository {
     }
 
     pub(super) async fn delete_manifest(&self, id: &str) -> Result<()> {
-        let path = Path::from_iter([MANIFESTS, id]);
+        let path = manifest_path(id)?;
         self.store.head(&path).await.map_err(|error| unknown(id, error))?;
         self.store.delete(&path).await.map_err(|error| unknown(id, error))
     }
 
-    pub(super) async fn objects(&self) -> Result<BTreeSet<String>> {
-        self.names(FILES).await
+    /// The names and sizes of the files that may be Lockstep's.
+    pub(super) async fn objects(&self) -> Result<Vec<(String, u64)>> {
+        let listed = self.list(FILES, |name| is_hex(name, 32)).await?;
+        Ok(listed.into_iter().map(|(name, meta)| (name, meta.size)).collect())
+    }
+
+    /// Whether a file ends as a replica's files do.
+    pub(super) async fn is_own_file(&self, object: &str, size: u64) -> Result<bool> {
+        let path = &object_path(object);
+        let end = |bytes: u64| async move {
+            match self.store.get_range(path, size - bytes.min(size)..size).await {
+                Err(object_store::Error::NotFound { .. }) => Ok(Default::default()),
+                read => read.map_err(store_error),
+            }
+        };
+        Ok(size >= TRAILER_PROBE_BYTES
+            && match Trailer::of(&end(TRAILER_PROBE_BYTES).await?) {
+                Trailer::Sealed => true,
+                Trailer::Arrow { footer_bytes } => {
+                    Trailer::is_own_footer(&end(footer_bytes.min(PART_BYTES as u64)).await?)
+                }
+                Trailer::Foreign => false,
+            })
     }
 
     pub(super) async fn has_file(&self, file: &StoredFile) -> Result<bool> {
@@ -201,10 +225,33 @@ impl Repository {
         .await
     }
 
-    async fn names(&self, folder: &str) -> Result<BTreeSet<String>> {
-        let listed: Vec<_> = self.store.list(Some(&folder.into())).try_collect().await.map_err(store_error)?;
-        Ok(listed.iter().filter_map(|meta| meta.location.filename().map(str::to_owned)).collect())
+    /// What lies directly in `folder` under a name that passes the test, by name.
+    pub(super) async fn list(&self, folder: &str, is_own: fn(&str) -> bool) -> Result<Vec<(String, ObjectMeta)>> {
+        let listed = self.store.list_with_delimiter(Some(&folder.into())).await.map_err(store_error)?.objects;
+        let named = listed.into_iter().filter_map(|meta| Some((meta.location.filename()?.to_owned(), meta)));
+        let mut own: Vec<_> = named.filter(|(name, _)| is_own(name)).collect();
+        own.sort_by(|a, b| a.0.cmp(&b.0));
+        Ok(own)
     }
+}
+
+/// Sorts by time, as in `20240531T120000-1a2b3c4d`.
+pub(super) fn new_backup_id(created_at: i64, random: u32) -> String {
+    let time: String = timestamp::format(created_at).chars().filter(char::is_ascii_alphanumeric).take(15).collect();
+    format!("{time}-{random:08x}")
+}
+
+fn is_backup_id(name: &str) -> bool {
+    let is_time = |time: &str| time.len() == 15 && time.bytes().all(|byte| byte.is_ascii_digit() || byte == b'T');
+    name.split_once('-').is_some_and(|(time, random)| is_time(time) && is_hex(random, 8))
+}
+
+fn manifest_path(id: &str) -> Result<Path> {
+    if is_backup_id(id) { Ok(Path::from_iter([MANIFESTS, id])) } else { Err(unknown_backup(id)) }
+}
+
+fn unknown_backup(id: &str) -> Error {
+    Error::not_found(format!("unknown backup {}", quoted(id)))
 }
 
 /// Left alone, the builder would ask a cloud's metadata address for credentials. Here that must be asked for.
@@ -235,7 +282,7 @@ fn object_path(object: &str) -> Path {
 
 fn unknown(id: &str, error: object_store::Error) -> Error {
     match error {
-        object_store::Error::NotFound { .. } => Error::not_found(format!("unknown backup {}", quoted(id))),
+        object_store::Error::NotFound { .. } => unknown_backup(id),
         other => store_error(other),
     }
 }
