@@ -77,20 +77,21 @@ pub const TOKEN: Check = Check {
     seeds: || {
         let positions = Positions::from([(ShardId(0), Position(7)), (ShardId(300), Position(1 << 50))]);
         let resumes = orders().map(|search| Resume::After(hits(&latest(), search).unwrap().remove(2)));
-        let cursor = |resume| codec::encode(&Cursor { positions: positions.clone(), query: 1, resume });
+        let cursor =
+            |resume| codec::encode(&Cursor { positions: positions.clone(), query: 1, resume, columns: Vec::new() });
         resumes.chain([Resume::Skip(3)]).map(cursor).chain([codec::encode(&positions)]).collect()
     },
     run: |input| {
         let (issuer, text) = (Issuer::new(SAMPLE.table.id, 0), String::from_utf8_lossy(input));
-        assert!(issuer.read_token(&text).is_err() && issuer.read_cursor(&text, 1).is_err(), "{text}");
+        assert!(issuer.read_token(&text).is_err() && issuer.read_cursor(&text, 1, &[]).is_err(), "{text}");
         let genuine = URL_SAFE_NO_PAD.decode(&issuer.token(&Positions::new())[3..]).unwrap();
         let content = [&genuine[..8], input].concat();
         let sealed = URL_SAFE_NO_PAD.encode([&content, &xxh3_64(&content).to_le_bytes()[..4]].concat());
         let token = issuer.read_token(&format!("s1.{sealed}")).map(|positions| {
             assert_eq!(issuer.read_token(&issuer.token(&positions)), Ok(positions));
         });
-        let cursor = issuer.read_cursor(&format!("c1.{sealed}"), 1).map(|cursor| {
-            assert_eq!(issuer.read_cursor(&issuer.cursor(&cursor), 1), Ok(cursor));
+        let cursor = issuer.read_cursor(&format!("c1.{sealed}"), 1, &[]).map(|cursor| {
+            assert_eq!(issuer.read_cursor(&issuer.cursor(&cursor), 1, &[]), Ok(cursor));
         });
         token.or(cursor).is_ok()
     },

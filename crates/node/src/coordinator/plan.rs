@@ -23,7 +23,7 @@ pub(super) struct Selection {
     pub filter: Option<FilterText>,
     pub shards: Vec<ShardId>,
     /// What the names in the filter stand for. A name that is dropped and added again is another column.
-    columns: Vec<ColumnId>,
+    pub columns: Vec<ColumnId>,
 }
 
 pub(super) struct Plan {

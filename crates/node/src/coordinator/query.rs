@@ -63,7 +63,7 @@ async fn run(attempt: Attempt, request: &QueryRequest) -> Step<QueryReply> {
     // A cursor already stands past the offset.
     let mut resume = Resume::Skip(plan.offset);
     if let Some(cursor) = &request.cursor {
-        let cursor = issuer.read_cursor(cursor, plan.identity)?;
+        let cursor = issuer.read_cursor(cursor, plan.identity, &[])?;
         session.read_exactly(cursor.positions);
         resume = cursor.resume;
     }
@@ -83,7 +83,12 @@ async fn run(attempt: Attempt, request: &QueryRequest) -> Step<QueryReply> {
     };
     let facets = request.facets.iter().zip(&plan.facets).zip(page.facets);
     let facets = facets.map(|((facet, &(_, limit)), counts)| most_frequent(&facet.column, counts, limit));
-    let cursor = page.next.map(|resume| Cursor { positions: session.positions(), query: plan.identity, resume });
+    let cursor = page.next.map(|resume| Cursor {
+        positions: session.positions(),
+        query: plan.identity,
+        resume,
+        columns: Vec::new(),
+    });
     Ok(QueryReply {
         rows,
         highlights: plan.highlight.is_some().then_some(fetched.highlights),

@@ -8,7 +8,9 @@ use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
-use lockstep_model::{Column, Consistency, Key, ReadOptions, Result, ScanChunk, ScanRequest, ShardId, TableId, codec};
+use lockstep_model::{
+    Column, ColumnId, Consistency, Error, Key, ReadOptions, Result, ScanChunk, ScanRequest, ShardId, TableId, codec,
+};
 use lockstep_shard::query::{Chunk, FilterText, Hit, ShardRead};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -39,6 +41,7 @@ pub struct Scan {
 /// What is the same in each request to a shard.
 struct ScanPlan {
     filter: Option<FilterText>,
+    filter_columns: Vec<ColumnId>,
     columns: Vec<Column>,
     chunk_bytes: usize,
     lease: LeaseId,
@@ -61,10 +64,11 @@ impl Coordinator {
 impl Scan {
     async fn start(attempt: Attempt, request: &ScanRequest) -> Step<Self> {
         let (coordinator, table, issuer) = (attempt.coordinator.clone(), attempt.table.clone(), attempt.issuer());
-        let Selection { filter, shards, .. } =
+        let Selection { filter, shards, columns: filter_columns } =
             Selection::new(attempt.env(), &table, request.filter.as_deref(), &request.params)?;
         let plan = ScanPlan {
             filter,
+            filter_columns,
             columns: select(&table, request.select.as_deref(), |_| true)?,
             chunk_bytes: (BUFFER_BYTES / shards.len().max(1)).clamp(*CHUNK_BYTES.start(), *CHUNK_BYTES.end()),
             lease: LeaseId(attempt.env().random()),
@@ -72,7 +76,7 @@ impl Scan {
         let mut session = Session::open(attempt, &request.options).await?;
         let mut after = None;
         if let Some(cursor) = &request.cursor {
-            let cursor = issuer.read_cursor(cursor, plan.identity())?;
+            let cursor = issuer.read_cursor(cursor, plan.identity(), &plan.filter_columns)?;
             session.read_exactly(cursor.positions);
             if let Resume::After(hit) = cursor.resume {
                 after = Some(hit.key);
@@ -107,8 +111,8 @@ impl Scan {
         self.ended = self.streams.iter().all(|stream| stream.chunk.last && stream.head().is_none());
         let cursor = picks.last().filter(|_| !self.ended).map(|&(stream, row)| {
             let hit = Hit { key: self.streams[stream].chunk.keys[row].clone(), rank: Vec::new(), score: None };
-            let positions = self.positions.clone();
-            self.issuer.cursor(&Cursor { positions, query: self.plan.identity(), resume: Resume::After(hit) })
+            let (positions, columns) = (self.positions.clone(), self.plan.filter_columns.clone());
+            self.issuer.cursor(&Cursor { positions, query: self.plan.identity(), resume: Resume::After(hit), columns })
         });
         let batches: Vec<&RecordBatch> = self.streams.iter().map(|stream| &stream.chunk.rows).collect();
         let rows = interleave(&self.coordinator.env, row_schema(&self.plan.columns), &batches, &picks)?;
@@ -122,7 +126,11 @@ impl Scan {
             return Ok(());
         }
         let (scan, starts) = (&*self, &starts);
-        let refill = |attempt| async move {
+        let refill = |attempt: Attempt| async move {
+            // Shards compile the filter again for each chunk, so it would follow its names to another column.
+            if let Some(id) = scan.plan.filter_columns.iter().find(|&&id| attempt.table.column_by_id(id).is_none()) {
+                return Err(Error::invalid_argument(format!("the filter's column number {id} was dropped")).into());
+            }
             let mut session = Session::open(attempt, &scan.options).await?;
             session.read_exactly(scan.positions.clone());
             scan.plan.chunks(&mut session, starts).await

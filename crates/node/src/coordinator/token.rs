@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use lockstep_model::{Error, Position, Result, ShardId, TableId, codec};
+use lockstep_model::{ColumnId, Error, Position, Result, ShardId, TableId, codec};
 use lockstep_shard::query::Hit;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -26,6 +26,10 @@ pub(super) struct Cursor {
     /// A hash of all that decides the rows and their order.
     pub query: u64,
     pub resume: Resume,
+    /// For a scan, the columns that its filter's names stood for. They are not in `query`, since nodes of the first
+    /// release must go on accepting the cursor, and give out cursors without them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub columns: Vec<ColumnId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,10 +73,10 @@ impl Issuer {
         self.seal(&CURSOR, cursor)
     }
 
-    /// `query` is the hash of the request that the cursor came with.
-    pub fn read_cursor(self, text: &str, query: u64) -> Result<Cursor> {
+    /// `query` and `columns` are those of the request that the cursor came with.
+    pub fn read_cursor(self, text: &str, query: u64, columns: &[ColumnId]) -> Result<Cursor> {
         let cursor: Cursor = self.open(&CURSOR, text)?;
-        if cursor.query != query {
+        if cursor.query != query || !cursor.columns.is_empty() && cursor.columns != columns {
             return Err(Error::invalid_argument(
                 "the cursor belongs to another query; repeat the request that gave it",
             ));
@@ -117,18 +121,23 @@ mod tests {
 
     fn cursor() -> Cursor {
         let hit = Hit { key: Key(vec![0, 255]), rank: vec![Value::Float(0.1), Value::Null], score: Some(0.1) };
-        Cursor { positions: [(ShardId(3), Position(1 << 50))].into(), query: 9, resume: Resume::After(hit) }
+        Cursor {
+            positions: [(ShardId(3), Position(1 << 50))].into(),
+            query: 9,
+            resume: Resume::After(hit),
+            columns: Vec::new(),
+        }
     }
 
     #[test]
     fn only_the_issuer_and_the_same_query_accept_a_cursor() {
         let issuer = Issuer::new(TableId(1), 5);
         let text = issuer.cursor(&cursor());
-        assert_eq!(issuer.read_cursor(&text, 9), Ok(cursor()));
-        assert!(issuer.read_cursor(&text, 8).is_err());
+        assert_eq!(issuer.read_cursor(&text, 9, &[]), Ok(cursor()));
+        assert!(issuer.read_cursor(&text, 8, &[]).is_err());
         assert!(issuer.read_token(&text).is_err());
-        assert!(Issuer::new(TableId(2), 5).read_cursor(&text, 9).is_err());
-        assert!(Issuer::new(TableId(1), 6).read_cursor(&text, 9).is_err());
+        assert!(Issuer::new(TableId(2), 5).read_cursor(&text, 9, &[]).is_err());
+        assert!(Issuer::new(TableId(1), 6).read_cursor(&text, 9, &[]).is_err());
     }
 
     #[test]
@@ -150,7 +159,7 @@ mod tests {
                 1 => text.insert(at, b'A'),
                 _ => text[at] ^= rng.random_range(1..64),
             }
-            let refusal = issuer.read_cursor(&String::from_utf8(text).unwrap(), 9).unwrap_err();
+            let refusal = issuer.read_cursor(&String::from_utf8(text).unwrap(), 9, &[]).unwrap_err();
             assert_eq!(refusal.code, Code::InvalidArgument);
         }
     }
