@@ -15,10 +15,11 @@ use lockstep_model::{Applied, Command, Error, Position, ShardWrite, Table};
 
 use self::requests::Requests;
 use self::staging::Staging;
+use self::write::WriteError;
 use crate::maintain::policy;
 use crate::source::merge::{self, History, Replacement};
 use crate::state::State;
-use crate::{Halt, Mark, ReadError, Resources, Source, SourceId, StorageError, StoredCodebook, View};
+use crate::{Halt, Mark, Resources, Source, SourceId, StorageError, StoredCodebook, View};
 
 /// Apply itself merges runs that come to no more than this, so that one-row writes never pile up.
 const INLINE_MERGE_BYTES: usize = 256 << 10;
@@ -144,11 +145,11 @@ impl Writer {
                 self.state.rows_written += written.rows;
                 Ok(written.results)
             }
-            Err(ReadError::Refused(error)) => {
+            Err(WriteError::Refused(error)) => {
                 staging.roll_back(before);
                 Err(error)
             }
-            Err(local) => return Err(local.into()),
+            Err(WriteError::Local(error)) => return Err(error),
         };
         self.state.note_change();
         Ok(self.requests.remember(write.id, write.digest, &self.state, outcome))

@@ -19,7 +19,7 @@ use crate::source::Family;
 use crate::source::gather::{Cells, Gather, Origin};
 use crate::source::hides::Hide;
 use crate::source::keys::{HashedKey, Keys};
-use crate::{ReadError, Reader, Source, StorageError, View, query};
+use crate::{Reader, Source, StorageError, View, query};
 
 pub struct Staging {
     pub table: Arc<Table>,
@@ -145,12 +145,10 @@ impl Staging {
         self.searchable.clear();
     }
 
-    /// The keys whose current row, staged or stored, passes `filter`.
-    pub fn matching_keys(&mut self, writer: &Writer, filter: &Filter) -> Result<Vec<Bytes>, ReadError> {
-        self.extend_searchable(writer).map_err(|error| match error {
-            StorageError::Corrupt(corrupt) => ReadError::Corrupt(corrupt),
-            other => ReadError::Refused(other.into()),
-        })?;
+    /// The keys whose current row, staged or stored, passes `filter`. What can fail here depends on this replica's
+    /// files and batches, so no failure may become an outcome.
+    pub fn matching_keys(&mut self, writer: &Writer, filter: &Filter) -> Result<Vec<Bytes>, StorageError> {
+        self.extend_searchable(writer)?;
         let mut sources = writer.sources.clone();
         sources.extend(self.searchable.iter().filter_map(|searchable| searchable.run.clone()));
         let view = View { state: writer.state.clone(), sources, resources: writer.resources.clone() };

@@ -3,11 +3,11 @@
 use arrow_array::ArrayRef;
 use bytes::Bytes;
 use lockstep_filter::Filter;
-use lockstep_model::{Error, KeyEncoder, Op, OpResult, Position, ShardWrite, Table, limits, quoted, rows};
+use lockstep_model::{Corrupt, Error, KeyEncoder, Op, OpResult, Position, ShardWrite, Table, limits, quoted, rows};
 
 use super::Writer;
 use super::staging::{Current, Staging, sequence_at};
-use crate::ReadError;
+use crate::StorageError;
 use crate::source::gather::{Cells, Chunk, Origin};
 
 pub struct Written {
@@ -16,8 +16,25 @@ pub struct Written {
     pub rows: u64,
 }
 
+/// Why a request gave no results.
+#[derive(Debug, thiserror::Error)]
+pub enum WriteError {
+    /// It follows from the entry and the rows, so it is the outcome on every replica.
+    #[error(transparent)]
+    Refused(#[from] Error),
+    /// Another replica may succeed, so this one must halt.
+    #[error(transparent)]
+    Local(#[from] StorageError),
+}
+
+impl From<Corrupt> for WriteError {
+    fn from(corrupt: Corrupt) -> Self {
+        Self::Local(corrupt.into())
+    }
+}
+
 /// Stages one request. If it is refused, the caller rolls it back.
-pub fn apply(writer: &Writer, staging: &mut Staging, write: &ShardWrite) -> Result<Written, ReadError> {
+pub fn apply(writer: &Writer, staging: &mut Staging, write: &ShardWrite) -> Result<Written, WriteError> {
     let table = staging.table.clone();
     let chunk = typed_columns(&table, write)?;
     let sequences = table.sequence_column().and_then(|column| write.rows.column_by_name(&column.name));
@@ -62,7 +79,7 @@ impl Request<'_> {
         if_version: Option<Position>,
         key: Bytes,
         row: Origin,
-    ) -> Result<OpResult, ReadError> {
+    ) -> Result<OpResult, WriteError> {
         let current = self.staging.current(self.writer, &key)?;
         let sequence = self.sequences.and_then(|sequences| sequence_at(sequences, row.row as usize));
         if if_version.is_some_and(|wanted| wanted != current.version) {
@@ -91,7 +108,13 @@ impl Request<'_> {
         Ok(OpResult::Applied(self.writer.state.position))
     }
 
-    fn patch(&mut self, names: &[String], current: &Current, row: Origin, sequenced: bool) -> Result<Cells, ReadError> {
+    fn patch(
+        &mut self,
+        names: &[String],
+        current: &Current,
+        row: Origin,
+        sequenced: bool,
+    ) -> Result<Cells, WriteError> {
         let old = self.staging.cells(self.writer, current)?;
         let (mut origins, mut bytes, mut sets_vector) = (Vec::with_capacity(self.table.columns.len()), 0, false);
         for (place, column) in self.table.columns.iter().enumerate() {
@@ -126,7 +149,7 @@ impl Request<'_> {
         Ok(())
     }
 
-    fn delete_where(&mut self, filter: &str, sequence: Option<i64>) -> Result<OpResult, ReadError> {
+    fn delete_where(&mut self, filter: &str, sequence: Option<i64>) -> Result<OpResult, WriteError> {
         let filter = Filter::compile(self.table, filter, &self.write.params)?;
         let mut deleted = 0;
         for key in self.staging.matching_keys(self.writer, &filter)? {
