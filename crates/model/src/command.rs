@@ -24,7 +24,7 @@ pub struct Stamp {
     pub applied: Moment,
 }
 
-/// By `time`, every position before `position` had been followed by another.
+/// The leader had applied the log up to `position` at `time`. Older snapshots count their `history_seconds` from then.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Moment {
     pub time: ShardTime,

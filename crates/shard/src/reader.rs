@@ -247,6 +247,21 @@ impl Part {
         Ok((visible > 0).then(|| Self { source: source.clone(), position, hides: counts.recent, visible, mask }))
     }
 
+    /// Names something of this source, for one index, in the node's cache.
+    pub fn cache_key(&self, kind: &'static str, index: IndexId, name: &[u8]) -> CacheKey {
+        CacheKey { source: self.source.id(), kind, detail: [&index.0.to_le_bytes(), name].concat() }
+    }
+
+    /// Whether a copy of the rows that are visible here would serve every later position too: no other is yet to appear.
+    pub fn can_be_thinned(&self) -> bool {
+        *self.source.keys.versions().end() <= self.position
+    }
+
+    /// Whether such a copy, made at `since`, has every row that is visible here.
+    pub fn is_served_by_copy_from(&self, since: Position) -> bool {
+        since <= self.position
+    }
+
     pub fn source(&self) -> &Source {
         &self.source
     }

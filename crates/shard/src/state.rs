@@ -109,7 +109,8 @@ impl State {
         let Some(change) = self.last_change.filter(|_| !self.dropped) else { return false };
         let forgotten_after = change.time.0.saturating_add(REQUEST_MEMORY_MILLIS);
         let frees_requests = (self.clock.0..now.0).contains(&forgotten_after);
-        let mut moments = self.timeline.iter().chain(&self.latest).chain([&applied]);
+        let first_covering = self.timeline.partition_point(|moment| moment.position < change.position);
+        let mut moments = self.timeline.get(first_covering).into_iter().chain(&self.latest).chain([&applied]);
         let covering = moments.find(|moment| moment.position >= change.position);
         let keep = self.history_millis().max(GRACE_MILLIS);
         let frees_history = self.retention.horizon < change.position

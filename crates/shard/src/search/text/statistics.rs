@@ -95,7 +95,7 @@ impl Counter<'_> {
         }
         self.count(
             self.index.rows().into(),
-            || self.key("text tokens", &[]),
+            || self.part.cache_key("text tokens", self.id, &[]),
             || self.index.tokens_in(self.part.mask().rows()),
             |rows| self.index.tokens_in(rows.iter().copied()),
         )
@@ -107,11 +107,13 @@ impl Counter<'_> {
             return Ok(stored);
         }
         let key = || match term {
-            Term::Exact(term) => self.key("text term", term.as_bytes()),
+            Term::Exact(term) => self.part.cache_key("text term", self.id, term.as_bytes()),
             // No UTF-8 holds the separator.
-            Term::Prefix { start, stem } => {
-                self.key("text prefix", &[start.as_bytes(), stem.as_deref().unwrap_or("").as_bytes()].join(&0xff))
-            }
+            Term::Prefix { start, stem } => self.part.cache_key(
+                "text prefix",
+                self.id,
+                &[start.as_bytes(), stem.as_deref().unwrap_or("").as_bytes()].join(&0xff),
+            ),
         };
         self.count(holders.postings(), key, || holders.count_in(self.part.mask()), |rows| holders.count_among(rows))
     }
@@ -122,10 +124,6 @@ impl Counter<'_> {
             return true;
         }
         self.part.visible() == self.part.source().rows()
-    }
-
-    fn key(&self, kind: &'static str, name: &[u8]) -> CacheKey {
-        CacheKey { source: self.part.source().id(), kind, detail: [&self.id.0.to_le_bytes(), name].concat() }
     }
 
     /// The result of `recount`, which reads `work` items, by the cheapest way. `among` counts in ascending rows.

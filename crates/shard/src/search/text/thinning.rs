@@ -51,8 +51,7 @@ impl TextSearch<'_> {
                 if let Term::Exact(term) = term
                     && searcher.postings(field, number) >= FEWEST_POSTINGS
                 {
-                    let detail = [&postings.index.id.0.to_le_bytes(), term.as_bytes()].concat();
-                    let key = CacheKey { source: part.source().id(), kind: "thinned postings", detail };
+                    let key = part.cache_key("thinned postings", postings.index.id, term.as_bytes());
                     copies.extend(self.copy(key, part, searcher, (field, number))?.map(|list| (field, number, list)));
                 }
             }
@@ -73,12 +72,11 @@ impl TextSearch<'_> {
             return Ok(None);
         };
         let at_hand = match &cached.copy {
-            Some(copy) if copy.since > position => return Ok(None),
+            Some(copy) if !part.is_served_by_copy_from(copy.since) => return Ok(None),
             Some(copy) if !is_wasteful(copy.visible, part) => return Ok(Some(copy.list.clone())),
             copy => copy.as_ref().map(|copy| copy.list.clone()),
         };
-        let rows_may_appear = *part.source().keys.versions().end() > position;
-        if rows_may_appear || cached.slowed_searches.fetch_add(1, Relaxed) + 1 < SEARCHES_BEFORE_A_COPY {
+        if !part.can_be_thinned() || cached.slowed_searches.fetch_add(1, Relaxed) + 1 < SEARCHES_BEFORE_A_COPY {
             return Ok(at_hand);
         }
         if searcher.postings(field, term) > QUICKLY_COPIED_POSTINGS {

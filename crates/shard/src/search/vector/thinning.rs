@@ -12,7 +12,7 @@ use lockstep_vector::Codes;
 
 use super::codes::CodesIndex;
 use crate::source::aligned;
-use crate::{CacheKey, Part, ReadError, Reader, SideIndex};
+use crate::{Part, ReadError, Reader, SideIndex};
 
 /// A copy is worth making once it saves one row in this many.
 const WORTHWHILE_SAVING: usize = 16;
@@ -65,15 +65,13 @@ pub(super) fn scannable(reader: &Reader, part: &Part, index: &CodesIndex) -> Res
     if !is_wasteful(all.rows) {
         return Ok(all);
     }
-    let detail = [u64::from(index.key().index.0), index.key().variant].map(u64::to_le_bytes).concat();
-    let key = CacheKey { source: source.id(), kind: "thinned codes", detail };
+    let key = part.cache_key("thinned codes", index.key().index, &index.key().variant.to_le_bytes());
     let best = match reader.cache().get::<Scannable>(&key) {
-        Some(copy) if copy.since <= position => Scannable::clone(&copy),
+        Some(copy) if part.is_served_by_copy_from(copy.since) => Scannable::clone(&copy),
         Some(_) => return Ok(all),
         None => all,
     };
-    let rows_may_appear = *source.keys.versions().end() > position;
-    if !is_wasteful(best.rows) || rows_may_appear || !open.claims_a_copy(reader)? {
+    if !is_wasteful(best.rows) || !part.can_be_thinned() || !open.claims_a_copy(reader)? {
         return Ok(best);
     }
     let visible = part.mask();
