@@ -166,3 +166,72 @@ fn digest(table: &Table, write: &ShardWrite) -> Result<u64> {
     }
     Ok(digest)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow_array::cast::AsArray;
+    use arrow_array::types::Int64Type;
+    use arrow_array::{ArrayRef, Int64Array};
+    use lockstep_model::{Code, ColumnSpec, ColumnType, TableId, TableSpec};
+
+    use super::*;
+
+    fn table() -> Table {
+        let columns = ["id", "stock"].map(|name| ColumnSpec { name: name.into(), ty: ColumnType::Int64 }).into();
+        let spec = TableSpec { columns, key: vec!["id".into()], shards: Some(4), ..TableSpec::default() };
+        Table::create(TableId(1), "t", &spec, 1).unwrap()
+    }
+
+    /// Each column holds `ids`.
+    fn upserts(columns: &[&str], ids: &[i64]) -> WriteRequest {
+        let column = |name| (name, Arc::new(Int64Array::from(ids.to_vec())) as ArrayRef);
+        let rows = RecordBatch::try_from_iter(columns.iter().map(column)).unwrap();
+        let ops = vec![Op::Upsert { if_version: None }; ids.len()];
+        WriteRequest { request_id: Some("once".into()), ops, rows, params: Params::new(), all_or_nothing: false }
+    }
+
+    fn writes(request: WriteRequest) -> Result<Vec<(Vec<usize>, ShardWrite)>> {
+        let decode = |part: Part| match Command::decode(&part.entry.into()).unwrap() {
+            (_, Command::Write(write)) => (part.op_numbers, write),
+            other => panic!("{other:?}"),
+        };
+        Ok(split(&table(), request, RequestId(0))?.into_iter().map(decode).collect())
+    }
+
+    #[test]
+    fn each_row_goes_to_one_shard_in_order_and_a_filter_to_all_that_it_can_match() {
+        let mut request = upserts(&["id"], &Vec::from_iter(0..40));
+        request.ops.extend(["stock = 0", "id = 7"].map(|sql| Op::DeleteWhere { filter: sql.into(), sequence: None }));
+        let (parts, mut seen) = (writes(request).unwrap(), Vec::new());
+        assert_eq!(parts.len(), 4);
+        for (numbers, write) in parts {
+            let ids = write.rows["id"].as_primitive::<Int64Type>().values().iter().map(|&id| id as usize);
+            let filters = [40].into_iter().chain(numbers.contains(&7).then_some(41));
+            assert!(numbers.is_sorted());
+            assert_eq!(numbers, Vec::from_iter(ids.clone().chain(filters)));
+            seen.extend(ids);
+        }
+        seen.sort_unstable();
+        assert_eq!(seen, Vec::from_iter(0..40));
+    }
+
+    #[test]
+    fn a_repeat_has_the_same_digest_in_any_column_order_and_other_values_do_not() {
+        let digest = |columns, id| writes(upserts(columns, &[id])).unwrap()[0].1.digest;
+        assert_eq!(digest(&["id", "stock"], 1), digest(&["stock", "id"], 1));
+        assert_ne!(digest(&["id", "stock"], 1), digest(&["id", "stock"], 2));
+        assert_ne!(digest(&["id", "stock"], 1), digest(&["id"], 1));
+    }
+
+    #[test]
+    fn one_bad_op_refuses_the_whole_request_and_is_named() {
+        let mut request = upserts(&["id"], &[1, 2]);
+        request.ops.push(Op::DeleteWhere { filter: "price > 1".into(), sequence: None });
+        let refusal = writes(request).unwrap_err();
+        assert_eq!((refusal.code, refusal.message.starts_with("op 2")), (Code::InvalidArgument, true), "{refusal}");
+        let spanning = WriteRequest { all_or_nothing: true, ..upserts(&["id"], &Vec::from_iter(0..40)) };
+        assert!(writes(spanning).unwrap_err().message.contains("these span 4"));
+    }
+}
