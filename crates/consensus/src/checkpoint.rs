@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::storage;
-use crate::group::{Context, Replica};
+use crate::group::{HostContext, RaftReplica};
 use crate::raft::wire;
 use crate::transport::{Lane, Route, Transport};
 use crate::{Checkpoint, Error, GroupId, MachineError, Mark};
@@ -108,7 +108,7 @@ impl Loans {
     }
 }
 
-pub async fn lend(replica: &Replica, min_index: u64) -> Result<pb::Loan, MachineError> {
+pub async fn lend(replica: &RaftReplica, min_index: u64) -> Result<pb::Loan, MachineError> {
     let applied = *replica.machine.applied.borrow();
     if applied < min_index {
         return Err(format!("this replica has applied {applied} entries, not yet {min_index}").into());
@@ -129,7 +129,7 @@ pub async fn lend(replica: &Replica, min_index: u64) -> Result<pb::Loan, Machine
     Ok(loan)
 }
 
-pub async fn read_chunk(replica: &Replica, request: pb::ReadChunk) -> Result<pb::Chunk, MachineError> {
+pub async fn read_chunk(replica: &RaftReplica, request: pb::ReadChunk) -> Result<pb::Chunk, MachineError> {
     let (env, size) = (replica.env(), request.size.min(CHUNK_BYTES));
     let checkpoint = replica.loans.touch(request.loan, env.now())?;
     replica.context.throttle.admit(size).await;
@@ -186,7 +186,7 @@ impl Drop for Borrowed {
 }
 
 /// Borrows from whichever replica of the group runs on the node that `route` leads to.
-pub async fn fetch(context: &Context, route: Route, min_index: u64) -> Result<Staged, Error> {
+pub async fn fetch(context: &HostContext, route: Route, min_index: u64) -> Result<Staged, Error> {
     let (transport, group, lender) = (context.transport.clone(), route.group, route.to.node);
     transport.wait_up(lender, context.config.peer_timeout).await;
     let loan: pb::Loan = transport.ask(route, Lane::Calls, Kind::Borrow(pb::Borrow { min_index })).await?;

@@ -17,7 +17,7 @@ use openraft::LogIdOptionExt;
 use parking_lot::{Mutex, RwLock};
 use tokio::task::JoinHandle;
 
-use crate::group::{Context, Replica};
+use crate::group::{HostContext, RaftReplica};
 use crate::log::LogStore;
 use crate::raft::wire;
 use crate::transport::{Acceptor, Lane, Network, Route, Transport, node_frame};
@@ -47,22 +47,22 @@ pub trait Handler: Send + Sync + 'static {
     fn handle(&self, incoming: Incoming) -> BoxFuture<'static, Bytes>;
 }
 
-pub(crate) struct Inner {
-    pub context: Arc<Context>,
+pub(crate) struct HostCore {
+    pub context: Arc<HostContext>,
     pub store: LogStore,
-    replicas: RwLock<BTreeMap<GroupId, Arc<Replica>>>,
+    replicas: RwLock<BTreeMap<GroupId, Arc<RaftReplica>>>,
     /// A lock for each group whose start or stop is under way.
     turns: Mutex<BTreeMap<GroupId, Arc<tokio::sync::Mutex<()>>>>,
     handler: RwLock<Option<Arc<dyn Handler>>>,
     listening: Mutex<Option<JoinHandle<Option<()>>>>,
 }
 
-impl Inner {
-    pub fn replica(&self, id: GroupId) -> Option<Arc<Replica>> {
+impl HostCore {
+    pub fn replica(&self, id: GroupId) -> Option<Arc<RaftReplica>> {
         self.replicas.read().get(&id).cloned()
     }
 
-    pub fn replicas(&self) -> Vec<Arc<Replica>> {
+    pub fn replicas(&self) -> Vec<Arc<RaftReplica>> {
         self.replicas.read().values().cloned().collect()
     }
 
@@ -78,7 +78,7 @@ impl Inner {
     }
 }
 
-impl Drop for Inner {
+impl Drop for HostCore {
     fn drop(&mut self) {
         self.context.transport.local.closed.cancel();
         for replica in std::mem::take(self.replicas.get_mut()).into_values() {
@@ -89,7 +89,7 @@ impl Drop for Inner {
 
 /// A handle, cheap to clone.
 #[derive(Clone)]
-pub struct Host(Arc<Inner>);
+pub struct Host(Arc<HostCore>);
 
 impl Host {
     /// Opens the log, and serves peers on `network`.
@@ -106,9 +106,9 @@ impl Host {
         };
         let store = env.blocking(open_store).await.map_err(io::Error::other)??;
         let transport = Arc::new(Transport::new(&config, env.clone(), network.clone()));
-        let host = Arc::new(Inner {
+        let host = Arc::new(HostCore {
             store,
-            context: Arc::new(Context::new(config, env.clone(), transport.clone())),
+            context: Arc::new(HostContext::new(config, env.clone(), transport.clone())),
             replicas: RwLock::default(),
             turns: Mutex::default(),
             handler: RwLock::default(),
@@ -199,7 +199,8 @@ impl Host {
             if host.replica(id).is_some() {
                 return Err(Error::Invalid(format!("group {id} is already started")));
             }
-            let replica = Replica::start(host.context.clone(), &host.store, id, incarnation, start, machine).await?;
+            let replica =
+                RaftReplica::start(host.context.clone(), &host.store, id, incarnation, start, machine).await?;
             host.replicas.write().insert(id, replica.clone());
             Ok(Group(replica))
         })
@@ -213,7 +214,7 @@ impl Host {
     /// Hands leadership over if it can, and stops the replica, halted or not. Its vote and log stay.
     /// Afterwards the machine is not called again. Idempotent.
     pub async fn stop_group(&self, id: GroupId) {
-        let stop = move |host: Arc<Inner>| async move {
+        let stop = move |host: Arc<HostCore>| async move {
             host.stop(id).await;
             Ok(())
         };
@@ -284,7 +285,11 @@ impl Host {
         host.store.close().await;
     }
 
-    async fn in_turn<T, F>(&self, id: GroupId, work: impl FnOnce(Arc<Inner>) -> F + Send + 'static) -> Result<T, Error>
+    async fn in_turn<T, F>(
+        &self,
+        id: GroupId,
+        work: impl FnOnce(Arc<HostCore>) -> F + Send + 'static,
+    ) -> Result<T, Error>
     where
         T: Send + 'static,
         F: Future<Output = Result<T, Error>> + Send,

@@ -10,7 +10,7 @@ use openraft::LogIdOptionExt;
 use raft_engine::env::DefaultFileSystem;
 
 use crate::error::storage;
-use crate::log::{FileEngine, State, States};
+use crate::log::{FileEngine, LogMeta, StoredGroups};
 use crate::{Entry, Error, GroupId, raft};
 
 /// What a stopped node's log holds for one group.
@@ -27,7 +27,7 @@ pub struct LogSummary {
 /// The log of a node that is not running, which must be on files. Its methods block.
 pub struct OfflineLog {
     engine: FileEngine,
-    states: States,
+    states: StoredGroups,
 }
 
 impl OfflineLog {
@@ -44,7 +44,7 @@ impl OfflineLog {
         self.states.keys().copied().collect()
     }
 
-    fn state(&self, group: GroupId) -> Result<&State, Error> {
+    fn state(&self, group: GroupId) -> Result<&LogMeta, Error> {
         self.states.get(&group).ok_or_else(|| Error::Invalid(format!("this node has no log of group {group}")))
     }
 

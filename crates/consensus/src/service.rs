@@ -12,8 +12,8 @@ use lockstep_proto::peer::request::Kind;
 use lockstep_proto::peer::{self as pb, frame};
 use openraft::raft::{AppendError, VoteRequest, VoteResponse};
 
-use crate::group::Replica;
-use crate::host::Inner;
+use crate::group::RaftReplica;
+use crate::host::HostCore;
 use crate::raft::wire::{self, encode};
 use crate::raft::{LogId, Snapshot, Types, Vote};
 use crate::transport::{Caller, Service};
@@ -21,14 +21,14 @@ use crate::{Call, CallError, GroupId, Incoming, checkpoint};
 
 type Answer = BoxFuture<'static, Result<Bytes, CallError>>;
 
-impl Service for Weak<Inner> {
+impl Service for Weak<HostCore> {
     fn answer(&self, caller: Caller, frame: pb::Frame) -> Answer {
         let host = self.upgrade().ok_or_else(|| CallError::NotDelivered("the node is shutting down".into()));
         host.and_then(|host| route(&host, caller, frame)).unwrap_or_else(|error| ready(Err(error)).boxed())
     }
 }
 
-fn route(host: &Inner, caller: Caller, frame: pb::Frame) -> Result<Answer, CallError> {
+fn route(host: &HostCore, caller: Caller, frame: pb::Frame) -> Result<Answer, CallError> {
     let unknown = || CallError::Refused("this build does not know that kind of call".into());
     match frame.kind() {
         frame::Kind::NodeCall => {
@@ -57,7 +57,7 @@ fn route(host: &Inner, caller: Caller, frame: pb::Frame) -> Result<Answer, CallE
     }
 }
 
-fn pong(node: NodeId, ping: pb::Ping, replica: impl Fn(u64) -> Option<Arc<Replica>>) -> pb::Pong {
+fn pong(node: NodeId, ping: pb::Ping, replica: impl Fn(u64) -> Option<Arc<RaftReplica>>) -> pb::Pong {
     let mut pong = pb::Pong::default();
     for claim in ping.claims {
         let (group, incarnation) = (claim.group, claim.to_incarnation);
@@ -75,7 +75,7 @@ fn failed(error: impl std::fmt::Display) -> CallError {
     CallError::Unknown(error.to_string())
 }
 
-async fn serve(replica: Arc<Replica>, from: ReplicaId, request: Kind) -> Result<Bytes, CallError> {
+async fn serve(replica: Arc<RaftReplica>, from: ReplicaId, request: Kind) -> Result<Bytes, CallError> {
     Ok(match request {
         Kind::Ping(_) => return Err(failed("a ping has no group")),
         Kind::Append(append) => {
@@ -123,7 +123,7 @@ async fn serve(replica: Arc<Replica>, from: ReplicaId, request: Kind) -> Result<
 /// The candidate has won a pre-vote or was asked to take over, so no lease may stand in its way. `openraft` waives the
 /// lease for a transfer from the very leader that it follows, so the request names whichever that is.
 async fn cast_vote(
-    replica: &Replica,
+    replica: &RaftReplica,
     vote: Vote,
     last_log_id: Option<LogId>,
 ) -> Result<VoteResponse<Types>, CallError> {
@@ -138,7 +138,7 @@ async fn cast_vote(
     }
 }
 
-async fn install(replica: &Replica, leader: ReplicaId, offer: pb::Offer) -> Result<Vote, CallError> {
+async fn install(replica: &RaftReplica, leader: ReplicaId, offer: pb::Offer) -> Result<Vote, CallError> {
     let vote = wire::get_vote(wire::required(offer.vote, "vote")?);
     if replica.vote().leader_id > vote.leader_id {
         return Ok(replica.vote());

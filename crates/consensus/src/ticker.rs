@@ -8,15 +8,15 @@ use lockstep_env::Env;
 use lockstep_model::{Incarnation, ReplicaId};
 use lockstep_proto::peer::{self as pb, request::Kind};
 
-use crate::group::Replica;
-use crate::host::Inner;
-use crate::transport::{Lane, Link, Local, Route};
+use crate::group::RaftReplica;
+use crate::host::HostCore;
+use crate::transport::{Lane, Link, LocalNode, Route};
 
 /// Logs are trimmed once in this many heartbeats.
 const TRIM_TICKS: u32 = 5;
 
 /// Pings each peer with the claims that concern it, and lets links and replicas count their silence.
-pub async fn beat(host: Weak<Inner>, env: Env, period: Duration) {
+pub async fn beat(host: Weak<HostCore>, env: Env, period: Duration) {
     let mut ticks = env.interval(period);
     loop {
         ticks.tick().await;
@@ -44,16 +44,16 @@ pub async fn beat(host: Weak<Inner>, env: Env, period: Duration) {
 }
 
 /// Lets the followers of a killed node campaign without waiting for the next beat.
-pub async fn react_to_losses(host: Weak<Inner>, local: Arc<Local>) {
+pub async fn react_to_losses(host: Weak<HostCore>, local: Arc<LocalNode>) {
     loop {
         local.peer_lost.notified().await;
         let Some(host) = host.upgrade() else { return };
-        host.replicas().iter().for_each(Replica::review);
+        host.replicas().iter().for_each(RaftReplica::review);
     }
 }
 
 /// `replicas` are the leaders that make the claims, in the same order.
-async fn ping(link: Arc<Link>, replicas: Vec<Arc<Replica>>, claims: Vec<pb::ping::Claim>) {
+async fn ping(link: Arc<Link>, replicas: Vec<Arc<RaftReplica>>, claims: Vec<pb::ping::Claim>) {
     let ping = Kind::Ping(pb::Ping { claims: claims.clone() });
     let Ok(pong) = link.ask::<pb::Pong>(Route::to_node(link.node), Lane::Control, ping).await else { return };
     link.heard();
@@ -70,7 +70,7 @@ async fn ping(link: Arc<Link>, replicas: Vec<Arc<Replica>>, claims: Vec<pb::ping
 }
 
 /// Purges what the machines have made durable, and frees the log's old files.
-pub async fn trim(host: Weak<Inner>, env: Env, heartbeat: Duration) {
+pub async fn trim(host: Weak<HostCore>, env: Env, heartbeat: Duration) {
     loop {
         env.sleep(heartbeat * TRIM_TICKS).await;
         let Some(host) = host.upgrade() else { return };

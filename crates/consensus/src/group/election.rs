@@ -20,7 +20,7 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::{LogIdOptionExt, ServerState};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Leadership, Replica};
+use super::{Leadership, RaftReplica};
 use crate::raft::{LeaderId, LogId, Membership, StoredMembership, Vote, is_quorum, wire};
 use crate::transport::Lane;
 
@@ -63,7 +63,7 @@ enum Standing {
     Leaderless,
 }
 
-impl Replica {
+impl RaftReplica {
     /// The latest membership in the log, if this replica believes that it leads.
     pub(super) fn led_membership(&self) -> Option<Arc<StoredMembership>> {
         let role = self.role.borrow_watched();

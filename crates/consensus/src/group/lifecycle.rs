@@ -12,14 +12,14 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
 use super::election::Contact;
-use super::{Context, Replica, Start, read};
+use super::{HostContext, RaftReplica, Start, read};
 use crate::log::{GroupLog, LogStore};
-use crate::raft::{self, Applier, Entry, LogId, Machine, Network, Raft, SnapshotMeta, Vote, wire};
+use crate::raft::{self, Applier, Entry, GroupNetwork, LogId, MachineHandle, Raft, SnapshotMeta, Vote, wire};
 use crate::{Error, GroupId, Mark, StateMachine};
 
-impl Replica {
+impl RaftReplica {
     pub async fn start(
-        context: Arc<Context>,
+        context: Arc<HostContext>,
         store: &LogStore,
         id: GroupId,
         incarnation: Incarnation,
@@ -32,9 +32,10 @@ impl Replica {
             None => SnapshotMeta::default(),
         };
         let log = open_log(store, id, member, &start, durable.last_log_id).await?;
-        let machine = Machine::new(context.env.clone(), machine, durable.last_log_id.index().unwrap_or(0));
+        let machine = MachineHandle::new(context.env.clone(), machine, durable.last_log_id.index().unwrap_or(0));
+        log.attach(&machine);
         let awaited = watch::Sender::new(0);
-        let network = Network {
+        let network = GroupNetwork {
             transport: context.transport.clone(),
             group: id,
             incarnation,

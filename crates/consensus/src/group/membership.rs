@@ -10,7 +10,7 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{ChangeMembershipError, ClientWriteError, RaftError};
 use openraft::{ChangeMembers, EmptyNode, LogIdOptionExt};
 
-use super::{Group, Replica};
+use super::{Group, RaftReplica};
 use crate::raft::{Membership, MembershipEdit, Vote, wire};
 use crate::transport::Lane;
 use crate::{CallError, Error};
@@ -56,7 +56,7 @@ impl Group {
     }
 }
 
-impl Replica {
+impl RaftReplica {
     fn not_leader(&self) -> Error {
         if self.has_ended() { Error::Stopped } else { Error::NotLeader { hint: self.hint() } }
     }

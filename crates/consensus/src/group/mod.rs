@@ -28,7 +28,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::checkpoint::{Loans, Throttle};
 use crate::log::GroupLog;
-use crate::raft::{Machine, Payload, Proposer, Raft, Types, Vote};
+use crate::raft::{MachineHandle, Payload, Proposer, Raft, Types, Vote};
 use crate::transport::{Route, Transport};
 use crate::{Config, Error, GroupId, ProposeError};
 
@@ -81,7 +81,7 @@ pub struct Status {
 }
 
 /// What all of a node's replicas share.
-pub(crate) struct Context {
+pub(crate) struct HostContext {
     pub config: Config,
     pub env: Env,
     pub transport: Arc<Transport>,
@@ -92,7 +92,7 @@ pub(crate) struct Context {
     pub is_leaving: AtomicBool,
 }
 
-impl Context {
+impl HostContext {
     pub fn new(config: Config, env: Env, transport: Arc<Transport>) -> Self {
         let budget = Arc::new(Semaphore::new(config.proposal_bytes));
         let throttle = Throttle::new(env.clone(), config.checkpoint_bytes_per_second);
@@ -104,14 +104,14 @@ impl Context {
     }
 }
 
-pub(crate) struct Replica {
+pub(crate) struct RaftReplica {
     pub id: GroupId,
     /// Who this replica is to the rest of its group.
     pub member: ReplicaId,
-    pub context: Arc<Context>,
+    pub context: Arc<HostContext>,
     pub raft: Raft,
     pub log: GroupLog,
-    pub machine: Arc<Machine>,
+    pub machine: Arc<MachineHandle>,
     pub loans: Loans,
     pub copiers: retention::Copiers,
     role: alias::WatchReceiverOf<Types, RaftServerMetrics<Types>>,
@@ -128,7 +128,7 @@ pub(crate) struct Replica {
     ended: CancellationToken,
 }
 
-impl Replica {
+impl RaftReplica {
     pub fn env(&self) -> &Env {
         &self.context.env
     }
@@ -174,7 +174,7 @@ impl Replica {
 
 /// A handle, cheap to clone. No method has a deadline of its own unless it says so; all may be dropped.
 #[derive(Clone)]
-pub struct Group(pub(crate) Arc<Replica>);
+pub struct Group(pub(crate) Arc<RaftReplica>);
 
 impl Group {
     pub fn id(&self) -> GroupId {
@@ -184,7 +184,7 @@ impl Group {
     /// Appends an entry, and waits until it is on a majority's disks and applied here. Leader only.
     pub async fn propose(&self, payload: Bytes) -> Result<ProposeReply, ProposeError> {
         let replica = &self.0;
-        let Context { config, budget, .. } = &*replica.context;
+        let HostContext { config, budget, .. } = &*replica.context;
         // One that is larger than the whole budget gets in when it is alone.
         let cost = (payload.len() + PROPOSAL_BYTES).min(config.proposal_bytes).try_into().unwrap_or(u32::MAX);
         let _open = replica.gate.read().await;

@@ -16,7 +16,7 @@ use lockstep_model::ReplicaId;
 use lockstep_proto::peer::{self as pb, request::Kind};
 use tokio::sync::{mpsc, oneshot};
 
-use super::Replica;
+use super::RaftReplica;
 use crate::Error;
 use crate::raft::{LeaderId, StoredMembership, is_quorum, wire};
 use crate::transport::Lane;
@@ -31,7 +31,7 @@ pub struct Reader {
     index: oneshot::Sender<Result<u64, Error>>,
 }
 
-impl Replica {
+impl RaftReplica {
     pub(super) async fn read_index(&self) -> Result<u64, Error> {
         if let Some((_, index, membership)) = self.commit_as_leader()
             && is_quorum(membership.membership(), |voter| voter == self.member)

@@ -12,7 +12,7 @@ use openraft::LogIdOptionExt;
 use openraft::async_runtime::WatchReceiver;
 use parking_lot::Mutex;
 
-use super::Replica;
+use super::RaftReplica;
 
 /// How long a member has, after the last chunk of a checkpoint, to install it and catch up.
 const CATCH_UP_PATIENCE: Duration = Duration::from_secs(300);
@@ -33,7 +33,7 @@ impl Copiers {
     }
 }
 
-impl Replica {
+impl RaftReplica {
     /// Frees the entries that are applied here and, on the leader, held by every member that runs.
     pub fn trim_cache(&self) {
         let mut through = *self.machine.applied.borrow();

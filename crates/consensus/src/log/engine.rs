@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::State;
+use super::LogMeta;
 use crate::raft::Entry;
 use crate::{Error, GroupId};
 
 /// What an engine holds when it opens.
-pub type States = BTreeMap<GroupId, State>;
+pub type StoredGroups = BTreeMap<GroupId, LogMeta>;
 
 /// A change to one group's log.
 pub struct Change {
@@ -17,7 +17,7 @@ pub struct Change {
     pub entries: Vec<Entry>,
     pub purge_before: Option<u64>,
     /// `None` erases the group.
-    pub state: Option<State>,
+    pub state: Option<LogMeta>,
 }
 
 pub enum WriteError {

@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, Range, RangeBounds};
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use lockstep_model::Incarnation;
@@ -19,13 +19,13 @@ use tokio::sync::oneshot;
 
 use super::disk::closed;
 use super::engine::Change;
-use super::{Shared, take_batch};
+use super::{StoreCore, take_batch};
 use crate::GroupId;
-use crate::raft::{BATCH_BYTES, Entry, LogId, Types, Vote, weight, wire};
+use crate::raft::{BATCH_BYTES, Entry, LogId, MachineHandle, Types, Vote, weight, wire};
 
 /// Stored with every write. `raft-engine` cannot truncate, so `last` says where the log ends.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct State {
+pub struct LogMeta {
     /// Of the replica whose log this is.
     pub incarnation: Incarnation,
     pub vote: Option<Vote>,
@@ -36,7 +36,7 @@ pub struct State {
     pub committed: Option<LogId>,
 }
 
-impl State {
+impl LogMeta {
     pub fn empty(incarnation: Incarnation) -> Self {
         Self { incarnation, ..Self::default() }
     }
@@ -46,7 +46,7 @@ impl State {
     }
 }
 
-impl From<pb::LogState> for State {
+impl From<pb::LogState> for LogMeta {
     fn from(state: pb::LogState) -> Self {
         let [purged, last, committed] = [state.purged, state.last, state.committed].map(|id| id.map(wire::get_id));
         let (incarnation, vote) = (Incarnation(state.incarnation), state.vote.map(wire::get_vote));
@@ -54,8 +54,8 @@ impl From<pb::LogState> for State {
     }
 }
 
-impl From<State> for pb::LogState {
-    fn from(state: State) -> Self {
+impl From<LogMeta> for pb::LogState {
+    fn from(state: LogMeta) -> Self {
         let [purged, last, committed] = [state.purged, state.last, state.committed].map(|id| id.map(wire::put_id));
         let (incarnation, vote) = (state.incarnation.0, state.vote.map(wire::put_vote));
         Self { incarnation, vote, first: state.first, purged, last, committed }
@@ -63,18 +63,18 @@ impl From<State> for pb::LogState {
 }
 
 #[derive(Clone)]
-pub struct GroupLog(Arc<Inner>);
+pub struct GroupLog(Arc<GroupLogCore>);
 
-struct Inner {
+struct GroupLogCore {
     id: GroupId,
-    shared: Arc<Shared>,
-    memory: Mutex<Memory>,
+    shared: Arc<StoreCore>,
+    memory: Mutex<Volatile>,
 }
 
 #[derive(Default)]
-struct Memory {
+struct Volatile {
     /// As of the last write submitted, but for `committed`, which waits for the next.
-    state: State,
+    state: LogMeta,
     commit_is_saved: bool,
     /// The highest commit that this replica has acted on or told anyone of.
     announced: Option<LogId>,
@@ -86,11 +86,13 @@ struct Memory {
     cuts: u64,
     /// The group's place on disk may now be its next incarnation's, which a handle that lingers must not touch.
     is_erased: bool,
+    /// The machine that this log feeds, while its group runs.
+    machine: Weak<MachineHandle>,
 }
 
-impl Inner {
+impl GroupLogCore {
     /// Drops entries from the front of the tail while they pass the test.
-    fn evict(&self, memory: &mut Memory, mut is_unwanted: impl FnMut(u64, &Entry) -> bool) {
+    fn evict(&self, memory: &mut Volatile, mut is_unwanted: impl FnMut(u64, &Entry) -> bool) {
         while let Some((_, entry)) = memory.tail.pop_front_if(|(write, entry)| is_unwanted(*write, entry)) {
             self.shared.cached_bytes.fetch_sub(weight(&entry), Ordering::Relaxed);
         }
@@ -98,13 +100,18 @@ impl Inner {
 }
 
 impl GroupLog {
-    pub(super) fn new(id: GroupId, shared: Arc<Shared>, state: State) -> Self {
-        let memory = Mutex::new(Memory { state, commit_is_saved: true, ..Memory::default() });
-        Self(Arc::new(Inner { id, shared, memory }))
+    pub(super) fn new(id: GroupId, shared: Arc<StoreCore>, state: LogMeta) -> Self {
+        let memory = Mutex::new(Volatile { state, commit_is_saved: true, ..Volatile::default() });
+        Self(Arc::new(GroupLogCore { id, shared, memory }))
+    }
+
+    /// Lets each purge be checked against the machine's durable mark.
+    pub fn attach(&self, machine: &Arc<MachineHandle>) {
+        self.0.memory.lock().machine = Arc::downgrade(machine);
     }
 
     /// A vote shows here before it is acted on, which is what lets a read trust it.
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> LogMeta {
         self.0.memory.lock().state
     }
 
@@ -137,7 +144,7 @@ impl GroupLog {
     }
 
     /// Appends, changes the state, and waits until both, and all before them, are on disk.
-    pub async fn write(&self, entries: Vec<Entry>, change: impl FnOnce(&mut State)) -> io::Result<()> {
+    pub async fn write(&self, entries: Vec<Entry>, change: impl FnOnce(&mut LogMeta)) -> io::Result<()> {
         let (done, result) = oneshot::channel();
         self.submit(entries, change, |outcome| drop(done.send(outcome)));
         result.await.map_err(|_| closed())?
@@ -145,7 +152,7 @@ impl GroupLog {
 
     /// Purges through a committed entry, if it can tell without a read that it holds that entry. It may be damaged.
     pub async fn purge_unread(&self, committed: LogId) -> io::Result<()> {
-        let purge = |state: &mut State| {
+        let purge = |state: &mut LogMeta| {
             let holds_later = |id: &LogId| id.index >= committed.index;
             let last_is_of_its_term =
                 state.last.filter(holds_later).is_some_and(|id| id.leader_id == committed.leader_id);
@@ -174,10 +181,10 @@ impl GroupLog {
     pub(super) fn submit(
         &self,
         entries: Vec<Entry>,
-        change: impl FnOnce(&mut State),
+        change: impl FnOnce(&mut LogMeta),
         done: impl FnOnce(io::Result<()>) + Send + 'static,
     ) {
-        let Inner { id, shared, memory } = &*self.0;
+        let GroupLogCore { id, shared, memory } = &*self.0;
         let mut memory = memory.lock();
         if memory.is_erased {
             drop(memory);
@@ -185,6 +192,12 @@ impl GroupLog {
         }
         let before = memory.state;
         change(&mut memory.state);
+        assert!(
+            memory.state.vote >= before.vote,
+            "group {id}: the vote goes back from {before:?} to {:?}",
+            memory.state
+        );
+        assert!(memory.state.purged >= before.purged, "group {id}: purged entries come back after {before:?}");
         memory.commit_is_saved = true;
         memory.submitted += 1;
         let (number, kept) = (memory.submitted, memory.state.indexes());
@@ -309,6 +322,7 @@ impl RaftLogStorage<Types> for GroupLog {
 
     async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
         let mut memory = self.0.memory.lock();
+        assert!(committed.index() >= memory.state.committed.index(), "group {}: the commit index goes back", self.0.id);
         memory.state.committed = committed;
         memory.commit_is_saved = false;
         Ok(())
@@ -322,12 +336,18 @@ impl RaftLogStorage<Types> for GroupLog {
     where
         I: IntoIterator<Item = Entry> + Send,
     {
-        self.submit(entries.into_iter().collect(), |_| {}, |outcome| callback.io_completed(outcome));
+        let entries: Vec<Entry> = entries.into_iter().collect();
+        let next = self.state().last.next_index();
+        let is_consecutive = entries.iter().zip(next..).all(|(entry, index)| entry.log_id.index == index);
+        assert!(is_consecutive, "group {}: an append does not go on from entry {next}", self.0.id);
+        self.submit(entries, |_| {}, |outcome| callback.io_completed(outcome));
         Ok(())
     }
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
-        let truncate = |state: &mut State| {
+        let truncate = |state: &mut LogMeta| {
+            let (id, committed) = (self.0.id, state.committed);
+            assert!(last.index() >= committed.index(), "group {id}: a truncation drops committed entry {committed:?}");
             if last.next_index() < state.last.next_index() {
                 state.last = last.max(state.purged);
             }
@@ -335,14 +355,27 @@ impl RaftLogStorage<Types> for GroupLog {
         self.write(Vec::new(), truncate).await
     }
 
-    /// It does not wait for the disk: a purge that a crash loses is simply done again.
     async fn purge(&mut self, through: LogId) -> io::Result<()> {
-        let purge = |state: &mut State| {
+        let machine = self.0.memory.lock().machine.upgrade();
+        if let Some(durable) = machine.and_then(|machine| machine.peek(|it| it.durable().map_or(0, |mark| mark.index)))
+        {
+            assert!(
+                through.index <= durable,
+                "group {}: a purge through {through} passes durable entry {durable}",
+                self.0.id
+            );
+        }
+        let purge = |state: &mut LogMeta| {
             state.purged = state.purged.max(Some(through));
             if state.last.next_index() <= state.purged.next_index() {
                 state.last = state.purged;
             }
         };
+        // After a checkpoint the leader is told that this log reaches `through`, so the log must never say less.
+        if self.committed() < Some(through) {
+            return self.write(Vec::new(), purge).await;
+        }
+        // Any other purge need not wait for the disk: if a crash loses it, it is simply done again.
         self.submit(Vec::new(), purge, |_| {});
         Ok(())
     }

@@ -13,8 +13,8 @@ use lockstep_env::Env;
 use lockstep_env::files::FileSystem;
 use parking_lot::Mutex;
 
-use super::State;
-use super::engine::{Change, Engine, States, WriteError};
+use super::LogMeta;
+use super::engine::{Change, Engine, StoredGroups, WriteError};
 use crate::error::{damaged, storage};
 use crate::raft::{Entry, weight};
 use crate::{Error, GroupId};
@@ -41,7 +41,7 @@ struct StoredLog {
 
 #[derive(Default)]
 struct StoredGroup {
-    state: State,
+    state: LogMeta,
     /// Consecutive. As in `raft-engine`, truncated entries stay until others replace them.
     entries: VecDeque<Entry>,
     bytes: usize,
@@ -79,7 +79,7 @@ fn write_marker(files: &dyn FileSystem, dir: &Path, number: usize) -> io::Result
 }
 
 impl MemoryEngine {
-    pub fn open(logs: &MemoryLogs, env: &Env, dir: &Path, log_bytes: u64) -> Result<(Self, States), Error> {
+    pub fn open(logs: &MemoryLogs, env: &Env, dir: &Path, log_bytes: u64) -> Result<(Self, StoredGroups), Error> {
         let log = logs.find_or_create(&**env.files(), dir)?;
         if std::mem::replace(&mut log.lock().is_open, true) {
             return Err(storage(dir, "another host has locked the log"));
@@ -111,7 +111,7 @@ impl MemoryEngine {
 }
 
 impl StoredGroup {
-    fn change(&mut self, Change { entries, purge_before, .. }: &Change, state: State) {
+    fn change(&mut self, Change { entries, purge_before, .. }: &Change, state: LogMeta) {
         self.state = state;
         if let Some(first) = entries.first().map(|entry| entry.log_id.index) {
             while let Some(replaced) = self.entries.pop_back_if(|entry| entry.log_id.index >= first) {

@@ -26,24 +26,24 @@ use crate::raft::{Entry, weight};
 use crate::{Config, Error, GroupId, LogBackend};
 use disk::Disk;
 use engine::Engine;
-pub use engine::States;
+pub use engine::StoredGroups;
 pub use files::FileEngine;
-pub use group::{GroupLog, State};
+pub use group::{GroupLog, LogMeta};
 use memory::MemoryEngine;
 pub use memory::MemoryLogs;
 
 pub struct LogStore {
-    shared: Arc<Shared>,
+    shared: Arc<StoreCore>,
     groups: Mutex<BTreeMap<GroupId, GroupLog>>,
 }
 
-struct Shared {
+struct StoreCore {
     disk: Disk,
     cached_bytes: AtomicUsize,
     cache_limit: usize,
 }
 
-impl Shared {
+impl StoreCore {
     fn cache_is_full(&self) -> bool {
         self.cached_bytes.load(Ordering::Relaxed) > self.cache_limit
     }
@@ -63,10 +63,10 @@ impl LogStore {
         }
     }
 
-    fn start(env: &Env, (engine, states): (impl Engine, States), cache_limit: usize) -> Result<Self, Error> {
+    fn start(env: &Env, (engine, states): (impl Engine, StoredGroups), cache_limit: usize) -> Result<Self, Error> {
         let disk =
             Disk::start(env, engine).map_err(|error| Error::Storage(format!("cannot start the log: {error}")))?;
-        let shared = Arc::new(Shared { disk, cached_bytes: AtomicUsize::new(0), cache_limit });
+        let shared = Arc::new(StoreCore { disk, cached_bytes: AtomicUsize::new(0), cache_limit });
         let groups = states.into_iter().map(|(id, state)| (id, GroupLog::new(id, shared.clone(), state))).collect();
         Ok(Self { shared, groups: Mutex::new(groups) })
     }
@@ -81,7 +81,7 @@ impl LogStore {
 
     /// A replica's log, which is empty if the group has none here. A log belongs to one incarnation for life.
     pub fn claim(&self, id: GroupId, incarnation: Incarnation) -> Result<GroupLog, Error> {
-        let empty = || GroupLog::new(id, self.shared.clone(), State::empty(incarnation));
+        let empty = || GroupLog::new(id, self.shared.clone(), LogMeta::empty(incarnation));
         let log = self.groups.lock().entry(id).or_insert_with(empty).clone();
         match log.state().incarnation {
             stored if stored == incarnation => Ok(log),

@@ -11,14 +11,14 @@ use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
 use lockstep_env::Env;
 use openraft::storage::{ApplyResponder, EntryResponder, RaftStateMachine};
-use openraft::{EntryPayload, RaftSnapshotBuilder};
+use openraft::{EntryPayload, LogIdOptionExt, RaftSnapshotBuilder};
 use tokio::sync::{RwLock, watch};
 
 use super::{BATCH_BYTES, BATCH_ENTRIES, LogId, Snapshot, SnapshotData, SnapshotMeta, StoredMembership, Types, wire};
 use crate::{Entry, MachineError, Mark, StateMachine};
 
 /// The owner's machine, for as long as its group runs.
-pub struct Machine {
+pub struct MachineHandle {
     env: Env,
     inner: Arc<RwLock<Option<Arc<dyn StateMachine>>>>,
     pub applied: watch::Sender<u64>,
@@ -26,7 +26,7 @@ pub struct Machine {
     pub failure: OnceLock<String>,
 }
 
-impl Machine {
+impl MachineHandle {
     pub fn new(env: Env, machine: Arc<dyn StateMachine>, applied: u64) -> Arc<Self> {
         let inner = Arc::new(RwLock::new(Some(machine)));
         Arc::new(Self { env, inner, applied: watch::Sender::new(applied), failure: OnceLock::new() })
@@ -70,7 +70,7 @@ impl Machine {
 }
 
 pub struct Applier {
-    machine: Arc<Machine>,
+    machine: Arc<MachineHandle>,
     state: SnapshotMeta,
 }
 
@@ -82,7 +82,7 @@ struct Batch {
 }
 
 impl Applier {
-    pub fn new(machine: Arc<Machine>, state: SnapshotMeta) -> Self {
+    pub fn new(machine: Arc<MachineHandle>, state: SnapshotMeta) -> Self {
         Self { machine, state }
     }
 
@@ -123,6 +123,7 @@ impl RaftStateMachine<Types> for Applier {
     {
         let mut batch = Batch::default();
         while let Some((entry, proposer)) = entries.try_next().await? {
+            assert_eq!(entry.log_id.index, self.state.last_log_id.next_index(), "entries are applied out of order");
             batch.bytes += super::weight(&entry);
             self.state.last_log_id = Some(entry.log_id);
             if let EntryPayload::Membership(membership) = &entry.payload {

@@ -1,7 +1,54 @@
 //! Our side of `openraft`: its types and settings, and the network and state machine that it drives.
 //!
-//! Its timers are off. `openraft` replicates, counts votes and changes membership; when to campaign, and
-//! whether a read is safe, are decided in [`crate::group`], so that an idle group does no work.
+//! `openraft` replicates, counts votes and changes membership. When to campaign, and whether a read is safe, are
+//! decided in [`crate::group`], so that an idle group does no work.
+//!
+//! # Where we depart from its documentation, and why that is safe
+//!
+//! **No timers.** It sends no heartbeats and starts no elections, and a restarted or removed leader does nothing by
+//! itself. We trigger each of these. Raft's safety depends on none of their times.
+//!
+//! **No leases.** Its lease lasts ten years, so that a quiet leader still takes writes, and every vote request is passed
+//! off as a transfer from the current leader, so that the lease refuses none. A lease protects lease reads, which we do
+//! not use, and keeps out disruptive candidates, which our pre-vote does.
+//!
+//! **Our own ReadIndex, on votes that are read from memory.** A vote shows in memory before it is synced, and is acted on
+//! only afterwards. So a replica reports a vote at least as high as any that it has granted, and one that a crash loses
+//! was never granted. A vote that is too high only fails a read.
+//!
+//! **Our own hand-over**, since a transfer that fails cannot be taken back without timers. It is an ordinary election.
+//!
+//! **The founding entry is written by hand**, not by `initialize`, which campaigns at once and puts each founder's own id
+//! in the entry. It has term 0, so it is below all that a leader writes, and goes only into a log with no entry and no
+//! vote. Every founder must give the same voters, as with `initialize`.
+//!
+//! **A seeded group starts from a snapshot that no leader made**, at index 1 of term 0. Every founder has the same state
+//! there, which is all that a snapshot promises. The log counts as purged through it, so later members get a checkpoint.
+//!
+//! **A snapshot is only the machine's durable mark.** Files are listed when a follower asks for them, so it may install a
+//! later checkpoint than it was offered. The leader then knows less of the follower than is true, and sends entries that
+//! the follower skips as committed. A checkpoint from a later term than its offer is refused.
+//!
+//! **Replies do not wait for the machine to be durable.** It is what the documentation calls a transient state machine:
+//! its durable mark and the log after it hold every entry.
+//!
+//! **`save_committed` does not wait for the disk**, and rides on the next write. An older commit index only makes a
+//! restart replay less before it hears from a leader; every linearizable read waits for its read index anyway.
+//!
+//! **`purge` does not wait for the disk** if the log held those entries as committed. Writes stay in order, so a crash
+//! only brings them back. The purge after a checkpoint does wait, since the leader is about to count on it.
+//!
+//! **Repair replaces the machine while Raft is stopped**, by any peer's checkpoint at or past the purge point. A
+//! checkpoint holds only what is committed, and the vote and the log stay, so the member forgets nothing that it has
+//! promised. Entries that the checkpoint covers are purged only if the log is known to agree with it. If the log is
+//! shorter than the machine, or holds another entry at its mark, the next start empties the log and goes on from the
+//! mark, as `install_full_snapshot` would: each entry that goes is covered, or conflicts with a committed one. The vote
+//! then rises to the leader of that mark, as in the documentation's recipe for a restore.
+//!
+//! **The network ignores `RPCOption`'s deadlines.** Every call to a peer fails once its pings go unanswered.
+//!
+//! **Below feature level 2 an id can be reused**, since every incarnation is 0 there. That is not safe, and lasts only
+//! until every node of a cluster is upgraded.
 
 mod applier;
 mod network;
@@ -16,8 +63,8 @@ use openraft::type_config::alias;
 use openraft::{EmptyNode, EntryPayload, OptionalSend, SnapshotPolicy, StepDownPolicy, impls};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-pub use applier::{Applier, Machine};
-pub use network::Network;
+pub use applier::{Applier, MachineHandle};
+pub use network::GroupNetwork;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Types;

@@ -35,7 +35,7 @@ const COMMIT_DELAY: Duration = Duration::from_millis(5);
 const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
-pub struct Network {
+pub struct GroupNetwork {
     pub transport: Arc<Transport>,
     pub group: GroupId,
     pub incarnation: Incarnation,
@@ -45,45 +45,45 @@ pub struct Network {
 }
 
 #[derive(Clone)]
-pub struct Client {
-    network: Network,
+pub struct MemberClient {
+    network: GroupNetwork,
     route: Route,
     lane: Lane,
 }
 
-impl Network {
-    fn client(&self, to: ReplicaId, lane: Lane) -> Client {
-        Client { network: self.clone(), route: Route { group: self.group, from: self.incarnation, to }, lane }
+impl GroupNetwork {
+    fn client(&self, to: ReplicaId, lane: Lane) -> MemberClient {
+        MemberClient { network: self.clone(), route: Route { group: self.group, from: self.incarnation, to }, lane }
     }
 }
 
-impl RaftNetworkFactory<Types> for Network {
-    type Network = Client;
+impl RaftNetworkFactory<Types> for GroupNetwork {
+    type Network = MemberClient;
 
-    async fn new_client(&mut self, target: ReplicaId, _: &EmptyNode) -> Client {
+    async fn new_client(&mut self, target: ReplicaId, _: &EmptyNode) -> MemberClient {
         self.client(target, Lane::Log)
     }
 
-    async fn new_heartbeat_client(&mut self, target: ReplicaId, _: &EmptyNode) -> Client {
+    async fn new_heartbeat_client(&mut self, target: ReplicaId, _: &EmptyNode) -> MemberClient {
         self.client(target, Lane::Control)
     }
 }
 
-impl Client {
+impl MemberClient {
     async fn ask<R: prost::Message + Default>(&self, lane: Lane, kind: Kind) -> Result<R, Unreachable<Types>> {
         let asked = self.network.transport.ask(self.route, lane, kind);
         asked.await.map_err(|error| Unreachable::new(&error))
     }
 }
 
-impl NetBackoff<Types> for Client {
+impl NetBackoff<Types> for MemberClient {
     fn backoff(&self) -> Option<Backoff> {
         // It starts short, because a new group's founders start within milliseconds of each other.
         Some(Backoff::new((0..).map(|attempt: u32| Duration::from_millis(4 << attempt.min(6)))))
     }
 }
 
-impl NetVote<Types> for Client {
+impl NetVote<Types> for MemberClient {
     async fn vote(&mut self, rpc: VoteRequest<Types>, _: RPCOption) -> Result<VoteResponse<Types>, RPCError<Types>> {
         let candidacy = pb::Candidacy { vote: Some(wire::put_vote(rpc.vote)), last: rpc.last_log_id.map(wire::put_id) };
         let ballot: pb::Ballot = self.ask(Lane::Control, Kind::Vote(candidacy)).await?;
@@ -92,7 +92,7 @@ impl NetVote<Types> for Client {
     }
 }
 
-impl NetTransferLeader<Types> for Client {
+impl NetTransferLeader<Types> for MemberClient {
     /// Never called: `openraft` cannot take back a transfer that fails, so groups hand over by themselves.
     async fn transfer_leader(
         &mut self,
@@ -103,7 +103,7 @@ impl NetTransferLeader<Types> for Client {
     }
 }
 
-impl NetSnapshot<Types> for Client {
+impl NetSnapshot<Types> for MemberClient {
     type SnapshotData = SnapshotData;
 
     /// The follower may fetch a later checkpoint than `snapshot`; it then skips the entries that it has.
@@ -128,7 +128,7 @@ impl NetSnapshot<Types> for Client {
 
 type Acked = Result<AppendResult<Types>, RPCError<Types>>;
 
-impl NetStreamAppend<Types> for Client {
+impl NetStreamAppend<Types> for MemberClient {
     fn stream_append<'s, S>(
         &'s mut self,
         input: S,
@@ -150,7 +150,7 @@ impl NetStreamAppend<Types> for Client {
 }
 
 struct Pipeline<'a, S> {
-    client: &'a Client,
+    client: &'a MemberClient,
     input: Fuse<S>,
     connection: Option<Arc<Connection>>,
     sent: VecDeque<Sent>,
@@ -170,7 +170,7 @@ struct Sent {
 impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
     /// Sends while the window has room, until the oldest append is answered.
     async fn next(&mut self) -> Result<Option<AppendResult<Types>>, CallError> {
-        let Client { network, route, lane } = self.client;
+        let MemberClient { network, route, lane } = self.client;
         let env = &network.transport.local.env;
         let connection = match &self.connection {
             Some(connection) => connection,

@@ -103,13 +103,18 @@ pub fn put_append(append: &AppendEntriesRequest<Types>) -> pb::Append {
     }
 }
 
+/// The result's entries go on from `prev_log_id` with no gap, which the log asserts.
 pub fn get_append(append: pb::Append) -> Result<AppendEntriesRequest<Types>, Malformed> {
-    Ok(AppendEntriesRequest {
-        vote: get_vote(required(append.vote, "vote")?),
-        prev_log_id: append.previous.map(get_id),
-        leader_commit: append.committed.map(get_id),
-        entries: append.entries.into_iter().map(get_entry).collect::<Result<_, _>>()?,
-    })
+    let (prev_log_id, leader_commit) = (append.previous.map(get_id), append.committed.map(get_id));
+    let entries: Vec<Entry> = append.entries.into_iter().map(get_entry).collect::<Result<_, _>>()?;
+    let mut previous = prev_log_id;
+    for Entry { log_id, .. } in &entries {
+        if log_id.index.checked_sub(1) != previous.map(|id| id.index) || Some(*log_id) < previous {
+            return Err(Malformed(format!("entry {} does not follow the one before it", log_id.index)));
+        }
+        previous = Some(*log_id);
+    }
+    Ok(AppendEntriesRequest { vote: get_vote(required(append.vote, "vote")?), prev_log_id, leader_commit, entries })
 }
 
 pub fn put_mark(applied: LogId, membership: &StoredMembership) -> Mark {
@@ -153,6 +158,18 @@ mod tests {
         assert_eq!(get_mark(bytes).unwrap(), meta);
         let vote = encode(&put_vote(Vote::new_committed(3, member(1, 0))));
         assert_eq!(vote, [&[0x08, 3, 0x11][..], &node(1), &[0x18, 1]].concat());
+    }
+
+    #[test]
+    fn an_append_with_a_gap_is_malformed() {
+        let is_taken = |previous: Option<u64>, indexes: &[u64]| {
+            let id = |index| pb::LogId { index, ..Default::default() };
+            let entries = indexes.iter().map(|&index| pb::Entry { id: Some(id(index)), content: None }).collect();
+            let vote = Some(pb::Vote::default());
+            get_append(pb::Append { vote, previous: previous.map(id), committed: None, entries }).is_ok()
+        };
+        assert!(is_taken(None, &[0, 1]) && is_taken(Some(4), &[5, 6]) && is_taken(Some(4), &[]));
+        assert!(!is_taken(None, &[1]) && !is_taken(Some(4), &[5, 7]) && !is_taken(Some(u64::MAX), &[0]));
     }
 
     #[test]

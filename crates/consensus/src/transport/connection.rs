@@ -17,11 +17,11 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::outbox::{Assembler, Outbox};
-use super::{Hello, Lane, Local, Packets};
+use super::{Hello, Lane, LocalNode, Packets};
 use crate::CallError;
 
 pub struct Connection {
-    local: Arc<Local>,
+    local: Arc<LocalNode>,
     address: String,
     to: Option<NodeId>,
     /// Of the peer's build.
@@ -42,7 +42,7 @@ struct Calls {
 
 impl Connection {
     pub async fn dial(
-        local: &Arc<Local>,
+        local: &Arc<LocalNode>,
         address: &str,
         to: Option<NodeId>,
         lane: Lane,

@@ -13,28 +13,28 @@ use prost::Message;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Connection, Lane, Local, Route, raft_frame};
+use super::{Connection, Lane, LocalNode, Route, raft_frame};
 use crate::CallError;
 use crate::raft::wire;
 
 pub struct Link {
     pub node: NodeId,
     pub address: String,
-    state: watch::Sender<State>,
+    state: watch::Sender<LinkState>,
     /// Ticks since the last pong.
     silence: AtomicU32,
     redial: Notify,
     closed: CancellationToken,
 }
 
-enum State {
+enum LinkState {
     Dialling,
     /// One connection for each of [`Lane::ALL`].
     Up(Vec<Arc<Connection>>),
     Down(CallError),
 }
 
-impl State {
+impl LinkState {
     fn hang_up(&self) {
         if let Self::Up(connections) = self {
             connections.iter().for_each(|connection| connection.closed.cancel());
@@ -43,11 +43,11 @@ impl State {
 }
 
 impl Link {
-    pub fn open(local: Arc<Local>, node: NodeId, address: &str) -> Arc<Self> {
+    pub fn open(local: Arc<LocalNode>, node: NodeId, address: &str) -> Arc<Self> {
         let link = Arc::new(Self {
             node,
             address: address.into(),
-            state: watch::Sender::new(State::Dialling),
+            state: watch::Sender::new(LinkState::Dialling),
             silence: AtomicU32::new(0),
             redial: Notify::new(),
             closed: local.closed.child_token(),
@@ -55,7 +55,8 @@ impl Link {
         let kept = link.clone();
         local.env.clone().spawn(async move {
             kept.closed.run_until_cancelled(kept.keep_open(&local)).await;
-            kept.state.send_replace(State::Down(CallError::NotDelivered(format!("{} is not in use", kept.address))));
+            kept.state
+                .send_replace(LinkState::Down(CallError::NotDelivered(format!("{} is not in use", kept.address))));
         });
         link
     }
@@ -66,38 +67,38 @@ impl Link {
     }
 
     pub fn is_up(&self) -> bool {
-        matches!(*self.state.borrow(), State::Up(_))
+        matches!(*self.state.borrow(), LinkState::Up(_))
     }
 
     pub fn is_down(&self) -> bool {
-        matches!(*self.state.borrow(), State::Down(_))
+        matches!(*self.state.borrow(), LinkState::Down(_))
     }
 
     /// The feature level of the peer's build, while it is up.
     pub fn level(&self) -> Option<FeatureLevel> {
         match &*self.state.borrow() {
-            State::Up(connections) => connections.iter().map(|connection| connection.level).min(),
-            State::Dialling | State::Down(_) => None,
+            LinkState::Up(connections) => connections.iter().map(|connection| connection.level).min(),
+            LinkState::Dialling | LinkState::Down(_) => None,
         }
     }
 
-    pub fn drop_if_too_old(&self, local: &Local) {
+    pub fn drop_if_too_old(&self, local: &LocalNode) {
         if let Some(Err(refusal)) = self.level().map(|level| local.check_level(Some(self.node), level)) {
             self.set_down(refusal).hang_up();
         }
     }
 
     pub async fn wait_up(&self) {
-        self.state.subscribe().wait_for(|state| matches!(state, State::Up(_))).await.ok();
+        self.state.subscribe().wait_for(|state| matches!(state, LinkState::Up(_))).await.ok();
     }
 
     /// Waits out a first dial, and fails at once while the peer is down.
     pub async fn connection(&self, lane: Lane) -> Result<Arc<Connection>, CallError> {
         loop {
             let mut changes = match &*self.state.borrow() {
-                State::Up(connections) => return Ok(connections[lane as usize].clone()),
-                State::Down(error) => return Err(error.clone()),
-                State::Dialling => self.state.subscribe(),
+                LinkState::Up(connections) => return Ok(connections[lane as usize].clone()),
+                LinkState::Down(error) => return Err(error.clone()),
+                LinkState::Dialling => self.state.subscribe(),
             };
             changes.changed().await.ok();
         }
@@ -127,14 +128,14 @@ impl Link {
         self.set_down(silent).hang_up();
     }
 
-    fn set_down(&self, error: CallError) -> State {
+    fn set_down(&self, error: CallError) -> LinkState {
         if !self.is_down() {
             tracing::info!(node = %self.node, %error, "peer is down");
         }
-        self.state.send_replace(State::Down(error))
+        self.state.send_replace(LinkState::Down(error))
     }
 
-    async fn keep_open(&self, local: &Arc<Local>) {
+    async fn keep_open(&self, local: &Arc<LocalNode>) {
         // A peer that hangs up as soon as it is dialled must not make this spin.
         let mut next_dial = local.env.now();
         loop {
@@ -144,15 +145,15 @@ impl Link {
                 Ok(dialled) => {
                     let (connections, _hang_up): (Vec<_>, Vec<_>) = dialled.into_iter().unzip();
                     self.heard();
-                    self.state.send_replace(State::Up(connections.clone()));
+                    self.state.send_replace(LinkState::Up(connections.clone()));
                     tracing::debug!(node = %self.node, address = self.address, "peer is up");
                     select_all(connections.iter().map(|connection| Box::pin(connection.closed.cancelled()))).await;
                     if self.is_up() {
-                        self.state.send_replace(State::Dialling);
+                        self.state.send_replace(LinkState::Dialling);
                     }
                 }
                 Err(error) => {
-                    if !matches!(self.set_down(error), State::Down(_)) {
+                    if !matches!(self.set_down(error), LinkState::Down(_)) {
                         local.peer_lost.notify_one();
                     }
                     tokio::select! {
@@ -164,7 +165,7 @@ impl Link {
         }
     }
 
-    async fn dial(&self, local: &Arc<Local>, lane: Lane) -> Result<(Arc<Connection>, DropGuard), CallError> {
+    async fn dial(&self, local: &Arc<LocalNode>, lane: Lane) -> Result<(Arc<Connection>, DropGuard), CallError> {
         let connection = Connection::dial(local, &self.address, Some(self.node), lane).await?;
         let hang_up = connection.closed.clone().drop_guard();
         Ok((connection, hang_up))

@@ -64,7 +64,7 @@ impl Route {
 }
 
 /// This node, as its connections present it.
-pub struct Local {
+pub struct LocalNode {
     pub node: NodeId,
     pub cluster: RwLock<Option<ClusterId>>,
     pub closed: CancellationToken,
@@ -78,7 +78,7 @@ pub struct Local {
     dial_timeout: Duration,
 }
 
-impl Local {
+impl LocalNode {
     /// Refuses a peer whose build is too old for the cluster. `peer` names it in the message.
     fn check_level(&self, peer: Option<NodeId>, level: FeatureLevel) -> Result<(), CallError> {
         let required = FeatureLevel(self.required_level.load(Ordering::Relaxed));
@@ -93,13 +93,13 @@ impl Local {
 }
 
 pub struct Transport {
-    pub local: Arc<Local>,
+    pub local: Arc<LocalNode>,
     links: RwLock<BTreeMap<NodeId, Arc<Link>>>,
 }
 
 impl Transport {
     pub fn new(config: &Config, env: Env, network: Arc<dyn Network>) -> Self {
-        let local = Local {
+        let local = LocalNode {
             node: config.node,
             cluster: RwLock::new(None),
             closed: CancellationToken::new(),
@@ -173,7 +173,7 @@ impl Transport {
         let connection = Connection::dial(&self.local, address, None, Lane::Calls).await?;
         let _hang_up = connection.closed.clone().drop_guard();
         // No link pings this connection, so it needs pings of its own to notice a frozen peer.
-        let Local { env, dial_timeout: patience, .. } = &*self.local;
+        let LocalNode { env, dial_timeout: patience, .. } = &*self.local;
         let ping = raft_frame(Route::to_node(NodeId::default()), request::Kind::Ping(pb::Ping::default()));
         let silence = async {
             loop {

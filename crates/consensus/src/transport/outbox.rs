@@ -14,7 +14,7 @@ use futures::Stream;
 use lockstep_proto::peer::{Frame, Packet};
 use parking_lot::Mutex;
 
-use super::{Lane, Local};
+use super::{Lane, LocalNode};
 
 const SLICE_BYTES: usize = 256 << 10;
 /// The most that one message, or all those waiting on a connection, may hold.
@@ -78,7 +78,7 @@ impl Outbox {
         old.in_order.into_iter().chain(old.in_turns)
     }
 
-    pub fn packets(self: Arc<Self>, local: Arc<Local>) -> impl Stream<Item = Packet> {
+    pub fn packets(self: Arc<Self>, local: Arc<LocalNode>) -> impl Stream<Item = Packet> {
         futures::stream::unfold((self, local), |(outbox, local)| async {
             let frames = outbox.next_frames().await?;
             let cluster = local.cluster.read().map(|cluster| cluster.0);

@@ -75,6 +75,9 @@ async fn a_new_incarnation_joins_and_leads_beside_its_predecessor() {
     soon("the change", leader.set_voters(&voters)).await.unwrap();
     until("the last membership", || (leader.status().voters == voters).then_some(())).await;
 
+    // A handle would keep the killed host's log open.
+    drop(leader);
+
     // Its log, its vote and its marks all name it after a restart.
     cluster.list(1).request_flush();
     cluster.kill(1).await;

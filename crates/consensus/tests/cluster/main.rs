@@ -6,3 +6,4 @@ mod harness;
 mod incarnations;
 mod leaders;
 mod replicas;
+mod simulated;

@@ -25,8 +25,8 @@ use raft_engine::{Command, LogBatch, MessageExt, ReadableSize};
 
 use self::directory::Watermark;
 use self::named::Named;
-use super::State;
-use super::engine::{Change, Engine, States, WriteError};
+use super::LogMeta;
+use super::engine::{Change, Engine, StoredGroups, WriteError};
 use crate::error::{damaged, storage};
 use crate::raft::{Entry, wire};
 use crate::{Error, GroupId};
@@ -118,12 +118,12 @@ fn scan<F: FileSystem>(
 
 impl<F: FileSystem + 'static> FileEngine<F> {
     /// Blocks while it scans the files.
-    pub fn open(file_system: F, host_dir: &Path, log_bytes: u64) -> Result<(Self, States), Error> {
+    pub fn open(file_system: F, host_dir: &Path, log_bytes: u64) -> Result<(Self, StoredGroups), Error> {
         let files = Arc::new(Named::new(file_system));
         Self::load(files.clone(), host_dir, log_bytes).map_err(|error| files.explain(error))
     }
 
-    fn load(files: Arc<Named<F>>, host_dir: &Path, log_bytes: u64) -> Result<(Self, States), Error> {
+    fn load(files: Arc<Named<F>>, host_dir: &Path, log_bytes: u64) -> Result<(Self, StoredGroups), Error> {
         let (dir, watermark) = (directory::prepare(host_dir)?, Watermark::open(host_dir)?);
         let inner = scan(&files, &dir, log_bytes)?;
         let batch = inner.get(0, BATCH_KEY).as_deref().map_or(0, leading_number);
@@ -152,11 +152,11 @@ impl<F: FileSystem + 'static> FileEngine<F> {
         damaged(self.files.last_read().as_deref().unwrap_or(&self.dir), how)
     }
 
-    fn states(&self) -> Result<States, Error> {
-        let mut states = States::new();
+    fn states(&self) -> Result<StoredGroups, Error> {
+        let mut states = StoredGroups::new();
         for group in self.inner.raft_groups() {
             let Some(bytes) = self.inner.get(group, STATE_KEY) else { continue };
-            let state = State::from(wire::decode::<pb::LogState>(bytes.into()).map_err(|error| self.damaged(error))?);
+            let state = LogMeta::from(wire::decode::<pb::LogState>(bytes.into()).map_err(|error| self.damaged(error))?);
             let needed = state.indexes();
             let first = self.inner.first_index(group).unwrap_or(u64::MAX);
             let last = self.inner.last_index(group).unwrap_or(0);

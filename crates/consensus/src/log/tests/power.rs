@@ -25,7 +25,7 @@ const SMALL_LOG_BYTES: u64 = 12 << 10;
 
 /// Each group's vote and entries.
 type Contents = BTreeMap<GroupId, (Option<Vote>, Vec<Entry>)>;
-type Inner = <DefaultFileSystem as FileSystem>::Handle;
+type RealFile = <DefaultFileSystem as FileSystem>::Handle;
 
 #[derive(Clone, Default)]
 struct Watched(Arc<Mutex<Disk>>);
@@ -48,7 +48,7 @@ struct Stored {
 struct WatchedFile {
     disk: Watched,
     number: usize,
-    inner: Arc<Inner>,
+    inner: Arc<RealFile>,
 }
 
 struct WatchedWriter(Arc<WatchedFile>, usize);
@@ -81,7 +81,7 @@ impl Watched {
         change(disk)
     }
 
-    fn wrap(&self, path: &Path, inner: Inner) -> WatchedFile {
+    fn wrap(&self, path: &Path, inner: RealFile) -> WatchedFile {
         WatchedFile { disk: self.clone(), number: self.0.lock().names[path], inner: Arc::new(inner) }
     }
 }
