@@ -23,6 +23,7 @@ const FULL_DISK_PAUSE: Duration = Duration::from_millis(200);
 /// Told once a change is on disk, or cannot be.
 pub type Acknowledge = Box<dyn FnOnce(io::Result<()>) + Send>;
 
+#[expect(clippy::large_enum_variant, reason = "all messages but the last are the large kind")]
 enum ToWriter {
     Write(Change, Acknowledge),
     Close(oneshot::Sender<()>),
