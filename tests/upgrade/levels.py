@@ -1,0 +1,98 @@
+"""What must wait for the new feature level, and what holds once it is there.
+
+A gate is made once, while every node is old. Add a new one to `GATES`.
+"""
+
+import random
+import shutil
+from pathlib import Path
+
+import last_release
+from harness import Cluster, Node, Table, eventually
+from mixed_cluster import MixedCluster
+from operating import filled, members, refusal, refused_start, restart
+
+
+class Gate:
+    def __init__(self, cluster: MixedCluster) -> None:
+        self.cluster = cluster
+
+    def while_mixed(self) -> None:
+        """Runs in each state that has nodes of both builds."""
+
+    def once_upgraded(self) -> None:
+        """Runs once every node is new."""
+
+
+class Level(Gate):
+    """The level stays until the last node is upgraded, and then rises by itself."""
+
+    def while_mixed(self) -> None:
+        for node in self.cluster.running(self.cluster.new):
+            status = node.call("GET", "/v1/cluster")
+            behind = [member["name"] for member in status["nodes"] if member["feature_level"] == last_release.LEVEL]
+            assert status["feature_level"] == last_release.LEVEL
+            assert behind == [old.name for old in self.cluster.running(self.cluster.old)]
+
+    def once_upgraded(self) -> None:
+        for node in self.cluster.nodes:
+            newest = members(node)[node.name]["feature_level"]
+            assert newest > last_release.LEVEL
+            eventually(lambda node=node, newest=newest: node.call("GET", "/v1/cluster")["feature_level"] == newest)
+        eventually(lambda: any(event["kind"] == "upgrade" for event in node.call("GET", "/v1/cluster/events")["events"]))
+
+
+class NewBackups(Gate):
+    """A backup of a cluster at the new level is refused, with the names of the nodes that are behind."""
+
+    def __init__(self, cluster: MixedCluster) -> None:
+        super().__init__(cluster)
+        self.store = cluster.root / "other-backups"
+        other = Cluster(cluster.root / "other", size=1, flags=["--backup-url", self.store.as_uri()])
+        other.nodes[0].binary = cluster.new
+        with other:
+            self.backup = filled(other, random.Random(4)).call("POST", "/backups", {})["backup"]
+
+    def restore(self, through: Node) -> None:
+        """The backup is in the cluster's store only meanwhile, since an old node that meets it frees no files."""
+        shutil.copytree(self.store, self.cluster.store, dirs_exist_ok=True)
+        try:
+            through.call("POST", f"/v1/backups/{self.backup}/restore", {"table": "newer"})
+        finally:
+            (self.cluster.store / "backups" / self.backup).unlink()
+
+    def while_mixed(self) -> None:
+        old, new = self.cluster.one_of_each_build()
+        assert "format" in refusal(self.restore, old).message
+        message = refusal(self.restore, new).message.replace(self.backup, "")
+        assert [node for node in self.cluster.nodes if node.name in message] == self.cluster.running(self.cluster.old), message
+        assert refusal(Table(new, "newer").describe).code == "not_found"
+
+    def once_upgraded(self) -> None:
+        self.restore(self.cluster.nodes[0])
+        assert Table(self.cluster.nodes[0], "newer").ids() == list(range(300))
+
+
+class OldBinary(Gate):
+    """The old binary can neither join nor open an upgraded directory, which it leaves as it is."""
+
+    def once_upgraded(self) -> None:
+        joiner = Node(self.cluster.root, "late")
+        joiner.binary, joiner.flags = self.cluster.old, ["--join", self.cluster.nodes[0].peer_address]
+        assert "feature level" in refused_start(joiner)
+        assert "late" not in members(self.cluster.nodes[0])
+
+        node = self.cluster.nodes[-1]
+        self.cluster.stop_safely(node)
+        before, node.binary = contents(node.data_dir), self.cluster.old
+        assert "format" in refused_start(node)
+        assert contents(node.data_dir) == before
+        node.binary = self.cluster.new
+        restart(node)
+
+
+def contents(folder: Path) -> dict[Path, bytes | None]:
+    return {path: path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}
+
+
+GATES = [Level, NewBackups, OldBinary]
