@@ -22,6 +22,11 @@ def members(node):
     return {member["name"]: member for member in node.call("GET", "/v1/cluster")["nodes"]}
 
 
+def events(node, kind=None, about=""):
+    listed = node.call("GET", "/v1/cluster/events")["events"]
+    return [event for event in listed if kind in (None, event["kind"]) and about in event["message"]]
+
+
 def settle(node):
     eventually(lambda: node.call("GET", "/v1/cluster")["moves"] == 0, 60)
 

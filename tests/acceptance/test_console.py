@@ -87,6 +87,18 @@ def test_the_nodes_are_shown_without_a_majority(page, own_cluster):
     expect(body_rows(page, "Nodes").locator("td:nth-child(2)")).to_have_text(["up", "down", "down"])
 
 
+def test_warnings_and_events_are_shown_as_text(page, tmp_path):
+    with Cluster(tmp_path, flags=["--slow-query-ms", "0"]) as cluster:
+        table = cluster.create({"id": "int64", "body": "string"}, "lone", shards=1, replicas=1)
+        table.query(filter=f"body = '{HOSTILE}'")
+        page.goto(f"http://{table.node.address}/")
+        expect(body_rows(page, "Warnings").get_by_role("link")).to_have_text(["lone"])
+        expect(body_rows(page, "Nodes").filter(has_text="no: lone")).to_have_count(1)
+        expect(body_rows(page, "Events").filter(has_text=HOSTILE)).to_have_count(1)
+        expect(page.get_by_text("feature level 2", exact=False).first).to_be_visible()
+        assert page.locator("main img, main b").count() == 0
+
+
 def test_light_and_dark(page, table):
     page.goto(f"http://{table.node.address}/")
     for scheme, background in [("light", "rgb(255, 255, 255)"), ("dark", "rgb(20, 23, 28)")]:

@@ -15,6 +15,7 @@ import model
 from disks import failing_syncs, small_disk
 from harness import UNREACHABLE, ApiError, Cluster, eventually, text_index, vector_index
 from operating import filled, holders, refused_start, restart, settle
+from wire import metric
 
 SHARD_FILES = ["MANIFEST", "*.arrow", "*.tombstones", "*.keys", "*.hides", "*.zones", "*.values", "*.text", "*.codes",
                "*.codebook", "*.requests"]
@@ -208,6 +209,26 @@ def test_a_node_is_not_started_over_while_a_shard_needs_its_files(own_cluster, r
     identity.write_bytes(sound)
     restart(victim)
     assert eventually(lone.ids) == list(range(300))
+
+
+def test_a_node_is_not_started_over_while_one_of_its_shards_is_moving(tmp_path):
+    """The shard has a majority without the node, before and after the move, so only the move stands in the way."""
+    with Cluster(tmp_path, size=4, flags=["--move-bytes-per-second", "16KiB"]) as cluster:
+        table = cluster.create({"id": "int64", "body": "string"}, shards=1, replicas=3)
+        table.upsert({"id": i, "body": "x" * 4096} for i in range(1024))
+        table.flush()
+        follower = next(replica["node"] for replica in table.describe()["layout"] if not replica["leader"])
+        victim = cluster.node(follower)
+        table = table.via(next(node for node in cluster.nodes if node is not victim))
+        table.call("PATCH", "", {"replicas": 4})
+        eventually(lambda: any(metric(node, "lockstep_raft_snapshot_sent_bytes_total") for node in cluster.nodes))
+        victim.kill()
+        stored = set(victim.data_dir.glob("shards/*/*"))
+        name = harm_the_votes(victim, "raft/log/*.raftlog", lambda path: flip_a_bit(path, 40))
+        refusal = refused_start(victim)
+        assert name in refusal and f'"{table.name}" is moving' in refusal
+        assert set(victim.data_dir.glob("shards/*/*")) == stored
+        assert len(eventually(table.ids)) == 1024
 
 
 @pytest.mark.parametrize("call", ["pread64", "fsync,fdatasync"])

@@ -6,18 +6,19 @@ from pathlib import Path
 
 import pytest
 
-from harness import Cluster, Table
+from harness import Cluster, Table, eventually
+from operating import holders, settle
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-@pytest.fixture(params=["format-1"])
+@pytest.fixture(params=sorted(path.name.removesuffix(".tar.xz") for path in FIXTURES.glob("*.tar.xz")))
 def stored(request, tmp_path):
     """A node that is not started yet, and what is expected of the files beside it."""
     with tarfile.open(FIXTURES / f"{request.param}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     cluster = Cluster(tmp_path, size=1, flags=["--backup-url", f"file://{tmp_path}/backups"])
-    return cluster, json.loads((tmp_path / "expected.json").read_text())
+    return cluster, {**json.loads((tmp_path / "expected.json").read_text()), "format": request.param}
 
 
 def assert_whole(table, answers, stale):
@@ -50,3 +51,18 @@ def test_a_stored_backup_restores_whole(stored):
         node = cluster.nodes[0]
         node.call("POST", f"/v1/backups/{expected['backup']}/restore", {"table": "restored"})
         assert_whole(Table(node, "restored"), expected["backed_up"], expected["stale"])
+
+
+def test_replicas_count_as_stated_in_format_1_only(stored):
+    cluster, expected = stored
+    node = cluster.nodes[0]
+    node.data_dir = cluster.root / "data"
+    with cluster:
+        eventually(lambda: node.call("GET", "/v1/cluster")["feature_level"] > 1)
+        node.call("POST", f"/v1/backups/{expected['backup']}/restore", {"table": "restored"})
+        new = cluster.create({"id": "int64"})
+        cluster.join()
+        eventually(lambda: new.describe()["replicas"] == 2)
+        settle(node)
+        copies = 1 if expected["format"] == "format-1" else 2
+        assert [len(nodes) for name in ("things", "restored") for nodes in holders(Table(node, name))] == [copies] * 4

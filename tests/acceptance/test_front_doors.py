@@ -124,6 +124,17 @@ def test_a_scan_streams_and_resumes_in_its_snapshot(single, rpc):
     assert [row["id"] for chunk in [first, *resumed] for row in rows_of(chunk)] == list(range(30_000))
 
 
+def test_a_scan_does_not_resume_once_its_filter_names_another_column(single, rpc):
+    table = single.create({"id": "int64", "body": "string", "kept": "bool"})
+    rpc("Write", table=table.name, rows=ipc(id=range(30_000), body=["x" * 400] * 30_000, kept=[True] * 30_000))
+    scan = {"table": table.name, "filter": "kept", "select": {"names": ["id", "body"]}}
+    cursor = rpc("Scan", **scan)[0]["cursor"]
+    assert rows_of(rpc("Scan", **scan, cursor=cursor)[0])
+    table.call("DELETE", "/columns/kept")
+    table.call("POST", "/columns", {"name": "kept", "type": "bool"})
+    assert refusal(rpc, "Scan", **scan, cursor=cursor).code == "invalid_argument"
+
+
 def test_a_table_is_managed_over_grpc(node, rpc):
     rpc("CreateTable", table="managed", definition={"columns": [{"name": "id", "type": "COLUMN_TYPE_INT64"}], "key": ["id"]})
     rpc("AlterTable", table="managed", add_column={"name": "a/b c", "type": "COLUMN_TYPE_STRING"})

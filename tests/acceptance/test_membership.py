@@ -1,5 +1,6 @@
 """Nodes join, leave, move and are replaced, and replicas follow."""
 
+import contextlib
 import itertools
 import re
 import shutil
@@ -9,13 +10,13 @@ from collections import Counter
 import pytest
 
 import model
-from harness import Cluster, Node, eventually, free_address, text_index, vector_index
+from harness import ApiError, Cluster, Node, eventually, free_address, text_index, vector_index
 from operating import SCHEMA, filled, holders, members, refusal, refused_start, restart, settle, steady_writes
 
 
 def test_a_cluster_grows_from_one_node_to_five_and_drains_its_first(tmp_path, rng):
     with Cluster(tmp_path, size=1) as cluster:
-        first, table = cluster.nodes[0], filled(cluster, rng, shards=5)
+        first, table = cluster.nodes[0], filled(cluster, rng, shards=5, replicas=1)
         assert "last" in refusal(lambda: first.call("DELETE", "/v1/cluster/nodes/n1")).message
         table = table.via(cluster.join())
         with steady_writes(table):
@@ -94,7 +95,7 @@ def test_a_throttled_move_resumes_after_a_crash(tmp_path, rng, victims):
 
 def test_a_copy_takes_as_long_as_its_rate_demands(tmp_path):
     with Cluster(tmp_path, size=1, flags=["--move-bytes-per-second", "1MiB"]) as cluster:
-        table = cluster.create(SCHEMA, shards=1)
+        table = cluster.create(SCHEMA, shards=1, replicas=1)
         table.upsert({"id": i, "body": "x" * 4096} for i in range(1024))
         table.flush()
         cluster.join()
@@ -107,7 +108,7 @@ def test_a_copy_takes_as_long_as_its_rate_demands(tmp_path):
 
 def test_a_copy_that_outlasts_the_logs_slack_is_made_once(tmp_path):
     with Cluster(tmp_path, size=1, flags=["--move-bytes-per-second", "1MiB", "--log-slack-entries", "2"]) as cluster:
-        table = cluster.create(SCHEMA, shards=1)
+        table = cluster.create(SCHEMA, shards=1, replicas=1)
         table.upsert({"id": i, "body": "x" * 4096} for i in range(768))
         table.flush()
         cluster.join()
@@ -162,7 +163,7 @@ def test_a_removed_node_that_was_down_learns_of_it_and_its_name_can_be_used_agai
 def test_replicas_spread_over_zones(tmp_path, rng):
     cluster = Cluster(tmp_path, size=2, flags=["--zone", "a"])
     with cluster:
-        table = filled(cluster, rng, shards=4)
+        table = filled(cluster, rng, shards=4, replicas=2)
         cluster.flags = ["--zone", "b"]
         cluster.join()
         settle(table.node)
@@ -199,3 +200,45 @@ def test_a_node_of_another_cluster_is_refused(cluster, tmp_path):
     stranger.flags = ["--join", cluster.nodes[0].peer_address]
     assert "cluster" in refused_start(stranger)
     assert list(members(cluster.nodes[0])) == ["n1", "n2", "n3"]
+
+
+def test_a_replica_that_was_deleted_cannot_elect_a_stale_leader(tmp_path):
+    """A holds an old membership {A, B, C}. C's replica is deleted and then placed again, empty, while B is down."""
+    def nodes_of(table):
+        return sorted(holders(table)[0])
+
+    def values(table):
+        return [(row["id"], row["v"]) for row in table.rows()]
+
+    with Cluster(tmp_path, size=5) as cluster:
+        table = cluster.create({"id": "int64", "v": "string"}, shards=1, replicas=3)
+        table.upsert([{"id": 1, "v": "old"}])
+        time.sleep(1)
+        first = nodes_of(table)
+        table = table.via(next(node for node in cluster.nodes if node.name not in first))
+        stale = cluster.node(first[0])
+        stale.kill()
+        time.sleep(3)
+        eventually(lambda: table.call("PATCH", "", {"replicas": 1}) is not None)
+        eventually(lambda: len(nodes_of(table)) == 1)
+        settle(table.node)
+        time.sleep(4)
+        only = cluster.node(nodes_of(table)[0])
+        acknowledged = [(1, "new"), (2, "new")]
+        table.upsert({"id": key, "v": v} for key, v in acknowledged)
+
+        only.kill()
+        time.sleep(3)
+        with contextlib.suppress(ApiError):
+            table.call("PATCH", "", {"replicas": 5})
+        time.sleep(2)
+        stale.start()
+        time.sleep(8)
+        with pytest.raises(ApiError, match="unavailable"):
+            print("read without the only copy:", values(table))
+
+        only.start()
+        for node in cluster.nodes:
+            assert eventually(lambda node=node: values(table.via(node)), 60) == acknowledged, node.name
+        settle(table.node)
+        eventually(lambda: table.verify() == "identical", 60)

@@ -126,6 +126,17 @@ def test_a_limited_token_has_its_own_tables_and_learns_of_no_other(node):
     assert limited("GET", "/v1/tables/mine2")["rows"] == 1
 
 
+def test_the_clusters_status_names_only_a_limited_tokens_own_tables(tmp_path):
+    (tmp_path / "tokens").write_text(TOKENS)
+    with Cluster(tmp_path, flags=["--token-file", tmp_path / "tokens"]) as cluster, Rpc(cluster.nodes[0], LIMITED) as rpc:
+        node = cluster.nodes[0]
+        for name in ("mine", "secret"):
+            fetch(node, "PUT", f"/v1/tables/{name}", {**DEFINITION, "shards": 3, "replicas": 1}, token=ADMIN)
+        assert str(fetch(node, "GET", "/v1/cluster", token=READ)).count("'secret'") == 4
+        for status in (fetch(node, "GET", "/v1/cluster", token=LIMITED), rpc("DescribeCluster")):
+            assert str(status).count("'mine'") == 4 and "secret" not in str(status)
+
+
 def test_a_name_cannot_reach_outside_its_folder(node):
     root = node.data_dir.parent
     (root / "bystander").write_text("kept")
