@@ -180,7 +180,11 @@ impl DataDir {
 
     /// Something that is already there under a name which a node would use.
     fn taken_path(&self) -> Option<PathBuf> {
-        [self.log(), self.shards(), self.catalog(), self.events()].into_iter().find(|path| self.files().exists(path))
+        let paths = [self.log(), self.shards(), self.catalog(), sealed::draft_path(&self.catalog()), self.events()];
+        // A first start that crashed may have left this one.
+        let draft =
+            Some(sealed::draft_path(&self.identity_path())).filter(|path| sealed::is_foreign(self.files(), path));
+        paths.into_iter().find(|path| self.files().exists(path)).or(draft)
     }
 
     fn shards(&self) -> PathBuf {

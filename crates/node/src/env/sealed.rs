@@ -4,7 +4,7 @@
 //! upgrade writes what its older build reads.
 
 use std::io::ErrorKind;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use lockstep_env::files::FileSystem;
 use lockstep_model::{Corrupt, Error, FeatureLevel, Result, codec};
@@ -64,9 +64,20 @@ pub fn read<T: DeserializeOwned>(files: &dyn FileSystem, path: &Path) -> Result<
     }
 }
 
+/// Where the file's next contents are written, before they take its name.
+pub fn draft_path(path: &Path) -> PathBuf {
+    path.with_extension("next")
+}
+
+/// Whether the file is somebody else's. One of ours that a crash tore still starts as ours do, up to where its zeros begin.
+pub fn is_foreign(files: &dyn FileSystem, path: &Path) -> bool {
+    let differs = |(byte, expected): (&u8, &u8)| byte != expected && *byte != 0;
+    files.read(path).is_ok_and(|bytes| bytes.iter().zip(MAGIC).any(differs))
+}
+
 /// Replaces the file atomically and durably.
 pub fn write(files: &dyn FileSystem, path: &Path, record: &impl Serialize, level: FeatureLevel) -> Result<()> {
-    let next = path.with_extension("next");
+    let next = draft_path(path);
     let replace = || {
         let mut file = files.create(&next)?;
         file.write_all(&encode(record, level))?;
