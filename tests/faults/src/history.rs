@@ -1,18 +1,33 @@
 //! Times every request, and records how it ended.
 //!
 //! Invariant: a call starts before its request is sent and ends after its reply has arrived, on one monotonic clock.
+//! No two readings of it are equal, so they give the order of events even while virtual time stands still.
 
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use lockstep_client::{Code, Error, Outcome};
 use parking_lot::Mutex;
 use serde::Serialize;
+use tokio::time::Instant;
 
-use crate::cluster::Node;
+use crate::members::Node;
 
 /// Microseconds since the run began.
 pub type Micros = i64;
+
+/// Long enough to ride out some elections, and short enough that many requests are cut off midway.
+pub const PATIENCE_UNDER_FAULTS: Duration = Duration::from_millis(1500);
+pub const PATIENCE_IN_CALM: Duration = Duration::from_secs(12);
+
+/// A fault that took place.
+#[derive(Serialize)]
+pub struct Fault {
+    pub kind: String,
+    pub start: Micros,
+    pub end: Micros,
+    pub detail: String,
+}
 
 /// One request to one node.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -49,17 +64,21 @@ pub fn is_outage(error: &Error) -> bool {
 
 pub struct Recorder {
     began: Instant,
+    last_reading: Mutex<Micros>,
     calls: Mutex<Vec<Call>>,
     patience: Mutex<Duration>,
 }
 
 impl Recorder {
-    pub fn new(patience: Duration) -> Self {
-        Self { began: Instant::now(), calls: Mutex::default(), patience: Mutex::new(patience) }
+    pub fn new() -> Self {
+        let patience = Mutex::new(PATIENCE_IN_CALM);
+        Self { began: Instant::now(), last_reading: Mutex::default(), calls: Mutex::default(), patience }
     }
 
     pub fn now(&self) -> Micros {
-        self.began.elapsed().as_micros() as Micros
+        let mut last = self.last_reading.lock();
+        *last = (*last + 1).max(self.began.elapsed().as_micros() as Micros);
+        *last
     }
 
     /// How long a client waits before it gives a request up, with its outcome unknown.
@@ -77,6 +96,7 @@ impl Recorder {
         let reply = tokio::time::timeout(patience, request).await;
         let reply = reply.unwrap_or_else(|_| Err(Error::unavailable("the client stopped waiting")));
         let call = Call { workload, node: node.number, start, end: self.now(), error: reply.as_ref().err().cloned() };
+        tracing::debug!(error = ?call.error, "{workload} {call}");
         self.calls.lock().push(call.clone());
         (call, reply.ok())
     }

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use crate::schedule::Kind;
+use crate::history::{Call, Fault};
 
 /// A property that every run must have.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Check {
     Linearizable,
@@ -21,6 +21,9 @@ pub enum Check {
     AggregateAnswers,
     ReplicasAgree,
     Pages,
+    Sequences,
+    Names,
+    Backups,
     ExpectedErrors,
     NoCrash,
     Recovery,
@@ -28,7 +31,10 @@ pub enum Check {
 }
 
 impl Check {
-    pub const ALL: [(Self, &str); 14] = [
+    /// Those of the workloads that only the simulation runs.
+    pub const SIMULATED_ONLY: [Self; 3] = [Self::Sequences, Self::Names, Self::Backups];
+
+    pub const ALL: [(Self, &str); 17] = [
         (Self::Linearizable, "Get, upsert, delete and if_version are linearizable for each key"),
         (Self::NoLostWrite, "No acknowledged write is lost"),
         (Self::NoReturnedRow, "No deleted or refused row appears"),
@@ -39,6 +45,9 @@ impl Check {
         (Self::AggregateAnswers, "Aggregates equal the model"),
         (Self::ReplicasAgree, "Replicas answer alike, to the bit"),
         (Self::Pages, "Pages never repeat or skip"),
+        (Self::Sequences, "The write with the highest sequence wins"),
+        (Self::Names, "A name never leads to a table that it has left"),
+        (Self::Backups, "A backup holds all that was acknowledged before it, and nothing that came after"),
         (Self::ExpectedErrors, "Every error is one that a fault explains"),
         (Self::NoCrash, "No node panics or exits by itself"),
         (Self::Recovery, "After healing, writes resume and verify says identical"),
@@ -46,13 +55,13 @@ impl Check {
     ];
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Violation {
     pub check: Check,
     pub evidence: String,
 }
 
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Findings {
     /// The successful operations that a checker examined. A request to the registers is one for each of its keys.
     pub checked: usize,
@@ -62,6 +71,14 @@ pub struct Findings {
 impl Findings {
     pub fn violation(&mut self, check: Check, evidence: impl Into<String>) {
         self.violations.push(Violation { check, evidence: evidence.into() });
+    }
+
+    /// Counts one operation as checked, and as a violation unless it is right.
+    pub fn judge(&mut self, check: Check, is_right: bool, evidence: impl FnOnce() -> String) {
+        self.checked += 1;
+        if !is_right {
+            self.violation(check, evidence());
+        }
     }
 
     pub fn of(&self, check: Check) -> impl Iterator<Item = &str> {
@@ -74,10 +91,10 @@ impl Findings {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Verdict {
     pub seed: u64,
-    pub faults: BTreeMap<Kind, usize>,
+    pub faults: BTreeMap<String, usize>,
     pub answered: usize,
     /// The requests that failed, or whose outcome is unknown.
     pub unanswered: usize,
@@ -86,6 +103,13 @@ pub struct Verdict {
 }
 
 impl Verdict {
+    pub fn new(seed: u64, faults: &[Fault], calls: &[Call], findings: Findings) -> Self {
+        let mut counts = BTreeMap::new();
+        faults.iter().for_each(|fault| *counts.entry(fault.kind.clone()).or_default() += 1);
+        let unanswered = calls.iter().filter(|call| !call.succeeded()).count();
+        Self { seed, faults: counts, answered: calls.len() - unanswered, unanswered, findings }
+    }
+
     pub fn passed(&self) -> bool {
         self.findings.violations.is_empty()
     }

@@ -1,29 +1,38 @@
 //! What the clients do. Each workload has a table, a record of what it asked and was told, and a checker of that record.
 
+pub mod backups;
 pub mod documents;
 pub mod ledger;
+pub mod names;
 pub mod registers;
+pub mod sequences;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use lockstep_client::arrow::{ArrayRef, Int64Array, RecordBatch};
-use lockstep_client::{Code, ColumnSpec, ColumnType, Error, Op, Params, TableSpec, Value, WriteRequest};
+use lockstep_client::{Code, ColumnSpec, ColumnType, Error, Op, Params, QueryRequest, TableSpec, Value, WriteRequest};
 use parking_lot::Mutex;
-use rand::rngs::StdRng;
+use rand::prelude::*;
 use serde::{Serialize, Serializer};
+use tokio::sync::SetOnce;
+use tokio::time::timeout;
 
-use crate::cluster::{Cluster, Node, eventually};
 use crate::history::{Call, Recorder, is_outage};
-use crate::verdict::Findings;
+use crate::members::{Members, Node, eventually};
+use crate::verdict::{Check, Findings};
 
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(40);
+
+/// Those of the workloads that both harnesses run.
 pub const TABLES: [&str; 3] = [registers::TABLE, ledger::TABLE, documents::TABLE];
 
-pub trait Workload {
+pub trait Workload: Serialize {
     const TABLE: &str;
-    const CLIENTS: usize;
-    /// A client's rest between steps.
+    /// Whether the first client changes tables, and takes no part in what the others do.
+    const HAS_OPERATOR: bool = false;
+    /// The mean of a client's rest between steps.
     const PAUSE: Duration;
 
     /// Creates the table.
@@ -33,23 +42,51 @@ pub trait Workload {
     /// After healing, writes again and reads everything back. An error means that the cluster did not recover.
     async fn conclude(&self, session: &mut Session) -> Result<()>;
     fn check(&self, findings: &mut Findings);
+
+    /// Takes steps until `done` is set.
+    async fn work(&self, mut session: Session<'_>, pause: Duration, done: &SetOnce<()>) {
+        while !done.initialized() {
+            let answered = self.step(&mut session).await;
+            let pause = pause.mul_f64(session.rng.random_range(0.0..2.0));
+            timeout(if answered { pause } else { pause.max(PAUSE_AFTER_FAILURE) }, done.wait()).await.ok();
+        }
+    }
+}
+
+/// What a harness chooses of a table, in place of its workload's defaults.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Shape {
+    pub shards: Option<u32>,
+    pub replicas: Option<u32>,
+    /// How many keys the documents have.
+    pub documents: Option<i64>,
 }
 
 /// One client.
 pub struct Session<'a> {
-    pub cluster: &'a Cluster,
+    pub members: &'a Members,
     pub recorder: &'a Recorder,
+    pub shape: Shape,
     pub place: usize,
     pub rng: StdRng,
 }
 
 impl Session<'_> {
-    /// The node that this client speaks to.
+    /// Each client keeps to one node, so that a node which hangs does not soon hold them all.
     fn node(&self) -> Node {
-        self.cluster.member(self.place)
+        self.members.at(self.place)
+    }
+
+    fn any_node(&mut self) -> Node {
+        self.members.at(self.rng.random::<u16>().into())
+    }
+
+    fn shaped(&self, spec: TableSpec) -> TableSpec {
+        TableSpec { shards: self.shape.shards.or(spec.shards), replicas: self.shape.replicas, ..spec }
     }
 
     async fn create(&self, table: &str, spec: TableSpec) -> Result<()> {
+        let spec = self.shaped(spec);
         let create = || async { Ok(self.node().client.create_table(table, spec.clone()).await?) };
         eventually(&format!("{table} is created"), create).await
     }
@@ -60,9 +97,21 @@ async fn insist<F: Future<Output = Call>>(what: &str, attempt: impl Fn() -> F) -
     eventually(what, || async { attempt().await.error.map_or(Ok(()), |error| Err(error.into())) }).await
 }
 
-/// Whether the faults explain the error of a call.
-pub fn is_expected(call: &Call, error: &Error) -> bool {
-    is_outage(error) || names_no_member(error) || (call.workload == documents::TABLE && documents::explains(error))
+/// Reports each error that the faults do not explain.
+pub fn check_errors(calls: &[Call], findings: &mut Findings) {
+    let is_expected = |call: &Call, error: &Error| match call.workload {
+        _ if is_outage(error) || names_no_member(error) => true,
+        documents::TABLE => documents::explains(error),
+        // Their checkers judge whether it should have been found.
+        names::ALIAS | backups::TABLE => error.code == Code::NotFound,
+        _ => false,
+    };
+    for call in calls {
+        if let Some(error) = call.error.as_ref().filter(|error| !is_expected(call, error)) {
+            let evidence = format!("{} {call}: {}: {error}", call.workload, error.code.name());
+            findings.violation(Check::ExpectedErrors, evidence);
+        }
+    }
 }
 
 /// A request may name a node that is not admitted yet, or has just been removed.
@@ -89,6 +138,14 @@ fn cells(batch: &RecordBatch) -> Result<Vec<Vec<Value>>, Error> {
     let types = types.ok_or_else(|| malformed(batch.schema()))?;
     let row = |row| batch.columns().iter().zip(&types).map(|(array, &ty)| Value::of_cell(array, ty, row)).collect();
     Ok((0..batch.num_rows()).map(row).collect())
+}
+
+/// The first column of the rows that a query finds, which must hold integers.
+async fn read_integers(node: &Node, table: &str, column: &str) -> Result<Vec<i64>, Error> {
+    let query = QueryRequest { select: Some(vec![column.into()]), limit: Some(1000), ..Default::default() };
+    let first =
+        |row: &Vec<Value>| if let Some(&Value::Int(value)) = row.first() { Ok(value) } else { Err(malformed(row)) };
+    cells(&node.client.query(table, query).await?.rows)?.iter().map(first).collect()
 }
 
 fn malformed(reply: impl std::fmt::Debug) -> Error {

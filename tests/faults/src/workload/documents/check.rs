@@ -15,8 +15,8 @@ const SCORE_TOLERANCE: f64 = 1e-5;
 
 type Rows = [Vec<Value>];
 
-pub fn check(snapshot: &Snapshot, findings: &mut Findings) {
-    let expiry = snapshot.taken + HISTORY.as_micros() as Micros;
+pub fn check(snapshot: &Snapshot, drift: f64, findings: &mut Findings) {
+    let expiry = snapshot.taken + HISTORY.div_f64(1.0 + drift).as_micros() as Micros;
     findings.checked += snapshot.pages;
     if let Some(pair) = snapshot.rows.windows(2).find(|pair| pair[0].id >= pair[1].id) {
         let evidence = format!("a scan of {} has key {} after {}", snapshot.token, pair[1].id, pair[0].id);
@@ -139,7 +139,7 @@ mod tests {
         let question = Question { subject: subject.clone(), filter: Filter::None };
         let inquiries = vec![Inquiry { question, answers: answers.iter().map(answer).collect(), expired: Vec::new() }];
         let mut findings = Findings::default();
-        check(&Snapshot { token: String::new(), taken: 0, pages: 1, rows: documents(), inquiries }, &mut findings);
+        check(&Snapshot { token: String::new(), taken: 0, pages: 1, rows: documents(), inquiries }, 0.0, &mut findings);
         findings.failed()
     }
 

@@ -18,18 +18,17 @@ use rand::prelude::*;
 use serde::Serialize;
 
 use super::{Session, Workload, cells, columns, insist, write_request};
-use crate::cluster::{Node, eventually};
 use crate::history::{Call, Micros};
+use crate::members::{Node, eventually};
 use crate::verdict::Findings;
 use document::{COLUMNS, Document};
 use question::{DEPTH, Question};
 
 pub const TABLE: &str = "documents";
 const HISTORY: Duration = Duration::from_secs(3);
-const WRITERS: usize = 3;
 const SMALL_TABLE: i64 = 300;
 /// Enough for a codebook to be trained, so that approximate search is approximate.
-const LARGE_TABLE: i64 = 4400;
+pub const LARGE_TABLE: i64 = 4400;
 const QUESTIONS_PER_SNAPSHOT: usize = 12;
 
 #[derive(Serialize)]
@@ -60,6 +59,9 @@ struct Answer {
 
 #[derive(Default, Serialize)]
 pub struct Documents {
+    /// By how much the fastest monotonic clock gains, as a share of the time that passes.
+    #[serde(skip)]
+    drift: f64,
     #[serde(skip)]
     keys: Mutex<i64>,
     #[serde(serialize_with = "super::locked")]
@@ -91,7 +93,6 @@ fn index(column: &str, kind: IndexKindSpec) -> IndexSpec {
 
 impl Workload for Documents {
     const TABLE: &str = TABLE;
-    const CLIENTS: usize = WRITERS + 2;
     const PAUSE: Duration = Duration::from_millis(15);
 
     async fn prepare(&self, session: &mut Session<'_>) -> Result<()> {
@@ -108,24 +109,26 @@ impl Workload for Documents {
         };
         session.create(TABLE, spec).await?;
         let keys = if session.rng.random_ratio(1, 5) { LARGE_TABLE } else { SMALL_TABLE };
+        let keys = session.shape.documents.unwrap_or(keys);
         *self.keys.lock() = keys;
         let rows = Document::batch(&(0..keys).map(|id| Document::random(id, &mut session.rng)).collect::<Vec<_>>());
+        let request = write_request(vec![Op::Upsert { if_version: None }; rows.num_rows()], rows);
         eventually("the documents are loaded", || async {
-            Ok(session.node().client.upsert(TABLE, rows.clone()).await?)
+            Ok(session.node().client.write(TABLE, request.clone()).await?)
         })
         .await
         .map(drop)
     }
 
     async fn step(&self, session: &mut Session<'_>) -> bool {
-        if session.place < WRITERS {
+        if session.place.is_multiple_of(2) {
             return self.write(session).await.succeeded();
         }
         let (count, is_spent) = {
             let snapshots = self.snapshots.lock();
             (snapshots.len(), snapshots.last().is_none_or(|last| last.inquiries.len() >= QUESTIONS_PER_SNAPSHOT))
         };
-        let node = session.cluster.member(session.rng.random_range(0..12));
+        let node = session.any_node();
         if is_spent {
             return self.take_snapshot(session, &node).await.succeeded();
         }
@@ -134,7 +137,7 @@ impl Workload for Documents {
     }
 
     async fn conclude(&self, session: &mut Session<'_>) -> Result<()> {
-        let node = session.cluster.member(session.place + 1);
+        let node = session.members.at(session.place + 1);
         insist("the documents are read", || self.take_snapshot(session, &node)).await?;
         let last = self.snapshots.lock().len() - 1;
         for _ in 0..QUESTIONS_PER_SNAPSHOT {
@@ -144,11 +147,15 @@ impl Workload for Documents {
     }
 
     fn check(&self, findings: &mut Findings) {
-        self.snapshots.lock().iter().for_each(|snapshot| check::check(snapshot, findings));
+        self.snapshots.lock().iter().for_each(|snapshot| check::check(snapshot, self.drift, findings));
     }
 }
 
 impl Documents {
+    pub fn with_drift(drift: f64) -> Self {
+        Self { drift, ..Self::default() }
+    }
+
     async fn write(&self, session: &mut Session<'_>) -> Call {
         let (keys, rng) = (*self.keys.lock(), &mut session.rng);
         let documents: Vec<_> =
@@ -191,7 +198,7 @@ impl Documents {
         let (question, token) = (Question::random(&mut session.rng), self.snapshots.lock()[snapshot].token.clone());
         let mut page_sizes = [DEPTH, DEPTH / 2, DEPTH / 3, DEPTH];
         page_sizes.shuffle(&mut session.rng);
-        let members = session.cluster.members();
+        let members = session.members.all();
         let ask = |(replica, page_size): (&Node, u64)| {
             let consistency = if session.rng.random() { Consistency::Local } else { Consistency::Linearizable };
             let options =
@@ -203,7 +210,7 @@ impl Documents {
             };
             question.ask(session.recorder, node.clone(), replica.number, options, page_size)
         };
-        let outcomes = futures::future::join_all(members.iter().zip(page_sizes).map(ask)).await;
+        let outcomes = futures::future::join_all(members.iter().zip(page_sizes.into_iter().cycle()).map(ask)).await;
         let mut inquiry = Inquiry { question: question.clone(), answers: Vec::new(), expired: Vec::new() };
         for outcome in outcomes {
             match outcome {

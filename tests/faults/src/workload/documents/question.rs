@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::document::{TAGS, random_price, random_vector, random_word};
 use super::{Answer, TABLE};
-use crate::cluster::Node;
 use crate::history::{Call, Recorder};
+use crate::members::Node;
 use crate::workload::cells;
 
 /// How many rows of a ranking are read.

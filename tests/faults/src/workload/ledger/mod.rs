@@ -15,8 +15,8 @@ use rand::prelude::*;
 use serde::Serialize;
 
 use super::{Session, Workload, cells, columns, insist, integers, malformed, write_request};
-use crate::cluster::Node;
 use crate::history::Call;
+use crate::members::Node;
 use crate::verdict::Findings;
 
 pub const TABLE: &str = "ledger";
@@ -112,7 +112,6 @@ impl Record {
 
 impl Workload for Ledger {
     const TABLE: &str = TABLE;
-    const CLIENTS: usize = 4;
     const PAUSE: Duration = Duration::from_millis(4);
 
     async fn prepare(&self, session: &mut Session<'_>) -> Result<()> {
@@ -146,10 +145,10 @@ impl Workload for Ledger {
         let repeats = (0..batches).sample(&mut session.rng, FINAL_REPEATS);
         let session = &*session;
         for batch in repeats {
-            let node = session.cluster.member(batch);
+            let node = session.members.at(batch);
             insist("repeated writes resume", || self.write(session, &node, batch, Step::Insert)).await?;
         }
-        for node in session.cluster.members() {
+        for node in session.members.all() {
             for account in 0..=account_of(batches) {
                 let options = || ReadOptions { replica: Some(node.name()), ..Default::default() };
                 insist("every replica is read", || self.read(session, &node, account, None, options())).await?;

@@ -14,8 +14,8 @@ use rand::prelude::*;
 use serde::Serialize;
 
 use super::{Session, Workload, cells, columns, insist, integers, malformed, write_request};
-use crate::cluster::Node;
 use crate::history::Call;
+use crate::members::Node;
 use crate::verdict::Findings;
 
 pub const TABLE: &str = "registers";
@@ -108,7 +108,6 @@ impl State {
 
 impl Workload for Registers {
     const TABLE: &str = TABLE;
-    const CLIENTS: usize = 8;
     const PAUSE: Duration = Duration::from_millis(3);
 
     async fn prepare(&self, session: &mut Session<'_>) -> Result<()> {
@@ -130,7 +129,7 @@ impl Workload for Registers {
     async fn conclude(&self, session: &mut Session<'_>) -> Result<()> {
         let (session, keys): (_, Vec<usize>) = (&*session, (0..self.0.lock().registers.len()).collect());
         for (place, keys) in keys.chunks(KEYS_PER_REQUEST).enumerate() {
-            let node = session.cluster.member(place);
+            let node = session.members.at(place);
             let reads = || keys.iter().map(|&key| (key, Request::Get)).collect();
             insist("reads resume", || self.perform(session, &node, reads())).await?;
             let writes = || keys.iter().map(|&key| (key, self.0.lock().upsert(None))).collect();

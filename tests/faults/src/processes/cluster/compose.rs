@@ -6,7 +6,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Action, FOUNDERS, free_address, panics_in};
+use super::{Action, free_address, panics_in};
+
+const FOUNDERS: [usize; 3] = [1, 2, 3];
 
 pub struct Compose {
     file: PathBuf,

@@ -10,8 +10,10 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::proxy::{Passage, Proxy};
-use super::{Action, FOUNDERS, eventually, free_address, panics_in};
+use super::proxy::Proxy;
+use super::{Action, free_address, panics_in};
+use crate::flow::Passage;
+use crate::members::eventually;
 
 pub struct Processes {
     binary: PathBuf,
@@ -51,7 +53,7 @@ impl Drop for Process {
 }
 
 impl Processes {
-    /// Starts the founders, and gives their addresses for clients.
+    /// Starts three founders, or five in one seed of five, and gives their addresses for clients.
     pub fn start(binary: &Path, seed: u64, dir: &Path, fake_clocks: bool) -> Result<(Self, Vec<SocketAddr>)> {
         // Short logs and small memtables bring purges, snapshot installs and flushes into a run of seconds.
         let slack = ["0", "16", "200"][(seed % 3) as usize];
@@ -65,9 +67,10 @@ impl Processes {
             slots: Mutex::default(),
             crashes: Mutex::default(),
         };
-        let mut slots = FOUNDERS.iter().map(|&node| processes.new_slot(node)).collect::<Result<Vec<_>>>()?;
+        let founders = if seed % 5 == 2 { 5 } else { 3 };
+        let mut slots = (1..=founders).map(|node| processes.new_slot(node)).collect::<Result<Vec<_>>>()?;
         let peers = slots.iter().map(|slot| slot.advertised.to_string()).collect::<Vec<_>>().join(",");
-        for (node, slot) in FOUNDERS.into_iter().zip(&mut slots) {
+        for (node, slot) in (1..).zip(&mut slots) {
             slot.bootstrap = ["--peers".into(), peers.clone()];
             processes.spawn(node, slot)?;
         }

@@ -1,36 +1,32 @@
 //! One seed, from an empty directory to a verdict.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::BufWriter;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use rand::prelude::*;
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep};
 
-use crate::cluster::{Cluster, eventually};
-use crate::history::{Call, Micros, Recorder};
-use crate::nemesis::{Fault, Nemesis};
+use super::cluster::Cluster;
+use super::nemesis::Nemesis;
+use super::schedule::Kind;
+use super::{Options, report, schedule};
+use crate::history::{Call, Fault, Micros, PATIENCE_IN_CALM, PATIENCE_UNDER_FAULTS, Recorder};
+use crate::operator::SAFE_COPIES;
 use crate::verdict::{Check, Findings, Verdict};
 use crate::workload::documents::Documents;
 use crate::workload::ledger::Ledger;
 use crate::workload::registers::Registers;
-use crate::workload::{self, Session, Workload};
-use crate::{Options, report, schedule};
+use crate::workload::{self, Session, Shape, Workload};
 
 /// The most time under faults. A repeated request is recognised for only ten minutes.
 pub const LONGEST: Duration = Duration::from_secs(300);
-/// Long enough to ride out some elections, and short enough that many requests are cut off midway.
-const PATIENCE_UNDER_FAULTS: Duration = Duration::from_millis(1500);
-const PATIENCE_IN_CALM: Duration = Duration::from_secs(12);
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(40);
 
 struct Run<'a> {
     options: &'a Options,
@@ -56,7 +52,7 @@ pub async fn run(options: Arc<Options>, seed: u64) -> Result<Verdict> {
     remove_if_present(&dir)?;
     fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
     let cluster = Cluster::start(&options, seed, &dir).await?;
-    let (recorder, workloads, faults) = (Recorder::new(PATIENCE_IN_CALM), Workloads::default(), Mutex::default());
+    let (recorder, workloads, faults) = (Recorder::new(), Workloads::default(), Mutex::default());
 
     let mut findings = Findings::default();
     let healed = Mutex::default();
@@ -85,10 +81,7 @@ pub async fn run(options: Arc<Options>, seed: u64) -> Result<Verdict> {
         workloads.documents.check(&mut findings);
         check_calls(&calls, healed, options.requests, &mut findings);
 
-        let mut counts = BTreeMap::new();
-        faults.iter().for_each(|fault| *counts.entry(fault.kind).or_default() += 1);
-        let unanswered = calls.iter().filter(|call| !call.succeeded()).count();
-        let verdict = Verdict { seed, faults: counts, answered: calls.len() - unanswered, unanswered, findings };
+        let verdict = Verdict::new(seed, &faults, &calls, findings);
         fs::write(dir.join("report.html"), report::seed_page(&verdict, &faults, &calls, healed))?;
         if verdict.passed() && !options.keep {
             remove_if_present(&dir.join("data"))?;
@@ -104,31 +97,28 @@ pub async fn run(options: Arc<Options>, seed: u64) -> Result<Verdict> {
 impl Run<'_> {
     async fn exercise(&self) -> Result<()> {
         let Workloads { registers, ledger, documents } = self.workloads;
-        self.cluster.settle().await?;
+        self.cluster.members.settle().await?;
         let mut session = self.session(0, self.seed);
         registers.prepare(&mut session).await?;
         ledger.prepare(&mut session).await?;
         documents.prepare(&mut session).await?;
 
         self.recorder.set_patience(PATIENCE_UNDER_FAULTS);
-        let done = AtomicBool::new(false);
+        let done = SetOnce::new();
         let (injected, ..) = tokio::join!(
-            async { (self.inject_faults().await, done.store(true, Ordering::Relaxed)).0 },
-            self.clients(registers, &done),
-            self.clients(ledger, &done),
-            self.clients(documents, &done),
+            async { (self.inject_faults().await, done.set(())).0 },
+            self.clients(registers, 8, &done),
+            self.clients(ledger, 4, &done),
+            self.clients(documents, 5, &done),
         );
         injected?;
 
         self.recorder.set_patience(PATIENCE_IN_CALM);
-        self.cluster.settle().await?;
+        self.cluster.members.settle().await?;
         let mut sessions = [1, 2, 3].map(|place| self.session(place, self.seed + place as u64));
         let [first, second, third] = &mut sessions;
         tokio::try_join!(registers.conclude(first), ledger.conclude(second), documents.conclude(third))?;
-        for table in workload::TABLES {
-            self.verify(table).await?;
-        }
-        Ok(())
+        self.cluster.members.verify().await
     }
 
     async fn inject_faults(&self) -> Result<()> {
@@ -140,7 +130,10 @@ impl Run<'_> {
             }
             Ok(enough.set(())?)
         };
-        let nemesis = Nemesis { cluster: self.cluster, recorder: self.recorder, faults: self.faults, enough: &enough };
+        let shrinks = self.options.faults.contains(&Kind::Replicas) && self.seed.is_multiple_of(2);
+        let fewest_replicas = if shrinks { 1 } else { SAFE_COPIES };
+        let Self { cluster, recorder, faults, .. } = *self;
+        let nemesis = Nemesis { cluster, recorder, faults, fewest_replicas, enough: &enough };
         let mut schedule = schedule::plan(self.seed, &self.options.faults, LONGEST);
         if self.options.compose.is_some() {
             // Docker takes a second or so for each step, which would leave no time between faults.
@@ -152,43 +145,19 @@ impl Run<'_> {
     }
 
     fn session(&self, place: usize, seed: u64) -> Session<'_> {
-        Session { cluster: self.cluster, recorder: self.recorder, place, rng: StdRng::seed_from_u64(seed) }
+        let rng = StdRng::seed_from_u64(seed);
+        Session { members: &self.cluster.members, recorder: self.recorder, shape: Shape::default(), place, rng }
     }
 
-    /// Each client keeps to one node, so that a node which hangs does not soon hold them all.
-    async fn clients<W: Workload>(&self, workload: &W, done: &AtomicBool) {
+    async fn clients<W: Workload>(&self, workload: &W, count: usize, done: &SetOnce<()>) {
         let salt = W::TABLE.bytes().map(u64::from).sum::<u64>() << 8;
-        let client = |place| async move {
-            let mut session = self.session(place, self.seed << 24 ^ salt ^ place as u64);
-            while !done.load(Ordering::Relaxed) {
-                let answered = workload.step(&mut session).await;
-                sleep(if answered { W::PAUSE } else { PAUSE_AFTER_FAILURE }).await;
-            }
-        };
-        join_all((0..W::CLIENTS).map(client)).await;
-    }
-
-    async fn verify(&self, table: &str) -> Result<()> {
-        use lockstep_client::Verdict::{Identical, Incomplete};
-        let node = self.cluster.member(0);
-        let complete = || async {
-            let report = node.client.verify(table).await?;
-            ensure!(report.status != Incomplete, "{report:?}");
-            Ok(report)
-        };
-        let report = eventually(&format!("every replica of {table} answers verify"), complete).await?;
-        ensure!(report.status == Identical, "the replicas of {table} have diverged: {:?}", report.shards);
-        Ok(())
+        let session = |place| self.session(place, self.seed << 24 ^ salt ^ place as u64);
+        join_all((0..count).map(|place| workload.work(session(place), W::PAUSE, done))).await;
     }
 }
 
 fn check_calls(calls: &[Call], healed: Micros, least_requests: usize, findings: &mut Findings) {
-    for call in calls {
-        if let Some(error) = call.error.as_ref().filter(|error| !workload::is_expected(call, error)) {
-            findings
-                .violation(Check::ExpectedErrors, format!("{} {call}: {}: {error}", call.workload, error.code.name()));
-        }
-    }
+    workload::check_errors(calls, findings);
     let succeeded = || calls.iter().filter(|call| call.succeeded() && call.end < healed);
     if succeeded().count() < least_requests {
         let count = succeeded().count();

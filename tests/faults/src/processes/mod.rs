@@ -1,4 +1,4 @@
-//! Runs a Lockstep cluster under faults, and checks what its clients saw. See `docs/testing.md`.
+//! Runs real servers under faults.
 //!
 //! For each seed, `run` starts a `cluster`, and lets the `nemesis` carry out a `schedule` of faults while the
 //! clients of each `workload` record a `history`. It then heals everything and reads it all back. Each workload's
@@ -7,13 +7,10 @@
 //! A seed fixes the faults and each client's choices, but not how threads and packets interleave.
 
 mod cluster;
-mod history;
 mod nemesis;
 mod report;
 mod run;
 mod schedule;
-mod verdict;
-mod workload;
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -25,8 +22,8 @@ use clap::Parser;
 use futures::{StreamExt, stream};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::report::Summary;
-use crate::schedule::Kind;
+use self::report::Summary;
+use self::schedule::Kind;
 
 /// Runs a Lockstep cluster under faults, and checks what its clients saw
 #[derive(Parser)]
@@ -35,7 +32,7 @@ struct Options {
     #[arg(long, env = "LOCKSTEP_BIN", value_name = "FILE", default_value = "target/release/lockstep")]
     binary: PathBuf,
     /// One seed, or a range such as 1-200
-    #[arg(long, default_value = "1-3", value_parser = seeds)]
+    #[arg(long, default_value = "1-3", value_parser = crate::parse_seeds)]
     seeds: RangeInclusive<u64>,
     /// Each seed's faults go on for this long, and until --requests have succeeded
     #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u64).range(1..=run::LONGEST.as_secs()))]
@@ -63,15 +60,8 @@ struct Options {
     out: PathBuf,
 }
 
-fn seeds(text: &str) -> Result<RangeInclusive<u64>> {
-    let (first, last) = text.split_once('-').unwrap_or((text, text));
-    let seeds = first.parse()?..=last.parse()?;
-    anyhow::ensure!(!seeds.is_empty(), "the range is empty");
-    Ok(seeds)
-}
-
 #[tokio::main]
-async fn main() -> Result<ExitCode> {
+pub async fn main() -> Result<ExitCode> {
     let mut options = Options::parse();
     options.binary = options.binary.canonicalize().with_context(|| format!("--binary {}", options.binary.display()))?;
     options.out = std::path::absolute(&options.out)?;

@@ -4,34 +4,27 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
-use lockstep_client::{Code, Error};
 use parking_lot::Mutex;
 use rand::prelude::*;
-use serde::Serialize;
 use tokio::sync::SetOnce;
 use tokio::time::{sleep, timeout};
 
-use crate::cluster::proxy::{Flow, Passage};
-use crate::cluster::{Action, Cluster, Node, eventually};
-use crate::history::{Micros, Recorder, is_outage};
-use crate::schedule::{Kind, Planned};
+use super::cluster::{Action, Cluster};
+use super::schedule::{Kind, Planned};
+use crate::flow::{self, Flow, Passage};
+use crate::history::{Fault, Recorder};
+use crate::members::Node;
+use crate::operator::{self, SAFE_COPIES, chore, in_the_end};
 use crate::workload::{self, documents};
 
-const CHORE_PATIENCE: Duration = Duration::from_secs(1);
-
-/// A fault that took place.
-#[derive(Serialize)]
-pub struct Fault {
-    pub kind: Kind,
-    pub start: Micros,
-    pub end: Micros,
-    pub detail: String,
-}
+const MOST_NODES: usize = 5;
 
 pub struct Nemesis<'a> {
     pub cluster: &'a Cluster,
     pub recorder: &'a Recorder,
     pub faults: &'a Mutex<Vec<Fault>>,
+    /// The fewest replicas that a table is given. With too few, no node may be lost for good.
+    pub fewest_replicas: u32,
     /// No fault starts once this is set.
     pub enough: &'a SetOnce<()>,
 }
@@ -48,7 +41,7 @@ impl Nemesis<'_> {
             }
             let start = self.recorder.now();
             if let Some(detail) = self.inject(&planned).await? {
-                self.faults.lock().push(Fault { kind: planned.kind, start, end: self.recorder.now(), detail });
+                self.faults.lock().push(Fault { kind: planned.kind.name(), start, end: self.recorder.now(), detail });
             }
         }
         Ok(())
@@ -56,7 +49,7 @@ impl Nemesis<'_> {
 
     /// Says what was done; `None` if other faults kept it from happening.
     async fn inject(&self, &Planned { kind, lasts, draw, .. }: &Planned) -> Result<Option<String>> {
-        let (mut rng, mut members) = (StdRng::seed_from_u64(draw), self.cluster.members());
+        let (mut rng, mut members) = (StdRng::seed_from_u64(draw), self.cluster.members.all());
         members.shuffle(&mut rng);
         let (victim, other) = (&members[0], &members[1]);
         let (name, node, neighbour) = (victim.name(), victim.number, other.number);
@@ -68,14 +61,7 @@ impl Nemesis<'_> {
             Kind::Pause => self.hold(Action::Pause, Action::Resume, &[node], lasts).await.map(|()| name)?,
             Kind::Partition => self.hold(Action::Isolate, Action::Reconnect, &[node], lasts).await.map(|()| name)?,
             Kind::OneWay => {
-                type IsCut = fn(Flow, usize) -> bool;
-                let ways: [(_, IsCut); _] = [
-                    ("is not heard", |flow, node| flow.from == node),
-                    ("hears nothing", |flow, node| flow.to == node),
-                    ("cannot call", |flow, node| flow.dialler == node),
-                    ("cannot be called", |flow, node| flow.touches(node) && flow.dialler != node),
-                ];
-                let (how, is_cut) = ways[rng.random_range(0..ways.len())];
+                let (how, is_cut) = flow::one_way(&mut rng);
                 self.impair(Passage::Cut, move |flow| is_cut(flow, node), lasts).await?;
                 format!("{name} {how}")
             }
@@ -97,19 +83,27 @@ impl Nemesis<'_> {
                 format!("{name}, {times} times")
             }
             Kind::ClockJump => {
-                // From seconds, past the ten minutes that request ids last, to years.
-                let seconds = [3, 900, 86_400, 400_000_000][rng.random_range(0..4)] * if rng.random() { 1 } else { -1 };
+                let seconds = operator::clock_offset(&mut rng);
                 self.cluster.processes()?.offset_clock(node, seconds)?;
                 format!("{name} to {seconds:+} s")
             }
-            Kind::Flush | Kind::Compact => return self.rewrite(kind, victim).await,
+            Kind::Flush | Kind::Compact => {
+                return Ok(operator::flush(victim, &workload::TABLES, kind == Kind::Compact).await?.then_some(name));
+            }
             Kind::Index => {
                 let (detail, change) = documents::index_change(&mut rng);
                 let changed = chore(victim.client.alter_table(documents::TABLE, change)).await?;
                 return Ok(changed.then_some(detail));
             }
+            Kind::Replicas => {
+                let table = workload::TABLES[rng.random_range(0..workload::TABLES.len())];
+                let replicas = rng.random_range(self.fewest_replicas..=members.len() as u32);
+                let changed = operator::set_replicas(victim, table, replicas).await?;
+                return Ok(changed.then(|| format!("{table} to {replicas}")));
+            }
+            Kind::Join if members.len() >= MOST_NODES => return Ok(None),
             Kind::Join => self.join(victim).await?,
-            Kind::Remove => self.remove(victim, &members[1..], rng.random()).await?,
+            Kind::Remove => self.remove(victim, other, rng.random() && self.fewest_replicas >= SAFE_COPIES).await?,
         }))
     }
 
@@ -132,36 +126,9 @@ impl Nemesis<'_> {
         Ok(())
     }
 
-    async fn rewrite(&self, kind: Kind, node: &Node) -> Result<Option<String>> {
-        let name = node.name();
-        let rewrite = |table| {
-            let name = Some(name.as_str());
-            chore(async move {
-                if kind == Kind::Flush {
-                    node.client.flush(table, name).await
-                } else {
-                    node.client.compact(table, name).await
-                }
-            })
-        };
-        let done = try_join_all(workload::TABLES.map(rewrite)).await?;
-        Ok(done.contains(&true).then_some(name))
-    }
-
-    /// Other faults may hold a change of members up for as long as they last, so its time runs from their end.
-    async fn in_the_end<F: Future<Output = Result<()>>>(&self, what: &str, attempt: impl Fn() -> F) -> Result<()> {
-        loop {
-            let is_calm = self.enough.initialized();
-            let outcome = eventually(what, &attempt).await;
-            if outcome.is_ok() || is_calm {
-                return outcome;
-            }
-        }
-    }
-
     async fn join(&self, through: &Node) -> Result<String> {
         let name = self.cluster.join(through)?.name();
-        self.in_the_end(&format!("{name} is admitted"), || async {
+        in_the_end(self.enough, &format!("{name} is admitted"), || async {
             let status = through.client.cluster_status().await?;
             ensure!(status.nodes.iter().any(|node| node.name == name), "it is no member");
             Ok(())
@@ -170,34 +137,15 @@ impl Nemesis<'_> {
         Ok(name)
     }
 
-    async fn remove(&self, node: &Node, others: &[Node], dead: bool) -> Result<String> {
+    async fn remove(&self, node: &Node, through: &Node, dead: bool) -> Result<String> {
         let name = node.name();
         self.cluster.processes()?.retire(node.number);
         if dead {
             self.cluster.act(Action::Kill, &[node.number]).await?;
-            self.cluster.forget(node);
+            self.cluster.members.forget(node);
         }
-        let remove = || async {
-            // Unlike a node's status, this answer never comes from a catalog that is behind.
-            match others[0].client.remove_node(&name).await {
-                Err(error) if workload::names_no_member(&error) => Ok(()),
-                Err(error) => Err(error.into()),
-                Ok(()) => anyhow::bail!("it is still a member"),
-            }
-        };
-        self.in_the_end(&format!("{name} is removed"), remove).await?;
-        self.cluster.forget(node);
+        in_the_end(self.enough, &format!("{name} is removed"), || operator::remove(through, &name)).await?;
+        self.cluster.members.forget(node);
         Ok(format!("{name}, {}", if dead { "dead" } else { "alive" }))
-    }
-}
-
-/// Whether an operator's request was carried out. It may name a node or an index that is not there just now.
-async fn chore(request: impl Future<Output = Result<(), Error>>) -> Result<bool> {
-    match timeout(CHORE_PATIENCE, request).await {
-        Ok(Ok(())) => Ok(true),
-        Ok(Err(error)) if !is_outage(&error) && error.code != Code::NotFound && !workload::names_no_member(&error) => {
-            Err(anyhow::anyhow!("an operator's request failed with {}: {error}", error.code.name()))
-        }
-        _ => Ok(false),
     }
 }

@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::escape;
-use crate::history::{Call, Micros};
-use crate::nemesis::Fault;
+use crate::history::{Call, Fault, Micros};
 
 const LEFT: f64 = 84.0;
 const WIDTH: f64 = 1020.0;
@@ -18,9 +17,9 @@ pub fn draw(faults: &[Fault], calls: &[Call], healed: Micros) -> String {
     let x = |time: Micros| LEFT + WIDTH * time as f64 / last as f64;
     let (mut marks, mut top) = (Vec::new(), 18.0);
 
-    for kind in faults.iter().map(|fault| fault.kind).collect::<BTreeSet<_>>() {
-        marks.push(format!("<text x=0 y={}>{}</text>", top + 11.0, kind.name()));
-        for fault in faults.iter().filter(|fault| fault.kind == kind) {
+    for kind in faults.iter().map(|fault| &fault.kind).collect::<BTreeSet<_>>() {
+        marks.push(format!("<text x=0 y={}>{kind}</text>", top + 11.0));
+        for fault in faults.iter().filter(|fault| fault.kind == *kind) {
             let (left, detail) = (x(fault.start), escape(&fault.detail));
             let width = (x(fault.end) - left).max(3.0);
             marks.push(format!(

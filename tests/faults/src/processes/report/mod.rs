@@ -6,8 +6,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
-use crate::history::{Call, Micros};
-use crate::nemesis::Fault;
+use crate::history::{Call, Fault, Micros};
 use crate::verdict::{Check, Verdict};
 use crate::workload::TABLES;
 
@@ -32,7 +31,7 @@ impl Summary {
         for (kind, count) in self.0.iter().flat_map(|verdict| &verdict.faults) {
             *faults.entry(kind).or_default() += count;
         }
-        let faults: Vec<_> = faults.iter().map(|(kind, count)| format!("{count} {}", kind.name())).collect();
+        let faults: Vec<_> = faults.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
         let seeds = self.0.iter().map(|verdict| {
             let Verdict { seed, answered, unanswered, findings, .. } = verdict;
             let numbers = [verdict.fault_count(), findings.checked, *answered, *unanswered, findings.violations.len()];
@@ -62,7 +61,8 @@ impl fmt::Display for Summary {
 }
 
 pub fn seed_page(verdict: &Verdict, faults: &[Fault], calls: &[Call], healed: Micros) -> String {
-    let checks = Check::ALL.into_iter().map(|(check, promise)| {
+    let checks = Check::ALL.into_iter().filter(|(check, _)| !Check::SIMULATED_ONLY.contains(check));
+    let checks = checks.map(|(check, promise)| {
         let evidence: Vec<_> = verdict.findings.of(check).collect();
         let shown = evidence.iter().take(EXAMPLES_PER_CHECK).map(|text| format!("<pre>{}</pre>", escape(text)));
         let more = evidence.len().checked_sub(EXAMPLES_PER_CHECK + 1).map(|more| format!("and {} more", more + 1));
@@ -85,7 +85,8 @@ pub fn seed_page(verdict: &Verdict, faults: &[Fault], calls: &[Call], healed: Mi
     let mut in_order: Vec<_> = faults.iter().collect();
     in_order.sort_by_key(|fault| fault.start);
     let seconds = |micros| format!("{:.2}", micros as f64 / 1e6);
-    let listed = in_order.iter().map(|it| vec![seconds(it.start), seconds(it.end), it.kind.name(), escape(&it.detail)]);
+    let listed =
+        in_order.iter().map(|it| vec![seconds(it.start), seconds(it.end), it.kind.clone(), escape(&it.detail)]);
     let body = format!(
         "<p>{} faults, {} checked operations, {} violations. <a href='../index.html'>All seeds</a></p>{}\
          <div class=columns><div><h2>Checks</h2>{}<h2>Requests</h2>{}</div><div><h2>Faults</h2>{}</div></div>",

@@ -8,7 +8,6 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use clap::ValueEnum;
 use rand::prelude::*;
-use serde::{Serialize, Serializer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Kind {
@@ -38,7 +37,9 @@ pub enum Kind {
     Compact,
     /// Build or drop an index
     Index,
-    /// Add a node
+    /// Change how many replicas a table has
+    Replicas,
+    /// Add a node, unless there are five
     Join,
     /// Remove a node, alive or dead, once there is one to spare
     Remove,
@@ -49,13 +50,14 @@ struct Lane {
     rest_millis: Range<u64>,
 }
 
-const LANES: [Lane; 4] = {
+const LANES: [Lane; 5] = {
     use Kind::*;
     [
         Lane { kinds: &[Kill, Kill, KillAll, Pause, Pause, Restart], rest_millis: 600..2200 },
         Lane { kinds: &[Partition, Partition, OneWay, OneWay, Bridge, Delay, Drop], rest_millis: 400..2000 },
         Lane { kinds: &[Flush, Flush, Compact, Compact, Index, ClockJump], rest_millis: 100..700 },
         Lane { kinds: &[Join, Remove], rest_millis: 1000..4000 },
+        Lane { kinds: &[Replicas], rest_millis: 500..3000 },
     ]
 };
 
@@ -64,7 +66,7 @@ impl Kind {
     pub fn choose(asked: &[Self], on_compose: bool) -> Result<Vec<Self>> {
         use Kind::*;
         let allowed = if on_compose {
-            &[Kill, KillAll, Pause, Restart, Partition, Flush, Compact, Index]
+            &[Kill, KillAll, Pause, Restart, Partition, Flush, Compact, Index, Replicas]
         } else {
             Self::value_variants()
         };
@@ -87,14 +89,14 @@ impl Kind {
             Self::Kill | Self::Delay | Self::Drop => 100..1200,
             Self::KillAll | Self::Restart => 0..100,
             Self::Pause | Self::Partition | Self::OneWay | Self::Bridge => 400..2200,
-            Self::ClockJump | Self::Flush | Self::Compact | Self::Index | Self::Join | Self::Remove => 0..1,
+            Self::ClockJump
+            | Self::Flush
+            | Self::Compact
+            | Self::Index
+            | Self::Replicas
+            | Self::Join
+            | Self::Remove => 0..1,
         }
-    }
-}
-
-impl Serialize for Kind {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&self.name())
     }
 }
 

@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -16,28 +15,7 @@ use tokio::sync::{broadcast, watch};
 use tokio::task::JoinSet;
 
 use super::socket_owner;
-
-/// One direction of one connection.
-#[derive(Clone, Copy)]
-pub struct Flow {
-    pub from: usize,
-    pub to: usize,
-    /// The end that opened the connection.
-    pub dialler: usize,
-}
-
-impl Flow {
-    pub fn touches(self, node: usize) -> bool {
-        self.from == node || self.to == node
-    }
-}
-
-#[derive(Clone, Copy)]
-pub enum Passage {
-    Open,
-    Delayed(Duration),
-    Cut,
-}
+use crate::flow::{Flow, Passage};
 
 type Rule = Box<dyn Fn(Flow) -> Passage + Send + Sync>;
 
@@ -136,6 +114,8 @@ impl Network {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use tokio::time::timeout;
 
     use super::*;
