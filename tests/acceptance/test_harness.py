@@ -12,7 +12,7 @@ from harness import BINARY
 ROOT = Path(__file__).parents[2]
 HARNESS = Path(BINARY).with_name("lockstep-faults")
 EVERY_FAULT = {"kill", "kill-all", "pause", "restart", "partition", "one-way", "bridge", "delay", "drop", "clock-jump",
-               "flush", "compact", "index", "join", "remove"}
+               "flush", "compact", "index", "replicas", "join", "remove"}
 
 
 def run(out, binary, *arguments, bug=""):
