@@ -93,6 +93,19 @@ def test_a_throttled_move_resumes_after_a_crash(tmp_path, rng, victims):
         eventually(lambda: len(list(tmp_path.glob("*/shards/*"))) == 12)
 
 
+def test_a_move_ends_although_its_new_replica_could_not_be_opened_at_first(tmp_path):
+    with Cluster(tmp_path, size=1) as cluster:
+        table = cluster.create({"id": "int64"}, shards=1, replicas=1)
+        table.upsert({"id": key} for key in range(10))
+        newcomer = cluster.join()
+        settle(table.node)
+        [group] = (cluster.nodes[0].data_dir / "shards").iterdir()
+        (newcomer.data_dir / "shards" / group.name).write_text("in the way")
+        table.call("PATCH", "", {"replicas": 2})
+        eventually(lambda: holders(table) == [{"n1", "n2"}])
+        assert table.verify() == "identical"
+
+
 def test_a_copy_takes_as_long_as_its_rate_demands(tmp_path):
     with Cluster(tmp_path, size=1, flags=["--move-bytes-per-second", "1MiB"]) as cluster:
         table = cluster.create(SCHEMA, shards=1, replicas=1)

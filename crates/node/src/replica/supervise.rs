@@ -86,7 +86,10 @@ impl Supervisor<'_> {
                 continue;
             }
             let seeded = catalog.tables[&self.table].seeded;
-            let damage = match self.start(id, placement, seeded).await {
+            let opened = self.open().await;
+            let did_not_open = opened.is_err();
+            let started = async { self.start(id, opened?, placement, seeded).await };
+            let damage = match started.await {
                 Ok(replica) => self.serve(replica, unrepaired.take()).await,
                 Err(error @ StorageError::NewerFormat { .. }) => return self.process.fail(error.into()),
                 Err(error) => Some(error.to_string()),
@@ -94,7 +97,8 @@ impl Supervisor<'_> {
             let Some(why) = damage else { continue };
             tracing::error!(table = %self.table, shard = %self.shard, why, "a replica is set aside");
             self.show(Slot::Damaged(why.clone()));
-            if self.repair().await {
+            // Files that open but have no log have lost a vote, and no copy brings that back.
+            if (self.has_log() || did_not_open) && self.repair().await {
                 let shard = catalog.shard_name(self.table, self.shard);
                 self.process
                     .record(EventKind::Repair, format!("its replica of {shard} was rebuilt from a peer: {why}"));
@@ -130,10 +134,22 @@ impl Supervisor<'_> {
         delete(self.replicas, self.group).await
     }
 
-    async fn start(&self, id: ReplicaId, placement: &Placement, seeded: bool) -> Result<Arc<Replica>, StorageError> {
+    fn has_log(&self) -> bool {
+        self.peers.host.stored_incarnation(self.group).is_some()
+    }
+
+    async fn open(&self) -> Result<Shard, StorageError> {
         let (path, resources) = (self.process.dir.shard(self.group), self.replicas.resources.clone());
-        let shard =
-            blocking(self.env, move || Ok(Shard::open(&path, resources))).await.map_err(StorageError::Internal)??;
+        blocking(self.env, move || Ok(Shard::open(&path, resources))).await.map_err(StorageError::Internal)?
+    }
+
+    async fn start(
+        &self,
+        id: ReplicaId,
+        shard: Shard,
+        placement: &Placement,
+        seeded: bool,
+    ) -> Result<Arc<Replica>, StorageError> {
         let turn = placement.goal.iter().position(|&node| node == self.peers.own_id()).unwrap_or(0);
         shard.delay_flushes(FLUSH_TURN * turn as u32);
         // A founder that missed the seeding of its group gets the files from the leader.
@@ -220,6 +236,11 @@ impl Supervisor<'_> {
         let (fetched, mark) = self.peers.host.fetch_checkpoint(self.group, peer).await?;
         let fetched = self.process.dir.adopt(fetched);
         let (dir, resources, group) = (self.process.dir.clone(), self.replicas.resources.clone(), self.group);
+        // With a peer's files and no log, a replica that has never started would look as if it had lost its vote.
+        // So it starts empty, now that the group is known to have a copy, and its leader fills it.
+        if !self.has_log() {
+            return blocking(self.env, move || dir.discard(&dir.shard(group))).await;
+        }
         blocking(self.env, move || {
             let fresh = dir.scratch()?;
             let shard = Shard::open(fresh.path(), resources)?;
