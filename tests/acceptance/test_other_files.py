@@ -33,6 +33,8 @@ def test_a_backup_leaves_other_files_in_its_folder_alone(tmp_path, rng):
     store, md5 = tmp_path / "store", hashlib.md5(THEIRS.encode()).hexdigest()
     theirs = plant(store, ["files/invoice.pdf", f"files/{md5}", f"files/2024/{md5}", "leases/office.txt", "leases/backup-plan",
                            "leases/old/sweep-0123456789abcdef", "backups/notes.txt", "backups/monday", "backups/2024/notes", "readme"])
+    # What macOS leaves, and a name in Latin-1.
+    theirs += plant(store, [f"{folder}/{name}" for folder in ("files", "leases", "backups") for name in ("Icon\r", "caf\udce9.pdf")])
     (store / "leases/office.txt").touch()
     with Cluster(tmp_path / "cluster", 1, ["--backup-url", store.as_uri()]) as cluster:
         table = filled(cluster, rng)

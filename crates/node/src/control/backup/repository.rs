@@ -9,6 +9,8 @@
 //! Invariant: the store may hold other people's files, even in these folders. Only a name of the form that Lockstep
 //! gives is ever read or deleted, and under `files/`, where any digest would have that form, only Lockstep's content.
 
+use std::io::ErrorKind;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -58,24 +60,27 @@ impl Manifest {
 pub struct Repository {
     pub(super) env: Env,
     pub(super) store: Arc<dyn ObjectStore>,
+    /// Where a `file://` store is.
+    directory: Option<PathBuf>,
     transfers: Semaphore,
 }
 
 impl Repository {
     pub fn on(env: Env, store: Arc<dyn ObjectStore>) -> Self {
-        Self { env, store, transfers: Semaphore::new(TRANSFERS_AT_ONCE) }
+        Self { env, store, directory: None, transfers: Semaphore::new(TRANSFERS_AT_ONCE) }
     }
 
     /// Makes no request.
     pub fn open(env: &Env, url: &str) -> Result<Self> {
-        let open = || -> Result<Arc<dyn ObjectStore>, Box<dyn std::error::Error>> {
+        let open = || -> Result<Self, Box<dyn std::error::Error>> {
             let url = Url::parse(url)?;
             match (url.scheme(), url.host_str()) {
                 ("file", _) => {
                     let path =
                         url.to_file_path().map_err(|()| "a file URL needs an absolute path, as in file:///backups")?;
                     env.files().create_dir(&path)?;
-                    Ok(Arc::new(LocalFileSystem::new_with_prefix(path)?.with_fsync(true)))
+                    let store = Arc::new(LocalFileSystem::new_with_prefix(&path)?.with_fsync(true));
+                    Ok(Self { directory: Some(path), ..Self::on(env.clone(), store) })
                 }
                 ("s3", Some(bucket)) => {
                     let s3 = configure_s3(AmazonS3Builder::from_env())?.with_bucket_name(bucket);
@@ -85,13 +90,12 @@ impl Repository {
                         reason = "ring has no post-quantum key exchange, but builds with only a C compiler"
                     )]
                     rustls::crypto::ring::default_provider().install_default().ok();
-                    Ok(Arc::new(PrefixStore::new(s3.build()?, Path::from_url_path(url.path())?)))
+                    Ok(Self::on(env.clone(), Arc::new(PrefixStore::new(s3.build()?, Path::from_url_path(url.path())?))))
                 }
                 _ => Err("it must be file:///path or s3://bucket/prefix".into()),
             }
         };
-        let store = open().map_err(|error| Error::invalid_argument(format!("--backup-url: {error}")))?;
-        Ok(Self::on(env.clone(), store))
+        open().map_err(|error| Error::invalid_argument(format!("--backup-url: {error}")))
     }
 
     pub(super) async fn manifest(&self, id: &str) -> Result<Manifest> {
@@ -151,11 +155,7 @@ impl Repository {
     }
 
     pub(super) async fn has_file(&self, file: &StoredFile) -> Result<bool> {
-        match self.store.head(&object_path(&file.object)).await {
-            Ok(meta) => Ok(meta.size == file.bytes),
-            Err(object_store::Error::NotFound { .. }) => Ok(false),
-            Err(error) => Err(store_error(error)),
-        }
+        Ok(self.head(&object_path(&file.object)).await?.is_some_and(|meta| meta.size == file.bytes))
     }
 
     /// Also catches nodes whose `--backup-url` is not the same store as this node's.
@@ -227,11 +227,41 @@ impl Repository {
 
     /// What lies directly in `folder` under a name that passes the test, by name.
     pub(super) async fn list(&self, folder: &str, is_own: fn(&str) -> bool) -> Result<Vec<(String, ObjectMeta)>> {
-        let listed = self.store.list_with_delimiter(Some(&folder.into())).await.map_err(store_error)?.objects;
+        let listed = match &self.directory {
+            Some(directory) => self.list_directory(directory, folder, is_own).await?,
+            None => self.store.list_with_delimiter(Some(&folder.into())).await.map_err(store_error)?.objects,
+        };
         let named = listed.into_iter().filter_map(|meta| Some((meta.location.filename()?.to_owned(), meta)));
         let mut own: Vec<_> = named.filter(|(name, _)| is_own(name)).collect();
         own.sort_by(|a, b| a.0.cmp(&b.0));
         Ok(own)
+    }
+
+    /// `object_store` fails a whole listing for one name that is not UTF-8 or has a control character, such as the
+    /// `Icon\r` that macOS leaves. So it is asked only about the names that pass the test.
+    async fn list_directory(
+        &self,
+        root: &std::path::Path,
+        folder: &str,
+        is_own: fn(&str) -> bool,
+    ) -> Result<Vec<ObjectMeta>> {
+        let (files, path) = (self.env.files().clone(), root.join(folder));
+        let list = move || match files.list(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            names => names.map_err(|error| store_error(io_error(&path, &error))),
+        };
+        let mut listed = Vec::new();
+        for name in blocking(&self.env, list).await?.into_iter().filter(|name| is_own(name)) {
+            listed.extend(self.head(&Path::from_iter([folder, &name])).await?);
+        }
+        Ok(listed)
+    }
+
+    async fn head(&self, path: &Path) -> Result<Option<ObjectMeta>> {
+        match self.store.head(path).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            found => found.map(Some).map_err(store_error),
+        }
     }
 }
 
