@@ -20,6 +20,9 @@ impl Catalog {
             let (name, replicas) = (quoted(&record.table.name), record.table.replicas);
             let remedy = match replicas as usize {
                 _ if record.shards.iter().all(is_safe) => return None,
+                _ if record.shards.iter().any(|at| !has_majority(&at.nodes, is_member)) => {
+                    "a shard has already lost its majority to replaced nodes; restore a backup".to_owned()
+                }
                 SAFE_REPLICAS.. => "its replicas are still being copied".to_owned(),
                 _ => format!("\"replicas\" is {replicas}; set it to {SAFE_REPLICAS}"),
             };

@@ -10,7 +10,8 @@
 //! | `scratch/` | work in progress; emptied at each start |
 //!
 //! Invariant: nothing is written before the lock is held and the identity's format is known to this build.
-//! A directory may hold other people's files too, so only what a node made is ever removed or replaced.
+//! A directory may hold other people's files too, so a new node refuses one in which its own names are taken, and
+//! nothing outside `raft/`, `shards/` and what it made elsewhere is ever removed or replaced.
 
 use std::any::Any;
 use std::io;

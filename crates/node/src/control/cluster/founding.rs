@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use lockstep_catalog::{Catalog, Member, addresses_of};
 use lockstep_consensus::ClusterId;
 use lockstep_model::{Error, FeatureLevel, NodeId, Result, codec, quoted};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::env::Identity;
 use crate::metadata::Metadata;
@@ -36,7 +36,10 @@ pub fn founders_among(peers: &Peers, addresses: &[String], greetings: &[Greeting
 }
 
 pub async fn found(metadata: &Metadata, founders: BTreeMap<NodeId, Member>, level: FeatureLevel) -> Result<()> {
-    let cluster = ClusterId(xxh3_64(&codec::encode(&Vec::from_iter(founders.keys()))));
+    // A founder that changes its build meanwhile may show two others different levels. They must not take their
+    // catalogs for the same, so the level is part of the id. At the first level the seed is 0, as in the first release.
+    let seed = u64::from(level.0.saturating_sub(FeatureLevel::FIRST.0));
+    let cluster = ClusterId(xxh3_64_with_seed(&codec::encode(&Vec::from_iter(founders.keys())), seed));
     metadata.found(Catalog::founded_by(founders.clone(), level)).await?;
     tracing::info!(%cluster, nodes = founders.len(), "founding a cluster");
     let (cluster, addresses) = (Some(cluster), addresses_of(&founders));
