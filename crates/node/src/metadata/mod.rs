@@ -66,11 +66,18 @@ impl Metadata {
     /// Starts this node's replica of the catalog. The node must have a cluster.
     pub async fn start(&self) -> Result<&Group> {
         let identity = self.identity();
-        self.load(&identity).await?;
         let voters: Vec<NodeId> = identity.founders.keys().copied().collect();
         let start = voters.first().copied().map_or(Start::Join, |leader| Start::Found { voters, leader });
         // A node keeps this log for as long as it keeps its id, so it never needs a second incarnation.
-        let group = self.peers.host.start_group(CATALOG_GROUP, Incarnation(0), start, self.machine.clone()).await?;
+        let start = || self.peers.host.start_group(CATALOG_GROUP, Incarnation(0), start.clone(), self.machine.clone());
+        // A node that has joined has no file until its first catalog arrives, perhaps after a crash. Its log then
+        // refuses to start only if it shows that there was one.
+        let may_be_new = identity.founders.is_empty() && !self.dir.files().exists(&self.dir.catalog());
+        if may_be_new && let Ok(group) = start().await {
+            return Ok(self.group.get_or_init(|| group));
+        }
+        self.load(&identity).await?;
+        let group = start().await?;
         Ok(self.group.get_or_init(|| group))
     }
 
@@ -161,15 +168,11 @@ impl Metadata {
 
     /// Reads the catalog's file, or takes a peer's in place of one that is damaged.
     async fn load(&self, identity: &Identity) -> Result<()> {
-        let host = &self.peers.host;
-        if !host.stored_groups().contains(&CATALOG_GROUP) && !self.dir.files().exists(&self.dir.catalog()) {
-            return Ok(());
-        }
         let machine = self.machine.clone();
         let Err(damage) = blocking(&self.env, move || machine.load()).await else { return Ok(()) };
         for &peer in identity.addresses.keys().filter(|&&peer| peer != identity.node).cycle() {
             tracing::error!(%damage, "fetching the catalog from a peer");
-            if let Ok((path, mark)) = host.fetch_checkpoint(CATALOG_GROUP, peer).await {
+            if let Ok((path, mark)) = self.peers.host.fetch_checkpoint(CATALOG_GROUP, peer).await {
                 let (machine, files) = (self.machine.clone(), self.dir.adopt(path));
                 let install = move || machine.install(files.path(), &mark).map_err(|e| Error::internal(e.to_string()));
                 return blocking(&self.env, install).await;
