@@ -249,7 +249,9 @@ impl Nemesis<'_> {
             }
             Kind::Replicas => {
                 let most = self.members.all().len().min(MOST_REPLICAS) as u32;
-                let replicas = rng.random_range(self.plan.fewest_replicas..=most);
+                let fewest = self.plan.fewest_replicas;
+                // The extremes move the most replicas.
+                let replicas = [fewest, most, rng.random_range(fewest..=most)][rng.random_range(0..3)];
                 tracing::info!("{table} is to have {replicas} replicas");
                 return Ok(operator::set_replicas(&node, table, replicas)
                     .await?

@@ -1,7 +1,8 @@
 //! What a seed chooses before it starts.
 //!
 //! Each seed leaves most faults and workloads out, and has its own rates for the others (swarm testing). Using all of
-//! them every time would keep the cluster from ever reaching the states that take a long run of one or two.
+//! them every time would keep the cluster from ever reaching the states that take a long run of one or two. Half of
+//! the seeds go further, and run one kind of outage and one kind of change hard, with little else.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -126,7 +127,7 @@ impl Plan {
             // Short ticks cost the most, since an idle runtime is stepped too.
             tick: Duration::from_millis(pick(rng, [1, 2, 3, 5, 5, 5, 7, 7, 10, 10, 10, 10, 10, 10, 10, 10])),
             jitter: Duration::from_millis(pick(rng, [0, 0, 5, 20])),
-            span: Duration::from_millis(rng.random_range(10_000..22_000)),
+            span: Duration::from_millis(rng.random_range(11_000..22_000)),
             lanes,
             spares_a_majority: rng.random(),
             drift: if drifts { pick(rng, [0.02, 0.2, 0.8]) } else { 0.0 },
@@ -153,9 +154,10 @@ impl Plan {
 }
 
 fn draw_lanes(rng: &mut StdRng) -> Vec<Lane> {
-    let mut lanes = Vec::new();
+    let mut lanes = if rng.random() { draw_focus(rng) } else { Vec::new() };
+    let thinning = if lanes.is_empty() { 1.0 } else { 0.25 };
     for (kind, _, share, most) in Kind::ALL {
-        if rng.random_bool(share) {
+        if rng.random_bool(share * thinning) {
             // The lengths straddle the election timeout of 1 s, and the time that a move takes.
             let (rest, lasts) = match kind {
                 Kind::CrashAll => (5000, 200),
@@ -167,6 +169,18 @@ fn draw_lanes(rng: &mut StdRng) -> Vec<Lane> {
         }
     }
     lanes
+}
+
+/// Two outages at nearly all times, each long enough for several changes to begin and end during it.
+fn draw_focus(rng: &mut StdRng) -> Vec<Lane> {
+    use Kind::*;
+    let outage = pick(rng, [Crash, Crash, Pause, Pause, Partition, OneWay]);
+    let changes: [&[Kind]; 6] =
+        [&[Replicas], &[Replicas], &[Join, Remove], &[Replace], &[Flush, Compact], &[Index, Column]];
+    let lane =
+        |kind, rest, lasts| Lane { kind, rest: Duration::from_millis(rest), lasts: Duration::from_millis(lasts) };
+    let changes = pick(rng, changes).iter().map(|&kind| lane(kind, 500, 200));
+    changes.chain([2000, 4000].map(|lasts| lane(outage, 400, lasts))).collect()
 }
 
 fn draw_workloads(rng: &mut StdRng, replicas: std::ops::RangeInclusive<u32>) -> Vec<(WorkloadKind, Shape)> {
