@@ -348,7 +348,7 @@ impl Layers {
         fn reply<T: Serialize>(result: Result<T>) -> Vec<u8> {
             codec::encode(&result)
         }
-        let Self { process, metadata, replicas, backups, .. } = self;
+        let Self { process, peers, metadata, replicas, backups, .. } = self;
         match codec::decode(request) {
             Ok(ControlRequest::Commit(proposal)) => reply(metadata.commit_here(proposal).await),
             Ok(ControlRequest::Survey(table)) => reply(Ok(replicas.report(table).await)),
@@ -363,6 +363,10 @@ impl Layers {
                 reply(backups.download_here(table, shard, &files).await)
             }
             Ok(ControlRequest::Events { limit }) => reply(Ok(process.journal.newest(limit))),
+            Ok(ControlRequest::Address(address)) => {
+                peers.host.set_address(from, &address);
+                reply(Ok(()))
+            }
             Err(error) => reply::<()>(Err(error)),
         }
     }

@@ -91,6 +91,8 @@ pub enum ControlRequest {
     Events {
         limit: usize,
     },
+    /// Where the caller, who leads the catalog, can be reached. Only for such a peer too.
+    Address(String),
 }
 
 /// One shard's part of a backup. It is stored in the backup's manifest too.

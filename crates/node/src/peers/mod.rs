@@ -64,7 +64,12 @@ impl Peers {
     /// For a layer that encodes its own messages.
     pub async fn call(&self, peer: NodeId, method: u32, body: Bytes) -> Result<Bytes, CallError> {
         let trace = self.trace_hooks.and_then(|hooks| (hooks.current)());
-        self.host.call(peer, Call { method, body, trace }).await
+        let reply = self.host.call(peer, Call { method, body, trace }).await?;
+        // A node that has been admitted but has yet to hear so serves no call, and says that by an empty reply.
+        if reply.is_empty() {
+            return Err(CallError::NotDelivered("the node has not finished joining".into()));
+        }
+        Ok(reply)
     }
 
     /// One step of a read, and the position at which it was answered.
@@ -87,6 +92,12 @@ impl Peers {
     pub async fn events(&self, nodes: impl Iterator<Item = NodeId>, limit: usize) -> Vec<Vec<Event>> {
         let nodes: Vec<NodeId> = nodes.filter(|&node| self.level_of(node) >= Some(FeatureLevel::SECOND)).collect();
         self.ask_those_up(nodes, || ControlRequest::Events { limit }).await.into_values().collect()
+    }
+
+    /// Tells each of `nodes` that is up where this one is. An older build has no such call.
+    pub async fn announce_address(&self, nodes: impl Iterator<Item = NodeId>) {
+        let nodes: Vec<NodeId> = nodes.filter(|&node| self.level_of(node) >= Some(FeatureLevel::SECOND)).collect();
+        self.ask_those_up::<()>(nodes, || ControlRequest::Address(self.own.address.clone())).await;
     }
 
     pub async fn can_lead(&self, peer: NodeId, table: TableId, shard: ShardId) -> Result<bool> {

@@ -29,7 +29,7 @@ pub struct Health {
 
 impl Health {
     pub async fn run(self) {
-        tokio::join!(self.watch_readiness(), self.stay_in_touch());
+        tokio::join!(self.watch_readiness(), self.stay_in_touch(), self.announce_while_leading());
     }
 
     async fn watch_readiness(&self) {
@@ -74,6 +74,17 @@ impl Health {
             let relocate = || Change::Relocate { node, address: address.clone(), zone: zone.clone() };
             if moved && let Err(error) = self.metadata.commit(relocate()).await {
                 tracing::warn!(%error, "cannot record this node's address yet");
+            }
+            self.env.sleep(ROUND).await;
+        }
+    }
+
+    /// A member that was away when this node joined has no address for it. Checkpoints are fetched, not sent, so if
+    /// that member needs one from this node, it could never learn the address from the catalog.
+    async fn announce_while_leading(&self) {
+        loop {
+            if self.metadata.led_group().is_some() {
+                self.peers.announce_address(self.metadata.catalog().members.keys().copied()).await;
             }
             self.env.sleep(ROUND).await;
         }
