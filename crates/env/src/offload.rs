@@ -12,6 +12,8 @@ pub enum Cost {
     Filter(usize),
     /// Validating, encoding or decoding this many bytes.
     Bytes(usize),
+    /// Parsing or encoding the body of a request or reply, perhaps as JSON, of this many bytes.
+    Body(usize),
     /// Copying this many rows.
     Rows(usize),
     /// Looking up this many keys.
@@ -29,6 +31,7 @@ impl Cost {
         match self {
             Self::Filter(bytes) => bytes > 16 << 10,
             Self::Bytes(bytes) => bytes > 256 << 10,
+            Self::Body(bytes) => bytes > 128 << 10,
             Self::Rows(rows) => rows > 1000,
             Self::Keys(keys) => keys > 32,
             Self::Apply { entries, largest_bytes } => entries > 2 || largest_bytes > 8 << 10,

@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
 
 use arrow_array::RecordBatch;
+use lockstep_env::Cost;
 use lockstep_model::{
     AggregateReply, AggregateRequest, BackupInfo, ClusterStatus, Code, ContainsRequest, Error, Event, EventKind,
     GetReply, GetRequest, QueryReply, QueryRequest, Result, ScanRequest, SnapshotInfo, Table, TableChange,
@@ -18,13 +19,11 @@ use parking_lot::Mutex;
 use crate::admission::{Admission, Claim, SMALL_BYTES};
 use crate::tokens::Grant;
 
-/// Parsing or encoding this much takes about a millisecond.
-const HEAVY_BYTES: usize = 128 << 10;
 const NOTE_BYTES: usize = 256;
 
 /// Runs work on `bytes` of data. If that is much, this thread's other tasks first move to another thread.
 pub fn compute<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
-    if bytes > HEAVY_BYTES { tokio::task::block_in_place(work) } else { work() }
+    if Cost::Body(bytes).is_heavy() { tokio::task::block_in_place(work) } else { work() }
 }
 
 pub struct Call {
