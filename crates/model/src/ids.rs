@@ -80,6 +80,12 @@ impl ReplicaId {
     }
 }
 
+impl From<u64> for ReplicaId {
+    fn from(node: u64) -> Self {
+        Self::first(NodeId(node))
+    }
+}
+
 impl std::fmt::Display for ReplicaId {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}.{}", self.node, self.incarnation)
