@@ -1,8 +1,9 @@
-"""Quick tests of what the fault harness once found."""
+"""Quick tests of what the fault harness and the simulation once found."""
 
 import pytest
 
-from harness import ApiError, eventually
+from harness import ApiError, Cluster, Node, eventually, free_address
+from operating import members, restart
 
 
 def test_a_node_that_has_not_seen_the_catalog_does_not_call_a_table_unknown(own_cluster):
@@ -15,3 +16,28 @@ def test_a_node_that_has_not_seen_the_catalog_does_not_call_a_table_unknown(own_
     with pytest.raises(ApiError) as refusal:
         unseen.via(late).query(consistency="local")
     assert refusal.value.code == "unavailable"
+
+
+def test_a_node_that_stops_before_its_first_catalog_arrives_reports_no_damage(tmp_path):
+    with Cluster(tmp_path, size=1) as cluster:
+        first, late = cluster.nodes[0], Node(tmp_path, "n2")
+        cluster.nodes.append(late)
+        # Nothing listens where it says it does, so it is admitted and then hears nothing.
+        late.flags = ["--join", first.peer_address, "--peer-advertise", free_address()]
+        late.start()
+        eventually(lambda: "joined a cluster" in late.log.read_text())
+        eventually(lambda: late.send("GET", "/healthz")[0] == 200)
+        restart(late, ["--join", first.peer_address])
+        assert "ERROR" not in late.log.read_text()
+
+
+def test_a_node_catches_up_although_every_member_it_knew_has_left(tmp_path):
+    with Cluster(tmp_path, flags=["--log-slack-entries", "1"]) as cluster:
+        *leaving, away = cluster.nodes
+        away.kill()
+        newcomer, _ = cluster.join(), cluster.join()
+        for node in leaving:
+            eventually(lambda node=node: newcomer.call("DELETE", f"/v1/cluster/nodes/{node.name}") or True)
+            node.process.wait(60)
+        restart(away)
+        assert sorted(members(away)) == ["n3", "n4", "n5"]
