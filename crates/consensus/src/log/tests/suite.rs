@@ -5,15 +5,59 @@ use std::sync::Arc;
 
 use futures::{Stream, TryStreamExt};
 use openraft::entry::RaftPayload;
-use openraft::storage::{EntryResponder, RaftStateMachine};
+use openraft::storage::{EntryResponder, IOFlushed, RaftLogStorage, RaftStateMachine};
 use openraft::testing::log::{StoreBuilder, Suite};
-use openraft::{RaftSnapshotBuilder, StorageError};
+use openraft::{LogState, RaftSnapshotBuilder, StorageError};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use crate::GroupId;
 use crate::log::GroupLog;
-use crate::raft::{LogId, Snapshot, SnapshotData, SnapshotMeta, StoredMembership, Types};
+use crate::raft::{Entry, LogId, Snapshot, SnapshotData, SnapshotMeta, StoredMembership, Types, Vote};
+
+/// The log, without its assertion that an append goes on from the last entry. Raft keeps to that, but the suite
+/// starts its logs at any index.
+struct Unchecked(GroupLog);
+
+impl RaftLogStorage<Types> for Unchecked {
+    type LogReader = GroupLog;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        self.0.get_log_state().await
+    }
+
+    async fn get_log_reader(&mut self) -> GroupLog {
+        self.0.get_log_reader().await
+    }
+
+    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        self.0.save_vote(vote).await
+    }
+
+    async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
+        self.0.save_committed(committed).await
+    }
+
+    async fn read_committed(&mut self) -> io::Result<Option<LogId>> {
+        self.0.read_committed().await
+    }
+
+    async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
+    where
+        I: IntoIterator<Item = Entry> + Send,
+    {
+        self.0.submit(entries.into_iter().collect(), |_| {}, |outcome| callback.io_completed(outcome));
+        Ok(())
+    }
+
+    async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        self.0.truncate_after(last).await
+    }
+
+    async fn purge(&mut self, through: LogId) -> io::Result<()> {
+        self.0.purge(through).await
+    }
+}
 
 #[derive(Clone, Default)]
 struct Bare {
@@ -69,11 +113,11 @@ struct Stores {
     cache_bytes: usize,
 }
 
-impl StoreBuilder<Types, GroupLog, Bare, TempDir> for Stores {
-    async fn build(&self) -> Result<(TempDir, GroupLog, Bare), StorageError<Types>> {
+impl StoreBuilder<Types, Unchecked, Bare, TempDir> for Stores {
+    async fn build(&self) -> Result<(TempDir, Unchecked, Bare), StorageError<Types>> {
         let dir = tempfile::tempdir().unwrap();
         let log = super::open(dir.path(), self.cache_bytes).get_or_create(GroupId(1));
-        Ok((dir, log, Bare::default()))
+        Ok((dir, Unchecked(log), Bare::default()))
     }
 }
 
