@@ -3,8 +3,13 @@
 import contextlib
 import http.client
 import os
+import re
 import shutil
+import socket
+import socketserver
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -155,3 +160,61 @@ def test_a_backup_in_s3_restores_in_a_larger_cluster(tmp_path, rng, s3):
         assert refusal(lambda: restored.query(snapshot=page["snapshot"])).code == "invalid_argument"
         target.nodes[0].call("DELETE", f"/v1/backups/{backup}")
         assert backups(target.nodes[2]) == []
+
+
+@contextlib.contextmanager
+def slow_store(monkeypatch):
+    """Relays to the S3 server. It sets `held` at a request about a replica's file, and holds each until `released`."""
+    host, port = os.environ["AWS_ENDPOINT"].removeprefix("http://").split(":")
+    held, released = threading.Event(), threading.Event()
+
+    def relay(source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                if re.match(rb"HEAD \S+/files/", data):
+                    held.set()
+                    released.wait()
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    class Connection(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection((host, int(port))) as store:
+                threading.Thread(target=relay, args=(self.request, store), daemon=True).start()
+                relay(store, self.request)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Connection) as server:
+        server.daemon_threads = True
+        monkeypatch.setenv("AWS_ENDPOINT", f"http://127.0.0.1:{server.server_address[1]}")
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield held, released
+        finally:
+            released.set()
+            server.shutdown()
+
+
+def test_a_backup_outlasts_the_replica_that_it_reads(tmp_path, rng, s3, monkeypatch):
+    with (slow_store(monkeypatch) as (held, released), ThreadPoolExecutor() as pool,
+          Cluster(tmp_path / "cluster", size=1, flags=["--backup-url", s3]) as cluster):
+        table = filled(cluster, rng, shards=2, replicas=1)
+
+        def shards_on_first_node():
+            return len(list((tmp_path / "cluster").glob("n1/shards/*")))
+
+        backup = pool.submit(back_up, table)
+        assert held.wait(20) and shards_on_first_node() == 2
+        cluster.join()
+        eventually(lambda: shards_on_first_node() == 1)
+        released.set()
+        assert restore(table.node, backup.result(), "copy").ids() == list(range(300))
+
+        held.clear()
+        released.clear()
+        table.delete(range(100))
+        backup = pool.submit(back_up, table)
+        assert held.wait(20)
+        table.call("DELETE", "")
+        eventually(lambda: shards_on_first_node() == 1)
+        released.set()
+        assert "dropped" in refusal(backup.result).message

@@ -191,8 +191,8 @@ impl Shard {
         self.resources.resize_memtable(self.memtable_bytes.swap(0, Ordering::Relaxed), 0);
     }
 
-    /// Background work asks this between its steps.
-    pub(crate) fn proceed(&self) -> Result<(), StorageError> {
+    /// Fails once the shard is closing or being replaced. Background work asks this between its steps.
+    pub fn proceed(&self) -> Result<(), StorageError> {
         if self.interrupts.load(Ordering::Relaxed) > 0 { Err(StorageError::Interrupted) } else { Ok(()) }
     }
 

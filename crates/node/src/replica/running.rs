@@ -106,7 +106,12 @@ impl Replica {
         work: impl FnOnce(&Shard) -> Result<T, StorageError> + Send + 'static,
     ) -> Result<T> {
         let replica = self.clone();
-        blocking(&self.env, move || Ok(work(replica.shard()).inspect_err(|error| replica.note_failure(error))?)).await
+        blocking(&self.env, move || {
+            // The files of a replica that has stopped may be deleted under the work, which is no damage.
+            let result = work(replica.shard()).or_else(|error| replica.shard().proceed().and(Err(error)));
+            Ok(result.inspect_err(|error| replica.note_failure(error))?)
+        })
+        .await
     }
 
     pub fn report(&self) -> ReplicaReport {

@@ -14,7 +14,6 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use futures::future::try_join_all;
-use lockstep_catalog::TableRecord;
 use lockstep_env::Env;
 use lockstep_model::{BackupInfo, Error, EventKind, NodeId, Result, ShardId, TableId, check_name, quoted};
 use parking_lot::Mutex;
@@ -98,11 +97,11 @@ impl Backups {
         let mut bytes_uploaded = 0;
         for _ in 0..ATTEMPTS {
             let record = self.metadata.refresh().await?.live_table(table).cloned();
-            let record = record.ok_or_else(|| Error::not_found("the table was dropped"))?;
+            let record = record.ok_or_else(dropped)?;
             let created_at = self.env.wall_clock();
             let used_last =
                 |shard: ShardId| last.as_ref().and_then(|last| last.get(shard.0 as usize)).map(|last| last.node);
-            let shards = record.table.shard_ids().map(|shard| self.back_up_shard(&record, shard, used_last(shard)));
+            let shards = record.table.shard_ids().map(|shard| self.back_up_shard(table, shard, used_last(shard)));
             let shards = try_join_all(shards.collect::<Vec<_>>()).await?;
             bytes_uploaded += shards.iter().map(|shard| shard.bytes_uploaded).sum::<u64>();
             if shards.iter().any(|shard| shard.schema != record.table.version) {
@@ -128,23 +127,25 @@ impl Backups {
         Err(Error::unavailable("the table's definition kept changing during the backup"))
     }
 
-    async fn back_up_shard(
-        &self,
-        record: &TableRecord,
-        shard: ShardId,
-        used_last: Option<NodeId>,
-    ) -> Result<ShardBackup> {
-        let placement = record.placement(shard);
-        let mut nodes: Vec<NodeId> = placement.nodes.iter().copied().filter(|&node| self.peers.is_up(node)).collect();
-        nodes.sort_by_key(|&node| (Some(node) != used_last, node != placement.leader));
+    /// Tries each replica once. The shard may move meanwhile, so each try looks at where it is now.
+    async fn back_up_shard(&self, table: TableId, shard: ShardId, used_last: Option<NodeId>) -> Result<ShardBackup> {
+        let mut tried = Vec::new();
         let mut failure = Error::unavailable(format!("shard {shard} has no replica that is up"));
-        for node in nodes {
-            match self.peers.upload(node, record.table.id, shard).await {
+        loop {
+            let catalog = self.metadata.catalog();
+            let placement = catalog.live_table(table).ok_or_else(dropped)?.placement(shard);
+            let untried = placement.nodes.iter().filter(|&&node| self.peers.is_up(node) && !tried.contains(&node));
+            let Some(&node) = untried.min_by_key(|&&node| (Some(node) != used_last, node != placement.leader)) else {
+                return Err(failure);
+            };
+            match self.peers.upload(node, table, shard).await {
                 Ok(backup) => return Ok(backup),
                 Err(error) => failure = error,
             }
+            tried.push(node);
+            // The replicas that are known can be tried without the catalog's leader.
+            self.metadata.refresh().await.ok();
         }
-        Err(failure)
     }
 
     pub async fn upload_here(&self, table: TableId, shard: ShardId) -> Result<ShardBackup> {
@@ -164,7 +165,9 @@ impl Backups {
             let content = xxh3_128(format!("{} {} {}", file.name, file.bytes, file.checksum).as_bytes());
             let stored = StoredFile { name: file.name.clone(), object: format!("{content:032x}"), bytes: file.bytes };
             if !repository.has_file(&stored).await? {
-                repository.upload(&file.path, &stored).await?;
+                // A replica that moves away or is rebuilt takes its files with it.
+                let stopped = |error| replica.shard().proceed().err().map_or(error, Error::from);
+                repository.upload(&file.path, &stored).await.map_err(stopped)?;
                 backup.bytes_uploaded += file.bytes;
             }
             backup.files.push(stored);
@@ -177,6 +180,10 @@ impl Backups {
             || Error::invalid_argument(format!("node {} was started without --backup-url", self.process.name()));
         self.repository.as_ref().ok_or_else(unset)
     }
+}
+
+fn dropped() -> Error {
+    Error::not_found("the table was dropped")
 }
 
 /// Deletes the files that no backup needs, unless a backup is running and may be counting on them.
