@@ -1,9 +1,13 @@
 """Quick tests of what the fault harness and the simulation once found."""
 
+import contextlib
+import http.client
+import json
+
 import pytest
 
 from harness import ApiError, Cluster, Node, eventually, free_address
-from operating import members, restart
+from operating import events, holders, members, restart
 
 
 def test_a_node_that_has_not_seen_the_catalog_does_not_call_a_table_unknown(own_cluster):
@@ -41,3 +45,26 @@ def test_a_node_catches_up_although_every_member_it_knew_has_left(tmp_path):
             node.process.wait(60)
         restart(away)
         assert sorted(members(away)) == ["n3", "n4", "n5"]
+
+
+@pytest.mark.parametrize("change", ["drop", "switch"])
+def test_a_change_that_was_cut_off_is_not_called_done_while_its_shard_has_yet_to_hear(tmp_path, change):
+    with Cluster(tmp_path) as cluster:
+        tables = {}
+        while len(tables) < 3:
+            table = cluster.create({"id": "int64"}, shards=1, replicas=1)
+            tables[holders(table)[0].pop()] = table
+        leader = cluster.node(events(cluster.nodes[0], "election", "the catalog")[0]["node"])
+        frozen = next(node for node in cluster.nodes if node is not leader)
+        old, new = tables[frozen.name], tables[leader.name]
+        leader.call("PUT", "/v1/aliases/live", {"table": old.name})
+        request = ("DELETE", f"/v1/tables/{old.name}", {}) if change == "drop" else ("PUT", "/v1/aliases/live", {"table": new.name})
+        gave_up = leader.log.read_text().count("peer is down")
+        frozen.pause()
+        with contextlib.closing(http.client.HTTPConnection(leader.address)) as connection:
+            connection.request(*request[:2], json.dumps(request[2]), {"Lockstep-Timeout-Ms": "300"})
+            connection.getresponse().read()
+        with contextlib.suppress(ApiError):
+            leader.call(*request)
+        # The shard cannot have heard, so the repeat may end only once its node is taken for dead.
+        assert leader.log.read_text().count("peer is down") > gave_up

@@ -61,6 +61,8 @@ impl Coordinator {
         run: impl Fn(Attempt) -> F,
     ) -> Result<T> {
         let deadline = self.env.now() + limits::PATIENCE;
+        // A table that was dropped while its replicas were down was never told, and would answer to its old name.
+        self.metadata.refresh_once(REFRESH_PATIENCE).await;
         let mut catalog = self.metadata.catalog();
         let mut fresh = false;
         let mut replicas_schema: Option<Arc<Table>> = None;

@@ -17,7 +17,7 @@ use lockstep_consensus::{Group, Mark, Start, StateMachine};
 use lockstep_env::Env;
 use lockstep_model::limits::PATIENCE;
 use lockstep_model::{Error, FeatureLevel, Incarnation, NodeId, Result, codec, quoted};
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 
 use self::identity::IdentityStore;
 pub use self::machine::CatalogMachine;
@@ -35,6 +35,7 @@ pub struct Metadata {
     machine: Arc<CatalogMachine>,
     /// Set once the node has a cluster.
     group: OnceLock<Group>,
+    first_refresh: OnceCell<()>,
 }
 
 impl Metadata {
@@ -45,7 +46,7 @@ impl Metadata {
         let identity = Arc::new(IdentityStore::new(dir.clone(), identity));
         let machine =
             Arc::new(CatalogMachine::new(env.clone(), dir.clone()).on_level(move |level| host.require_level(level)));
-        Self { env, dir, peers, identity, machine, group: OnceLock::new() }
+        Self { env, dir, peers, identity, machine, group: OnceLock::new(), first_refresh: OnceCell::new() }
     }
 
     pub fn identity(&self) -> Identity {
@@ -110,6 +111,11 @@ impl Metadata {
     /// `None` if that takes longer than `patience`.
     pub async fn refresh_within(&self, patience: Duration) -> Option<Arc<Catalog>> {
         self.env.timeout(patience, self.refresh()).await.ok()?.ok()
+    }
+
+    /// Tries once, after each start, to learn what changed while the node was down.
+    pub async fn refresh_once(&self, patience: Duration) {
+        self.first_refresh.get_or_init(|| async { drop(self.refresh_within(patience).await) }).await;
     }
 
     /// The live table with this name or alias, from a refreshed catalog.

@@ -1,7 +1,8 @@
 //! Creates, changes and drops tables and aliases.
 //!
 //! Invariant: a change returns only once it is in the catalog and in the log of every shard that it
-//! concerns. From then on a node with an older catalog is refused by the shards, and refreshes.
+//! concerns. From then on a node with an older catalog is refused by the shards, and refreshes. A change can be
+//! cut off between the two, so whatever gives a name a meaning first finishes those that took one away.
 
 mod describe;
 mod flush;
@@ -10,10 +11,11 @@ mod snapshots;
 use std::sync::Arc;
 
 use futures::future::{join_all, try_join_all};
-use lockstep_catalog::{Assignment, Catalog, Change, NewTable, Planner, TableRecord, has_majority};
+use lockstep_catalog::{Assignment, Catalog, Change, NewTable, Phase, Planner, TableRecord, has_majority};
 use lockstep_env::Env;
 use lockstep_model::{
-    Code, Command, Error, EventKind, Result, Table, TableChange, TableId, TableSpec, TableSummary, check_name, quoted,
+    Code, Command, Error, EventKind, Result, SchemaVersion, Table, TableChange, TableId, TableSpec, TableSummary,
+    check_name, quoted,
 };
 
 use super::inference::TypeInference;
@@ -43,6 +45,7 @@ impl Tables {
         if catalog.resolve(name).is_err() {
             let table = Table::create(TableId::default(), name, &spec, catalog.staying().count() as u32)?;
             let assignments = self.place(&catalog, &table)?;
+            self.finish_interrupted_changes(&catalog).await?;
             let new = NewTable { table, token_salt: self.env.random(), era: 0, assignments, restored_by: None };
             catalog = match self.metadata.commit(Change::CreateTable(Box::new(new))).await {
                 // Another request made it first.
@@ -75,14 +78,19 @@ impl Tables {
 
     /// Drops the table's aliases with it.
     pub async fn drop_table(&self, name: &str) -> Result<()> {
-        let record = self.metadata.current_record(name).await?;
+        let catalog = self.metadata.refresh().await?;
+        let record = match catalog.resolve(name) {
+            Ok(record) => record,
+            // To a caller who is trying again, this error says that the table is gone.
+            Err(unknown) => return self.finish_drops(&catalog).await.and(Err(unknown)),
+        };
         if record.table.name != name {
             let (alias, table) = (quoted(name), quoted(&record.table.name));
             return Err(Error::invalid_argument(format!("{alias} is an alias of {table}; drop one by its own name")));
         }
         self.metadata.commit(Change::DropTable(record.table.id)).await?;
         self.record(format!("table {} was dropped", quoted(name)));
-        self.finish_drop(&record).await
+        self.finish_drop(record).await
     }
 
     pub async fn set_alias(&self, alias: &str, table: &str) -> Result<()> {
@@ -125,6 +133,29 @@ impl Tables {
         self.metadata.commit(Change::ForgetTable(table)).await.map(drop)
     }
 
+    /// Tells the shards what `catalog` knows and they do not. Until then a node with an older catalog could still
+    /// reach them by a name that has since gone to another table, and its writes would be lost.
+    pub async fn finish_interrupted_changes(&self, catalog: &Catalog) -> Result<()> {
+        self.finish_drops(catalog).await?;
+        let survey = self.peers.survey(catalog.members.keys().copied(), None).await;
+        let is_behind = |record: &TableRecord| {
+            record.placements().any(|(shard, placement)| {
+                let reports = survey.shard(record.table.id, shard, placement);
+                // Without a majority, or without any schema, a shard takes no writes.
+                let is_old = |schema| schema != SchemaVersion::default() && schema < record.table.version;
+                has_majority(&placement.nodes, |node| reports.of(node).is_some())
+                    && reports.furthest().is_some_and(|report| is_old(report.schema))
+            })
+        };
+        let behind = catalog.live_tables().filter(|record| is_behind(record)).map(|record| record.table.id);
+        try_join_all(Vec::from_iter(behind.map(|table| self.router.publish_schema(table)))).await.map(drop)
+    }
+
+    async fn finish_drops(&self, catalog: &Catalog) -> Result<()> {
+        let dropping = catalog.tables.values().filter(|record| record.phase == Phase::Dropping);
+        try_join_all(Vec::from_iter(dropping.map(|record| self.finish_drop(record)))).await.map(drop)
+    }
+
     pub fn place(&self, catalog: &Catalog, table: &Table) -> Result<Vec<Assignment>> {
         let assignments = Planner::new(catalog, |node| self.peers.is_up(node)).place(table);
         assignments.ok_or_else(|| Error::unavailable("no node can take a replica"))
@@ -140,6 +171,7 @@ impl Tables {
 
     /// The table that loses the alias gets a new version. Another request may have moved it since `before`.
     async fn change_alias(&self, before: &Catalog, change: Change, event: String) -> Result<()> {
+        self.finish_interrupted_changes(before).await?;
         let after = self.metadata.commit(change).await?;
         self.record(event);
         let is_revised =
