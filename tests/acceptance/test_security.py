@@ -18,10 +18,11 @@ MANUAL = Path(__file__).resolve().parents[2] / "docs/security.md"
 READ, WRITE, ADMIN, LIMITED = (f"{name}-token-0123456789abcdef" for name in ("read", "write", "admin", "limited"))
 TOKENS = f"# Who may do what.\n{READ} read\n{WRITE} write\n{ADMIN} admin\n{LIMITED} admin mine,mine2,secrets,shared\n"
 DEFINITION = {"columns": [{"name": "id", "type": "int64"}], "key": ["id"], "shards": 1}
-READS = {"get", "contains", "query", "aggregate", "scan", "list_tables", "describe_table", "list_snapshots", "describe_cluster"}
+READS = {"get", "contains", "query", "queries", "aggregate", "scan", "list_tables", "describe_table", "list_snapshots", "describe_cluster"}
 WRITES = {"write", "delete_where"}
 # The least that gets past parsing, and so reaches the check of the table.
 BODIES = {"write": {"ops": []}, "delete_where": {"filter": "id = 1"}, "get": {"keys": []}, "contains": {"keys": []},
+          "queries": {"queries": []},
           "create_table": DEFINITION, "add_column": {"name": "c", "type": "bool"}, "set_alias": {"table": "secret"},
           "add_index": {"name": "i", "kind": "value", "column": "id"}, "restore_backup": {"table": "secret"}}
 FIELDS = {"CreateTable": {"definition": {}}, "AlterTable": {"drop_index": "i"}}

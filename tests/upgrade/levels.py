@@ -73,6 +73,38 @@ class NewBackups(Gate):
         assert Table(self.cluster.nodes[0], "newer").ids() == list(range(300))
 
 
+class Expressions(Gate):
+    """What an old shard cannot evaluate is refused, and every build rounds a large JSON integer until all can keep it."""
+
+    QUERIES = ({"filter": "abs(id) = 1"}, {"score": "id"}, {"order_by": [{"column": "-id"}]}, {"collapse": {"column": "id"}},
+               {"facets": [{"column": "id", "bounds": [0]}]})
+
+    def __init__(self, cluster: MixedCluster) -> None:
+        super().__init__(cluster)
+        index = {"name": "n", "kind": "value", "column": "doc", "path": "n", "value_type": "float64"}
+        self.table = cluster.create({"id": "int64", "doc": "json"}, name="expressions", indexes=[index], shards=1)
+        self.table.upsert({"id": key, "doc": {"n": 2**63 + key}} for key in (1, 2))
+        self.table.flush()
+
+    def found(self, through: Node) -> set[tuple[int, ...]]:
+        requests = ({"filter": f"doc.n = {2**63 + 1}"}, {"filter": "doc.n = $n", "params": {"n": 2**63 + 1}})
+        return {tuple(self.table.via(through).ids(**request, replica=node.name)) for request in requests for node in self.cluster.nodes}
+
+    def while_mixed(self) -> None:
+        old, new = self.cluster.one_of_each_build()
+        table = self.table.via(new)
+        for request in self.QUERIES:
+            assert "feature level" in refusal(table.query, **request).message
+        assert "feature level" in refusal(table.call, "POST", "/delete", {"filter": "abs(id) = 1"}).message
+        assert "feature level" in refusal(table.call, "POST", "/aggregate", {"metrics": ["count(distinct id)"]}).message
+        assert self.found(old) == self.found(new) == {(1, 2)}
+
+    def once_upgraded(self) -> None:
+        for request in self.QUERIES:
+            assert self.table.rows(**request)
+        assert self.found(self.cluster.nodes[0]) == {(1,)}
+
+
 class OldBinary(Gate):
     """The old binary can neither join nor open an upgraded directory, which it leaves as it is."""
 
@@ -95,4 +127,4 @@ def contents(folder: Path) -> dict[Path, bytes | None]:
     return {path: path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}
 
 
-GATES = [Level, NewBackups, OldBinary]
+GATES = [Level, NewBackups, Expressions, OldBinary]

@@ -102,7 +102,7 @@ impl Lockstep {
             after: None,
             limit: K,
             count: false,
-            facets: Vec::new(),
+            ..Search::default()
         };
         match self.shard.view().latest()?.read(&ShardRead::Search(Box::new(search)))? {
             ShardReply::Hits(page) => {

@@ -115,7 +115,7 @@ impl Engine {
             after: None,
             limit: k,
             count: false,
-            facets: Vec::new(),
+            ..Search::default()
         };
         match self.shard.view().latest()?.read(&ShardRead::Search(Box::new(search)))? {
             ShardReply::Hits(hits) => Ok(hits.hits),

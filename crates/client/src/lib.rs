@@ -39,11 +39,12 @@ mod rows;
 pub use arrow_array as arrow;
 pub use connection::{Client, Options};
 pub use lockstep_model::{
-    AggregateReply, AggregateRequest, Analyzer, BackupInfo, ClusterStatus, Code, CodebookInfo, ColumnSpec, ColumnType,
-    Consistency, ContainsRequest, Error, Event, Facet, FacetCounts, GetReply, GetRequest, Highlight, IndexKindSpec,
-    IndexSpec, IndexStatus, Metric, NodeState, NodeStatus, Op, OpResult, Operator, OrderBy, Outcome, Params, Position,
-    QueryReply, QueryRequest, ReadOptions, ReplicaDigest, ReplicaLayout, Result, ScanChunk, ScanRequest, ShardId,
-    ShardPlan, ShardVerdict, SnapshotInfo, TableChange, TableDescription, TableSpec, TableSummary, TableWarning,
-    TextQuery, Value, ValueType, VectorQuery, Verdict, VerifyReport, Work, WriteReply, WriteRequest,
+    AggregateReply, AggregateRequest, Analyzer, BackupInfo, ClusterStatus, Code, CodebookInfo, Collapse, ColumnSpec,
+    ColumnType, Consistency, ContainsRequest, Error, Event, Facet, FacetCounts, FacetQuery, Fusion, FusionMethod,
+    GetReply, GetRequest, Highlight, IndexKindSpec, IndexSpec, IndexStatus, Metric, NodeState, NodeStatus, Op,
+    OpResult, Operator, OrderBy, Outcome, Params, Position, QueryBatch, QueryReply, QueryRequest, RangeCount,
+    ReadOptions, ReplicaDigest, ReplicaLayout, Result, ScanChunk, ScanRequest, ShardId, ShardPlan, ShardVerdict,
+    SnapshotInfo, TableChange, TableDescription, TableSpec, TableSummary, TableWarning, TextQuery, Value, ValueType,
+    VectorQuery, Verdict, VerifyReport, Work, WriteReply, WriteRequest,
 };
 pub use rows::{Pages, Scan};

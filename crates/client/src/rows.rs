@@ -3,7 +3,7 @@
 use arrow_array::RecordBatch;
 use lockstep_model::{
     AggregateReply, AggregateRequest, ContainsRequest, Error, GetReply, GetRequest, Op, OpResult, Outcome, Params,
-    QueryReply, QueryRequest, Result, ScanChunk, ScanRequest, WriteReply, WriteRequest, ipc, limits,
+    QueryBatch, QueryReply, QueryRequest, Result, ScanChunk, ScanRequest, WriteReply, WriteRequest, ipc, limits,
 };
 use lockstep_proto::v1;
 use tonic::{Status, Streaming};
@@ -62,6 +62,12 @@ impl Client {
     /// One page of a scan, or of a text, vector or hybrid search.
     pub async fn query(&self, table: &str, request: QueryRequest) -> Result<QueryReply> {
         Attempts::new(self).run(&v1::QueryRequest::new(table, request), method!(query)).await?.try_into()
+    }
+
+    /// The first page of each of several queries, all from one snapshot.
+    pub async fn queries(&self, table: &str, batch: QueryBatch) -> Result<Vec<QueryReply>> {
+        let reply = Attempts::new(self).run(&v1::QueriesRequest::new(table, batch), method!(queries)).await?;
+        reply.results.into_iter().map(TryInto::try_into).collect()
     }
 
     /// Every page of a query, all from the first page's snapshot. `limit` is the size of a page.

@@ -17,7 +17,7 @@ impl Env {
         since.elapsed()
     }
 
-    /// Microseconds since 1970, for what is shown to people. It may jump, so nothing is decided by it.
+    /// Microseconds since 1970, for what is shown to people and for `now()`. It may jump, so no timer goes by it.
     pub fn wall_clock(&self) -> i64 {
         match &self.0.simulation {
             Some(simulation) => (simulation.wall_clock)(),

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use lockstep_model::{Column, ColumnId, ColumnType, Target, Value};
 
 use crate::Scalar;
-use crate::expr::{Comparison, Expr, Field};
+use crate::expr::{Comparison, Expr, Field, Set};
 use crate::like::Pattern;
 
 #[derive(Clone, Debug)]
@@ -160,16 +160,28 @@ impl Distiller<'_> {
                 Condition::join(junction.needs_all(truth), parts.iter().map(|part| self.being(part, truth)))
             }
             Expr::Is(inner, value) if truth => self.being(inner, *value),
+            Expr::RowIn(subjects, members) if truth => self.on_row(subjects, members),
             Expr::IsNull(subject)
             | Expr::Compare(subject, ..)
             | Expr::In(subject, _)
             | Expr::Like(subject, _)
+            | Expr::HasAll(subject, _)
             | Expr::HasAny(subject, _) => match &**subject {
                 Expr::Field(field) => self.on_field(field, expr, truth),
                 _ => Condition::Unknown,
             },
             _ => Condition::Unknown,
         }
+    }
+
+    /// Each column by itself must have one of its values.
+    fn on_row(&self, subjects: &[Expr], members: &[Vec<Value>]) -> Condition {
+        let columns = subjects.iter().enumerate().filter_map(|(at, subject)| {
+            let Expr::Field(Field { slot, path }) = subject else { return None };
+            let values = Set::new(members.iter().map(|member| member[at].clone()).collect()).values;
+            Some(Condition::Test(Target { column: self.columns[*slot].id, path: path.clone() }, Test::OneOf(values)))
+        });
+        Condition::join(true, columns).at_least()
     }
 
     fn on_field(&self, field: &Field, expr: &Expr, truth: bool) -> Condition {
@@ -188,6 +200,9 @@ impl Distiller<'_> {
             Expr::In(_, set) if set.has_null => Condition::FALSE,
             Expr::HasAny(_, set) if truth && column.ty == ColumnType::StringList => {
                 test(Test::OneOf(set.values.clone()))
+            }
+            Expr::HasAll(_, set) if truth && column.ty == ColumnType::StringList && !set.values.is_empty() => {
+                Condition::join(true, set.values.iter().map(|value| test(Test::OneOf([value.clone()].into()))))
             }
             Expr::Like(_, pattern) if truth && pattern.is_prefix() => test(prefix_range(pattern)),
             Expr::Like(_, pattern) if truth && !pattern.prefix().is_empty() => test(prefix_range(pattern)).at_least(),

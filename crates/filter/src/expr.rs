@@ -7,16 +7,25 @@ use std::sync::Arc;
 
 use lockstep_model::Value;
 
-use crate::Scalar;
+use crate::function::Function;
+use crate::json::Step;
 use crate::like::Pattern;
+use crate::time::{self, Interval};
+use crate::{Rank, Scalar};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Expr {
     Literal(Value),
+    Interval(Interval),
     Field(Field),
+    Rank(Rank),
+    /// The rest of a path, from its first `[…]` on.
+    Descend(Field, Vec<Step>),
     /// Left to right.
     Arithmetic(Box<Expr>, Vec<(Arithmetic, Expr)>),
-    Call(Function, Box<Expr>),
+    Call(Function, Vec<Expr>),
+    /// As [`Syntax::Case`](crate::syntax::Syntax::Case), where each `WHEN` must equal the subject.
+    Case(Box<Expr>, Vec<(Expr, Expr)>, Box<Expr>),
     Not(Box<Expr>),
     Join(Junction, Vec<Expr>),
     IsNull(Box<Expr>),
@@ -25,10 +34,13 @@ pub(crate) enum Expr {
     /// One subject against several operands: a comparison, `BETWEEN`, or `IN` over expressions.
     Compare(Box<Expr>, Junction, Vec<(Comparison, Expr)>),
     In(Box<Expr>, Set),
+    /// `(a, b) IN (…)`, with rows of constants in ascending order.
+    RowIn(Vec<Expr>, Vec<Vec<Value>>),
     Like(Box<Expr>, Pattern),
     /// `LIKE` with a pattern that differs from row to row, and its escape character.
     LikeEach(Box<Expr>, Box<Expr>, Option<char>),
     HasAny(Box<Expr>, Set),
+    HasAll(Box<Expr>, Set),
     /// `array_contains` with an element that differs from row to row.
     Contains(Box<Expr>, Box<Expr>),
 }
@@ -124,10 +136,13 @@ pub(crate) enum Arithmetic {
 }
 
 impl Arithmetic {
-    /// NULL on overflow, on division by zero, and for anything but two numbers.
+    /// NULL on overflow, on division by zero, and for operands that the operator does not take.
     pub fn apply(self, left: &Scalar<'_>, right: &Scalar<'_>) -> Scalar<'static> {
         let result = match (left, right) {
             (Scalar::Int(a), Scalar::Int(b)) => self.on_ints(*a, *b).map(Scalar::Int),
+            (Scalar::Timestamp(_) | Scalar::Interval(_), _) | (_, Scalar::Interval(_)) => {
+                time::calculate(left, self, right)
+            }
             _ => left.as_float().zip(right.as_float()).and_then(|(a, b)| self.on_floats(a, b)).map(Scalar::Float),
         };
         result.unwrap_or(Scalar::Null)
@@ -158,24 +173,6 @@ impl Arithmetic {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Function {
-    Lower,
-    Length,
-}
-
-impl Function {
-    pub fn apply(self, argument: &Scalar<'_>) -> Scalar<'static> {
-        match (self, argument) {
-            (Self::Lower, Scalar::String(text)) => Scalar::String(text.to_lowercase().into()),
-            (Self::Length, Scalar::String(text)) => Scalar::Int(text.chars().count() as i64),
-            (Self::Length, Scalar::Binary(bytes)) => Scalar::Int(bytes.len() as i64),
-            (Self::Length, Scalar::List(_, start, end)) => Scalar::Int((end - start).into()),
-            _ => Scalar::Null,
-        }
-    }
-}
-
 /// The constants of an `IN` list.
 #[derive(Clone, Debug)]
 pub(crate) struct Set {
@@ -194,7 +191,12 @@ impl Set {
 
     #[inline]
     pub fn has(&self, value: &Scalar<'_>) -> bool {
-        self.values.binary_search_by(|member| value.cmp_total(member).reverse()).is_ok()
+        self.position(value).is_some()
+    }
+
+    #[inline]
+    pub fn position(&self, value: &Scalar<'_>) -> Option<usize> {
+        self.values.binary_search_by(|member| value.cmp_total(member).reverse()).ok()
     }
 
     /// The `OR` of comparing `value` with each member, for a set that is not empty.

@@ -5,14 +5,60 @@
 
 use std::borrow::Cow;
 
+use lockstep_model::FeatureLevel;
 use memchr::{memchr, memchr2};
 
 use crate::Scalar;
 
+/// What becomes of an integer that 64 bits cannot hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Integers {
+    Exact,
+    /// To the nearest float, as the first release has it. A log entry of that level must always apply as it did.
+    Rounded,
+}
+
+impl Integers {
+    pub fn at(level: FeatureLevel) -> Self {
+        if level < FeatureLevel::SECOND { Self::Rounded } else { Self::Exact }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Step {
+    Key(String),
+    /// Counts from 0.
+    Index(usize),
+    /// `[*]`
+    Every,
+}
+
 /// The value at `path`, a list of object keys. A missing path and JSON `null` are [`Scalar::Null`]; an array
-/// or an object is [`Scalar::Json`]. A number is an integer if it is written as one and fits in 64 bits.
-pub fn extract<'a>(document: &'a str, path: &[String]) -> Scalar<'a> {
-    find(document, path).map_or(Scalar::Null, scalar)
+/// or an object is [`Scalar::Json`]. A number is an integer if it is written as one.
+pub fn extract<'a>(document: &'a str, path: &[String], integers: Integers) -> Scalar<'a> {
+    find(document, path).map_or(Scalar::Null, |value| scalar(value, integers))
+}
+
+/// What `steps` lead to from `value`. From a `[*]` on it is a list, which leaves out what is missing or `null`.
+pub(crate) fn descend<'a>(value: &'a str, steps: &[Step], integers: Integers) -> Scalar<'a> {
+    let (single, spread) = steps.split_at(steps.iter().position(|step| *step == Step::Every).unwrap_or(steps.len()));
+    let take = |value: &'a str, step: &Step| match step {
+        Step::Key(key) => member(value, key),
+        Step::Index(index) => element_texts(value)?.nth(*index),
+        Step::Every => None,
+    };
+    match single.iter().try_fold(value, take) {
+        Some(value) if spread.is_empty() => scalar(value, integers),
+        Some(array) if array.starts_with('[') => {
+            let mut found = spread.iter().fold(vec![array], |found, step| match step {
+                Step::Every => found.into_iter().filter_map(element_texts).flatten().collect(),
+                _ => found.into_iter().filter_map(|value| take(value, step)).collect(),
+            });
+            found.retain(|&value| value != "null");
+            Scalar::Found(found.into(), integers)
+        }
+        _ => Scalar::Null,
+    }
 }
 
 /// The text of the value at `path`.
@@ -21,12 +67,16 @@ pub fn find<'a>(document: &'a str, path: &[String]) -> Option<&'a str> {
 }
 
 /// The elements of `value` if it is an array.
-pub fn elements(value: &str) -> Option<impl Iterator<Item = Scalar<'_>>> {
+pub fn elements(value: &str, integers: Integers) -> Option<impl Iterator<Item = Scalar<'_>>> {
+    Some(element_texts(value)?.map(move |element| scalar(element, integers)))
+}
+
+fn element_texts(value: &str) -> Option<impl Iterator<Item = &str>> {
     let mut rest = value.strip_prefix('[')?.trim_ascii_start();
     Some(std::iter::from_fn(move || {
         let (element, after) = split_value(rest)?;
         rest = after.strip_prefix(',').map_or("", str::trim_ascii_start);
-        Some(scalar(element))
+        Some(element)
     }))
 }
 
@@ -87,14 +137,18 @@ fn container_end(bytes: &[u8]) -> Option<usize> {
     Some(at)
 }
 
-fn scalar(value: &str) -> Scalar<'_> {
+pub(crate) fn scalar(value: &str, integers: Integers) -> Scalar<'_> {
     match value.as_bytes().first() {
         None | Some(b'n') => Scalar::Null,
         Some(b't') => Scalar::Bool(true),
         Some(b'f') => Scalar::Bool(false),
         Some(b'"') => Scalar::String(unquote(value)),
-        Some(b'{' | b'[') => Scalar::Json(value),
-        Some(_) => Scalar::parse_number(value).unwrap_or(Scalar::Json(value)),
+        Some(b'{' | b'[') => Scalar::Json(value, integers),
+        Some(_) => match value.parse() {
+            Ok(number) => Scalar::Int(number),
+            Err(_) if integers == Integers::Exact && !value.contains(['.', 'e', 'E']) => Scalar::BigInt(value.into()),
+            Err(_) => Scalar::parse_float(value).unwrap_or(Scalar::Json(value, integers)),
+        },
     }
 }
 
@@ -153,13 +207,47 @@ mod tests {
                 (0..rng.random_range(0..3)).map(|_| ["a", "b", "a\"", "é"].choose(rng).unwrap().to_string()).collect();
             let tree: serde_json::Value = serde_json::from_str(&text).unwrap();
             let expected = path.iter().fold(&tree, |value, key| &value[key]);
-            assert_same(extract(&text, &path), expected, &text);
+            assert_same(extract(&text, &path, Integers::Exact), expected, &text);
             if let Some(array) = expected.as_array() {
-                let found: Vec<_> = elements(find(&text, &path).unwrap()).unwrap().collect();
+                let found: Vec<_> = elements(find(&text, &path).unwrap(), Integers::Exact).unwrap().collect();
                 assert_eq!(found.len(), array.len(), "{text}");
                 found.into_iter().zip(array).for_each(|(found, expected)| assert_same(found, expected, &text));
             }
         }
+    }
+
+    /// Every value that `steps` lead to in a parsed document.
+    fn walk<'a>(value: &'a serde_json::Value, steps: &[Step]) -> Vec<&'a serde_json::Value> {
+        match steps {
+            [] => Vec::from_iter(Some(value).filter(|value| !value.is_null())),
+            [Step::Key(key), rest @ ..] => walk(&value[key], rest),
+            [Step::Index(index), rest @ ..] => walk(&value[index], rest),
+            [Step::Every, rest @ ..] => {
+                value.as_array().into_iter().flatten().flat_map(|one| walk(one, rest)).collect()
+            }
+        }
+    }
+
+    #[test]
+    fn descending_equals_walking_the_parsed_document() {
+        let choices = [Step::Key("a".into()), Step::Index(0), Step::Index(1), Step::Every, Step::Every];
+        let mut found_in_lists = 0;
+        for seed in 0..6000 {
+            let rng = &mut StdRng::seed_from_u64(seed);
+            let text = format!("[{},{}]", document(rng, 3), document(rng, 3));
+            let steps: Vec<Step> = (0..rng.random_range(1..4)).map(|_| choices.choose(rng).unwrap().clone()).collect();
+            let found = match descend(&text, &steps, Integers::Exact) {
+                Scalar::Null => Vec::new(),
+                list @ Scalar::Found(..) => list.elements().unwrap(),
+                single => vec![single],
+            };
+            let tree: serde_json::Value = serde_json::from_str(&text).unwrap();
+            let expected = walk(&tree, &steps);
+            assert_eq!(found.len(), expected.len(), "{text} {steps:?}");
+            found_in_lists += usize::from(found.len() > 1);
+            found.into_iter().zip(expected).for_each(|(found, expected)| assert_same(found, expected, &text));
+        }
+        assert!(found_in_lists > 500, "{found_in_lists}");
     }
 
     #[test]
@@ -168,7 +256,9 @@ mod tests {
             let text = document(&mut StdRng::seed_from_u64(seed), 3);
             for cut in (0..text.len()).filter_map(|end| text.get(..end)) {
                 assert!(find(cut, &["a".into()]).is_none_or(|value| cut.contains(value)));
-                assert!(elements(cut.trim_ascii()).is_none_or(|elements| elements.count() <= cut.len()));
+                assert!(
+                    elements(cut.trim_ascii(), Integers::Exact).is_none_or(|elements| elements.count() <= cut.len())
+                );
             }
         }
     }

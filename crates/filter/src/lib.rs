@@ -1,8 +1,10 @@
-//! Lockstep's filter language: SQL text to a typed predicate that can be evaluated on Arrow columns, tested
-//! against a block's statistics, looked up in a value index and projected onto the key.
+//! Lockstep's expression language. SQL text becomes an [`Expression`], which gives a value for each row, or a
+//! [`Filter`], which can also be tested against a block's statistics, looked up in a value index and projected onto
+//! the key.
 //!
-//! Text becomes tokens (`token`), a syntax tree (`parse`) and a typed tree (`bind`, `expr`). `vectorised`
-//! evaluates that on columns and `row` is its twin. What pruning needs is distilled once into a [`Condition`].
+//! Text becomes tokens (`token`), a syntax tree (`parse`, `syntax`) and a typed tree (`bind`, `expr`). `row` evaluates that for
+//! one row, with the help of `function`, `time`, `like` and `json`, and `vectorised` is its fast twin for filters.
+//! What pruning needs is distilled once into a [`Condition`].
 //!
 //! Invariant: compiling and evaluating depend on their arguments alone, so a filter can run while a log
 //! entry is applied. No tree is deeper than a small multiple of the nesting limit, however long the text.
@@ -10,22 +12,28 @@
 mod bind;
 mod condition;
 mod expr;
+mod expression;
+mod function;
 pub mod json;
 mod like;
 mod parse;
 mod row;
 mod scalar;
 mod shards;
+mod syntax;
 #[cfg(test)]
 mod tests;
+mod time;
 mod token;
 mod vectorised;
 
 use arrow_array::ArrayRef;
-use lockstep_model::{Column, Error, Params, Result, RowMask, ShardId, Table, limits};
+use lockstep_model::{Column, Params, Result, RowMask, ShardId, Table};
 
-pub use bind::Bound;
+pub use bind::{Bound, NOW, constant_as};
 pub use condition::{Condition, Test, Zone, after_prefix};
+pub use expression::{Expression, Rank, Ranks};
+use json::Integers;
 pub use scalar::{Cells, Scalar};
 
 #[derive(Clone, Debug)]
@@ -34,17 +42,22 @@ pub struct Filter {
     columns: Vec<Column>,
     condition: Condition,
     bound: Bound,
+    integers: Integers,
 }
 
 impl Filter {
     /// Parses `sql`, binds its parameters and checks its types. An error names the position and the cause.
     pub fn compile(table: &Table, sql: &str, params: &Params) -> Result<Self> {
-        if sql.len() > limits::FILTER_BYTES {
-            let (length, limit) = (sql.len(), limits::FILTER_BYTES);
-            return Err(Error::too_large(format!("the filter has {length} bytes, and the limit is {limit}")));
-        }
-        let (expr, columns, bound) = bind::bind(table, params, &parse::parse(sql)?)?;
-        Ok(Self { condition: Condition::of(&expr, &columns), expr, columns, bound })
+        let mut binder = bind::Binder::new(table, params, &[]);
+        let expr = binder.compile("filter", sql, bind::Binder::predicate)?;
+        let bind::Binder { columns, bound, .. } = binder;
+        Ok(Self {
+            condition: Condition::of(&expr, &columns),
+            expr,
+            columns,
+            bound,
+            integers: Integers::at(table.level),
+        })
     }
 
     /// The shards that can hold a match, ascending, or `None` for all of them. Never empty: a filter that
@@ -76,10 +89,10 @@ impl Filter {
 
     /// Whether the filter is true for one row: the slow, obvious twin of [`Filter::select`].
     pub fn matches(&self, arrays: &[ArrayRef], row: usize) -> bool {
-        row::evaluate(&self.expr, &self.cells(arrays), row).truth() == Some(true)
+        row::evaluate(&self.expr, &self.cells(arrays), row, &Ranks::NONE).truth() == Some(true)
     }
 
     fn cells<'a>(&self, arrays: &'a [ArrayRef]) -> Vec<Cells<'a>> {
-        self.columns.iter().zip(arrays).map(|(column, array)| Cells::new(array, column.ty)).collect()
+        self.columns.iter().zip(arrays).map(|(column, array)| Cells::new(array, column.ty, self.integers)).collect()
     }
 }

@@ -37,6 +37,13 @@ impl Pattern {
         Some(Self { segments })
     }
 
+    /// Matches what starts with `prefix`.
+    pub fn starting_with(prefix: &str) -> Self {
+        let mut first = Segment::default();
+        prefix.chars().for_each(|next| first.push(next));
+        Self { segments: vec![first, Segment::default()] }
+    }
+
     pub fn matches(&self, text: &str) -> bool {
         self.try_match(text).is_some()
     }

@@ -1,4 +1,4 @@
-//! The grammar of a filter, by recursive descent over `sqlparser`'s tokens.
+//! The grammar, by recursive descent over `sqlparser`'s tokens.
 //!
 //! `sqlparser`'s own parser knows all of SQL: it backtracks, builds a chain of operators as a tree as deep as
 //! the chain is long, and gives a meaning to words such as `user` and `interval` that are fine column names.
@@ -10,33 +10,14 @@ use sqlparser::tokenizer::Token;
 
 use crate::Scalar;
 use crate::expr::{Arithmetic, Comparison, Junction};
+use crate::json::Step;
+use crate::syntax::{CONCAT, DISTINCT, Node, Syntax};
 use crate::token::{Place, Tokens, is_keyword};
 
 /// Words that name a column only in double quotes.
 const RESERVED: [&str; 7] = ["and", "or", "not", "in", "is", "like", "between"];
-
-pub(crate) struct Node {
-    pub place: Place,
-    pub syntax: Syntax,
-}
-
-pub(crate) enum Syntax {
-    Literal(Value),
-    Parameter(String),
-    /// A column, then the keys of a path.
-    Name(Vec<String>),
-    List(Vec<Node>),
-    Call(String, Vec<Node>),
-    Arithmetic(Box<Node>, Vec<(Arithmetic, Node)>),
-    Not(Box<Node>),
-    Join(Junction, Vec<Node>),
-    /// `IS TRUE`, `IS FALSE` or, for `None`, `IS NULL`.
-    Is(Box<Node>, Option<bool>),
-    /// All of the comparisons.
-    Compare(Box<Node>, Vec<(Comparison, Node)>),
-    In(Box<Node>, Vec<Node>),
-    Like(Box<Node>, Box<Node>, Option<char>),
-}
+/// Words that can follow a column, and are taken for keywords only there.
+const FOLLOWERS: [&str; 7] = ["ilike", "escape", "then", "else", "end", "as", "from"];
 
 pub(crate) fn parse(sql: &str) -> Result<Node> {
     let mut parser = Parser { tokens: Tokens::new(sql)?, depth: 0 };
@@ -85,27 +66,41 @@ impl Parser {
             return Ok(subject);
         }
         let negated = self.tokens.eat_keyword("not");
+        if self.tokens.eat_keyword("distinct") {
+            return self.distinct_from(subject, negated);
+        }
         let Some(value) = self.tokens.take_as(constant) else {
-            return Err(self.tokens.expected("NULL, TRUE or FALSE"));
+            return Err(self.tokens.expected("NULL, TRUE, FALSE or DISTINCT FROM"));
         };
         Ok(negate_if(negated, subject.place, Syntax::Is(subject.into(), Scalar::from(&value).truth())))
     }
 
+    fn distinct_from(&mut self, subject: Node, negated: bool) -> Result<Node> {
+        self.tokens.expect_keyword("from")?;
+        Ok(negate_if(negated, subject.place, Syntax::Call(DISTINCT.into(), vec![subject, self.comparison()?])))
+    }
+
     fn comparison(&mut self) -> Result<Node> {
-        let subject = self.sum()?;
+        self.concatenation().and_then(|subject| self.test_of(subject))
+    }
+
+    fn test_of(&mut self, subject: Node) -> Result<Node> {
         let place = subject.place;
         if let Some(comparison) = self.tokens.take_as(comparison) {
-            return Ok(Node { place, syntax: Syntax::Compare(subject.into(), vec![(comparison, self.sum()?)]) });
+            let syntax = Syntax::Compare(subject.into(), vec![(comparison, self.concatenation()?)]);
+            return Ok(Node { place, syntax });
         }
         let negated = self.tokens.eat_keyword("not");
-        let syntax = if self.tokens.eat_keyword("between") {
+        let ignores_case = self.tokens.eat_keyword("ilike");
+        let syntax = if ignores_case || self.tokens.eat_keyword("like") {
+            let (subject, pattern) = (subject.into(), self.concatenation()?.into());
+            Syntax::Like { subject, pattern, escape: self.escape()?, ignores_case }
+        } else if self.tokens.eat_keyword("between") {
             Syntax::Compare(subject.into(), self.bounds()?)
         } else if self.tokens.eat_keyword("in") {
             Syntax::In(subject.into(), self.members()?)
-        } else if self.tokens.eat_keyword("like") {
-            Syntax::Like(subject.into(), self.sum()?.into(), self.escape()?)
         } else if negated {
-            return Err(self.tokens.expected("IN, LIKE or BETWEEN"));
+            return Err(self.tokens.expected("IN, LIKE, ILIKE or BETWEEN"));
         } else {
             return Ok(subject);
         };
@@ -113,11 +108,9 @@ impl Parser {
     }
 
     fn bounds(&mut self) -> Result<Vec<(Comparison, Node)>> {
-        let low = self.sum()?;
-        if !self.tokens.eat_keyword("and") {
-            return Err(self.tokens.expected("AND"));
-        }
-        Ok(vec![(Comparison::Ge, low), (Comparison::Le, self.sum()?)])
+        let low = self.concatenation()?;
+        self.tokens.expect_keyword("and")?;
+        Ok(vec![(Comparison::Ge, low), (Comparison::Le, self.concatenation()?)])
     }
 
     fn members(&mut self) -> Result<Vec<Node>> {
@@ -138,6 +131,18 @@ impl Parser {
         escape.ok_or_else(|| self.tokens.expected("one character in quotes"))
     }
 
+    fn concatenation(&mut self) -> Result<Node> {
+        let first = self.sum()?;
+        if self.tokens.peek() != &Token::StringConcat {
+            return Ok(first);
+        }
+        let (place, mut parts) = (first.place, vec![first]);
+        while self.tokens.eat(&Token::StringConcat) {
+            parts.push(self.sum()?);
+        }
+        Ok(Node { place, syntax: Syntax::Call(CONCAT.into(), parts) })
+    }
+
     fn sum(&mut self) -> Result<Node> {
         self.chain(additive, |parser| parser.chain(multiplicative, Self::signed))
     }
@@ -153,7 +158,7 @@ impl Parser {
 
     fn signed(&mut self) -> Result<Node> {
         let place = self.tokens.place();
-        let Some(sign) = self.tokens.take_as(additive) else { return self.primary() };
+        let Some(sign) = self.tokens.take_as(additive) else { return self.primary().and_then(|node| self.cast(node)) };
         let syntax = match self.tokens.take_as(digits) {
             // Read with its sign, since the least integer has no positive counterpart.
             Some(digits) if sign == Arithmetic::Subtract => number(&format!("-{digits}"), place)?,
@@ -163,7 +168,23 @@ impl Parser {
                 Syntax::Arithmetic(zero.into(), vec![(sign, self.operand_of_prefix(Self::signed)?)])
             }
         };
-        Ok(Node { place, syntax })
+        self.cast(Node { place, syntax })
+    }
+
+    /// `node`, with the `::type` that may follow it. A second one needs parentheses, since it makes the tree deeper.
+    fn cast(&mut self, node: Node) -> Result<Node> {
+        if !self.tokens.eat(&Token::DoubleColon) {
+            return Ok(node);
+        }
+        Ok(Node { place: node.place, syntax: Syntax::Cast(node.into(), self.type_name()?) })
+    }
+
+    fn type_name(&mut self) -> Result<String> {
+        let name = self.tokens.take_as(word).ok_or_else(|| self.tokens.expected("a type"))?;
+        if name.eq_ignore_ascii_case("double") {
+            self.tokens.eat_keyword("precision");
+        }
+        Ok(name)
     }
 
     fn primary(&mut self) -> Result<Node> {
@@ -183,23 +204,79 @@ impl Parser {
         Ok(Node { place, syntax })
     }
 
-    /// A column, a path, a call or `ARRAY[…]`.
+    /// All that starts with a word. `date`, `case` and the like are keywords only where a column could not stand.
     fn named(&mut self) -> Result<Syntax> {
-        let reserved = RESERVED.iter().any(|keyword| is_keyword(self.tokens.peek(), keyword));
+        let next_is = |keywords: &[&str]| keywords.iter().any(|keyword| is_keyword(self.tokens.peek(), keyword));
+        let (reserved, second) = (next_is(&RESERVED), self.tokens.peek_second());
+        let is_case = next_is(&["case"]) && starts_operand(second);
+        let is_typed_constant = next_is(&["date", "timestamp", "timestamptz", "interval"])
+            && matches!(second, Token::SingleQuotedString(_) | Token::Placeholder(_));
         let Some(name) = self.tokens.take_as(|token| word(token).filter(|_| !reserved)) else {
             return Err(self.tokens.expected("a column or a value"));
         };
-        if self.tokens.eat(&Token::LParen) {
-            return Ok(Syntax::Call(name, self.list(&Token::RParen)?));
+        if is_case {
+            self.case()
+        } else if is_typed_constant {
+            self.primary().map(|text| Syntax::Cast(text.into(), name))
+        } else if self.tokens.eat(&Token::LParen) {
+            self.call(name)
+        } else if name.eq_ignore_ascii_case("array") && self.tokens.eat(&Token::LBracket) {
+            self.list(&Token::RBracket).map(Syntax::List)
+        } else {
+            self.path().map(|path| Syntax::Name(name, path))
         }
-        if name.eq_ignore_ascii_case("array") && self.tokens.eat(&Token::LBracket) {
-            return Ok(Syntax::List(self.list(&Token::RBracket)?));
+    }
+
+    fn path(&mut self) -> Result<Vec<Step>> {
+        let mut path = Vec::new();
+        loop {
+            if self.tokens.eat(&Token::Period) {
+                path.push(Step::Key(self.tokens.take_as(word).ok_or_else(|| self.tokens.expected("a key"))?));
+            } else if self.tokens.eat(&Token::LBracket) {
+                let step = self.tokens.take_as(|token| match token {
+                    Token::Mul => Some(Step::Every),
+                    _ => digits(token)?.parse().ok().map(Step::Index),
+                });
+                path.push(step.ok_or_else(|| self.tokens.expected("a position from 0, or *"))?);
+                self.tokens.expect(&Token::RBracket)?;
+            } else {
+                return Ok(path);
+            }
         }
-        let mut names = vec![name];
-        while self.tokens.eat(&Token::Period) {
-            names.push(self.tokens.take_as(word).ok_or_else(|| self.tokens.expected("a key"))?);
+    }
+
+    /// What follows a name and its opening parenthesis.
+    fn call(&mut self, name: String) -> Result<Syntax> {
+        if name.eq_ignore_ascii_case("cast") {
+            let subject = self.nested(Self::or)?;
+            self.tokens.expect_keyword("as")?;
+            let cast = Syntax::Cast(subject.into(), self.type_name()?);
+            return self.tokens.expect(&Token::RParen).map(|()| cast);
         }
-        Ok(Syntax::Name(names))
+        let mut arguments = Vec::new();
+        if name.eq_ignore_ascii_case("extract") {
+            let place = self.tokens.place();
+            let unit = self.tokens.take_as(word).ok_or_else(|| self.tokens.expected("a unit such as year"))?;
+            arguments.push(Node { place, syntax: Syntax::Literal(unit.into()) });
+            self.tokens.expect_keyword("from")?;
+        }
+        arguments.append(&mut self.list(&Token::RParen)?);
+        Ok(Syntax::Call(name, arguments))
+    }
+
+    fn case(&mut self) -> Result<Syntax> {
+        let has_subject = !is_keyword(self.tokens.peek(), "when");
+        let subject = has_subject.then(|| self.nested(Self::or)).transpose()?;
+        let mut branches = Vec::new();
+        while branches.is_empty() || is_keyword(self.tokens.peek(), "when") {
+            self.tokens.expect_keyword("when")?;
+            let when = self.nested(Self::or)?;
+            self.tokens.expect_keyword("then")?;
+            branches.push((when, self.nested(Self::or)?));
+        }
+        let otherwise = self.tokens.eat_keyword("else").then(|| self.nested(Self::or)).transpose()?;
+        self.tokens.expect_keyword("end")?;
+        Ok(Syntax::Case(subject.map(Box::new), branches, otherwise.map(Box::new)))
     }
 
     /// Expressions with commas between them, up to and including `close`.
@@ -237,6 +314,13 @@ fn negate_if(negated: bool, place: Place, syntax: Syntax) -> Node {
     if negated { Node { place, syntax: Syntax::Not(node.into()) } } else { node }
 }
 
+fn starts_operand(token: &Token) -> bool {
+    match token {
+        Token::Word(_) => !RESERVED.iter().chain(&FOLLOWERS).any(|keyword| is_keyword(token, keyword)),
+        _ => matches!(token, Token::Number(..) | Token::SingleQuotedString(_) | Token::Placeholder(_) | Token::LParen),
+    }
+}
+
 fn leaf(token: &Token, place: Place) -> Option<Result<Syntax>> {
     Some(match token {
         Token::Number(..) => number(&digits(token)?, place),
@@ -251,8 +335,8 @@ fn leaf(token: &Token, place: Place) -> Option<Result<Syntax>> {
 }
 
 fn number(text: &str, place: Place) -> Result<Syntax> {
-    let number = Scalar::parse_number(text).map(|number| Syntax::Literal(number.into_value()));
-    number.ok_or_else(|| place.error(format!("{} is not a finite number", quoted(text))))
+    let number = Value::parse_integer(text).or_else(|| Some(Scalar::parse_float(text)?.into_value()));
+    number.map(Syntax::Literal).ok_or_else(|| place.error(format!("{} is not a finite number", quoted(text))))
 }
 
 fn hex(digits: &str) -> Option<Vec<u8>> {

@@ -1,19 +1,39 @@
 //! Evaluates an expression for one row. This is the definition of the language: short enough to check by
 //! eye, used to fold constants, and the twin that vectorised evaluation is tested against.
 
-use crate::expr::Expr;
-use crate::like::Pattern;
-use crate::{Cells, Scalar};
+use std::cmp::Ordering;
+use std::collections::BTreeSet;
 
-pub(crate) fn evaluate<'a>(expr: &'a Expr, columns: &[Cells<'a>], row: usize) -> Scalar<'a> {
-    let value = |expr| evaluate(expr, columns, row);
-    let truth = match expr {
-        Expr::Literal(literal) => return literal.into(),
-        Expr::Field(field) => return columns[field.slot].get(row, &field.path),
+use lockstep_model::Value;
+
+use crate::expr::{Expr, Junction, Set};
+use crate::json::{self, Step};
+use crate::like::Pattern;
+use crate::{Cells, Ranks, Scalar};
+
+pub(crate) fn evaluate<'a>(expr: &'a Expr, columns: &[Cells<'a>], row: usize, ranks: &Ranks) -> Scalar<'a> {
+    let value = |expr| evaluate(expr, columns, row, ranks);
+    match expr {
+        Expr::Literal(literal) => literal.into(),
+        Expr::Interval(interval) => Scalar::Interval(*interval),
+        Expr::Field(field) => columns[field.slot].get(row, &field.path),
+        Expr::Rank(rank) => ranks.get(*rank).and_then(Scalar::finite).unwrap_or(Scalar::Null),
+        Expr::Descend(field, steps) => descend(columns[field.slot].get(row, &field.path), steps),
         Expr::Arithmetic(first, rest) => {
-            return rest.iter().fold(value(first), |left, (operator, right)| operator.apply(&left, &value(right)));
+            rest.iter().fold(value(first), |left, (operator, right)| operator.apply(&left, &value(right)))
         }
-        Expr::Call(function, argument) => return function.apply(&value(argument)),
+        Expr::Call(function, arguments) => function.apply(arguments.iter().map(value)),
+        Expr::Case(subject, branches, otherwise) => {
+            let subject = value(subject);
+            let chosen = branches.iter().find(|(when, _)| equal(&subject, &value(when)) == Some(true));
+            value(chosen.map_or(&**otherwise, |(_, then)| then))
+        }
+        _ => test(expr, &value).map_or(Scalar::Null, Scalar::Bool),
+    }
+}
+
+fn test<'a>(expr: &'a Expr, value: &impl Fn(&'a Expr) -> Scalar<'a>) -> Option<bool> {
+    match expr {
         Expr::Not(inner) => value(inner).truth().map(|truth| !truth),
         Expr::Join(junction, parts) => junction.combine(parts.iter().map(|part| value(part).truth())),
         Expr::IsNull(inner) => Some(value(inner).is_null()),
@@ -23,36 +43,79 @@ pub(crate) fn evaluate<'a>(expr: &'a Expr, columns: &[Cells<'a>], row: usize) ->
             junction.combine(operands.iter().map(|(by, operand)| Some(by.holds(subject.compare(&value(operand))?))))
         }
         Expr::In(subject, set) => set.test(&value(subject)),
+        Expr::RowIn(subjects, members) => row_in(&subjects.iter().map(value).collect::<Vec<_>>(), members),
         Expr::Like(subject, pattern) => value(subject).as_str().map(|text| pattern.matches(text)),
         Expr::LikeEach(subject, pattern, escape) => {
             let pattern = value(pattern).as_str().and_then(|pattern| Pattern::new(pattern, *escape));
             value(subject).as_str().zip(pattern).map(|(text, pattern)| pattern.matches(text))
         }
-        Expr::HasAny(list, set) => value(list).any_element(|element| set.has(element)),
+        Expr::HasAny(list, set) => value(list).any_element(|element| set.has(&element)),
+        Expr::HasAll(list, set) => has_all(&value(list), set),
         Expr::Contains(list, wanted) => match value(wanted) {
             Scalar::Null => None,
-            wanted => value(list).any_element(|element| element.compare(&wanted).is_some_and(|order| order.is_eq())),
+            wanted => value(list).any_element(|element| equal(&element, &wanted) == Some(true)),
         },
+        // These give values, and `evaluate` keeps them to itself.
+        Expr::Literal(_)
+        | Expr::Interval(_)
+        | Expr::Field(_)
+        | Expr::Rank(_)
+        | Expr::Descend(..)
+        | Expr::Arithmetic(..)
+        | Expr::Call(..)
+        | Expr::Case(..) => None,
+    }
+}
+
+fn equal(a: &Scalar<'_>, b: &Scalar<'_>) -> Option<bool> {
+    a.compare(b).map(Ordering::is_eq)
+}
+
+fn descend<'a>(value: Scalar<'a>, steps: &[Step]) -> Scalar<'a> {
+    match (&value, steps) {
+        (Scalar::Json(text, integers), _) => json::descend(text, steps, *integers),
+        (_, [Step::Index(index)]) => value.list().nth(*index).map_or(Scalar::Null, |text| Scalar::String(text.into())),
+        _ => Scalar::Null,
+    }
+}
+
+fn row_in(subjects: &[Scalar<'_>], members: &[Vec<Value>]) -> Option<bool> {
+    let matches = |member: &Vec<Value>| {
+        Junction::And.combine(subjects.iter().zip(member).map(|(subject, value)| equal(subject, &value.into())))
     };
-    truth.map_or(Scalar::Null, Scalar::Bool)
+    Junction::Or.combine(members.iter().map(matches))
+}
+
+fn has_all(list: &Scalar<'_>, set: &Set) -> Option<bool> {
+    let mut found = BTreeSet::new();
+    list.for_each_element(|element| found.extend(set.position(&element))).then_some(found.len() == set.values.len())
 }
 
 /// Replaces an operation on constants by its result.
 pub(crate) fn fold(expr: Expr) -> Expr {
-    let literal = |expr: &Expr| matches!(expr, Expr::Literal(_));
+    let literal = |expr: &Expr| matches!(expr, Expr::Literal(_) | Expr::Interval(_));
     let constant = match &expr {
-        Expr::Literal(_) | Expr::Field(_) => false,
+        Expr::Literal(_) | Expr::Interval(_) | Expr::Field(_) | Expr::Rank(_) | Expr::Descend(..) => false,
         Expr::Arithmetic(first, rest) => literal(first) && rest.iter().all(|(_, operand)| literal(operand)),
         Expr::Compare(first, _, rest) => literal(first) && rest.iter().all(|(_, operand)| literal(operand)),
-        Expr::Join(_, parts) => parts.iter().all(literal),
+        Expr::Join(_, parts) | Expr::Call(_, parts) | Expr::RowIn(parts, _) => parts.iter().all(literal),
+        Expr::Case(subject, branches, otherwise) => {
+            literal(subject) && literal(otherwise) && branches.iter().all(|(when, then)| literal(when) && literal(then))
+        }
         Expr::LikeEach(first, second, _) | Expr::Contains(first, second) => literal(first) && literal(second),
-        Expr::Call(_, inner)
-        | Expr::Not(inner)
+        Expr::Not(inner)
         | Expr::IsNull(inner)
         | Expr::Is(inner, _)
         | Expr::In(inner, _)
         | Expr::Like(inner, _)
-        | Expr::HasAny(inner, _) => literal(inner),
+        | Expr::HasAny(inner, _)
+        | Expr::HasAll(inner, _) => literal(inner),
     };
-    if constant { Expr::Literal(evaluate(&expr, &[], 0).into_value()) } else { expr }
+    if !constant {
+        return expr;
+    }
+    match evaluate(&expr, &[], 0, &Ranks::NONE) {
+        Scalar::Interval(interval) => Expr::Interval(interval),
+        value => Expr::Literal(value.into_value()),
+    }
 }

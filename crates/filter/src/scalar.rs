@@ -9,9 +9,10 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::{Float64Type, Int64Type, TimestampMicrosecondType};
 use arrow_array::{Array, BinaryArray, BooleanArray, StringArray};
 use arrow_buffer::NullBuffer;
-use lockstep_model::{ColumnType, Value, cmp_int_float};
+use lockstep_model::{ColumnType, Value, cmp_digits, cmp_digits_float, cmp_int_float};
 
-use crate::json;
+use crate::json::{self, Integers};
+use crate::time::Interval;
 
 /// A [`Value`] that is not copied out of its array.
 #[derive(Clone, Debug)]
@@ -20,35 +21,46 @@ pub enum Scalar<'a> {
     Bool(bool),
     Int(i64),
     Float(f64),
+    BigInt(Cow<'a, str>),
     String(Cow<'a, str>),
     Binary(&'a [u8]),
     Timestamp(i64),
+    /// Only ever a step of a calculation.
+    Interval(Interval),
     /// A range of these strings.
     List(&'a StringArray, u32, u32),
     /// The text of a JSON array or object.
-    Json(&'a str),
+    Json(&'a str, Integers),
+    /// A list: the text of each JSON value that a path with `[*]` found.
+    Found(Box<[&'a str]>, Integers),
     /// Not NULL, and nothing more is known: a vector.
     Opaque,
 }
 
 impl<'a> Scalar<'a> {
-    /// An integer if `text` is written as one and fits, else the nearest float if that is finite.
-    pub(crate) fn parse_number(text: &str) -> Option<Self> {
-        let float = || text.parse().ok().filter(|number: &f64| number.is_finite()).map(Self::Float);
-        text.parse().ok().map(Self::Int).or_else(float)
+    /// The nearest float, if that is finite.
+    pub(crate) fn parse_float(text: &str) -> Option<Self> {
+        Self::finite(text.parse().ok()?)
+    }
+
+    pub(crate) fn finite(number: f64) -> Option<Self> {
+        number.is_finite().then_some(Self::Float(number))
     }
 
     pub fn into_value(self) -> Value {
         match self {
-            Self::Null | Self::Opaque => Value::Null,
+            Self::Null | Self::Interval(_) | Self::Opaque => Value::Null,
             Self::Bool(flag) => Value::Bool(flag),
             Self::Int(number) => Value::Int(number),
             Self::Float(number) => Value::Float(number),
             Self::String(text) => Value::String(text.into_owned()),
             Self::Binary(bytes) => Value::Binary(bytes.to_vec()),
             Self::Timestamp(micros) => Value::Timestamp(micros),
-            Self::List(..) => Value::List(self.list().map(Value::from).collect()),
-            Self::Json(text) => Value::Json(text.to_owned()),
+            Self::BigInt(digits) => Value::BigInt(digits.into_owned()),
+            Self::List(..) | Self::Found(..) => {
+                Value::List(self.elements().into_iter().flatten().map(Self::into_value).collect())
+            }
+            Self::Json(text, _) => Value::Json(text.to_owned()),
         }
     }
 
@@ -82,6 +94,18 @@ impl<'a> Scalar<'a> {
             (Self::String(a), Scalar::String(b)) => a.as_ref().cmp(b.as_ref()),
             (Self::Binary(a), Scalar::Binary(b)) => a.cmp(b),
             (Self::Bool(a), Scalar::Bool(b)) => a.cmp(b),
+            _ => return self.compare_rare_kinds(other),
+        })
+    }
+
+    #[inline(never)]
+    fn compare_rare_kinds(&self, other: &Scalar<'_>) -> Option<Ordering> {
+        Some(match (self, other) {
+            (Self::BigInt(a), Scalar::BigInt(b)) => cmp_digits(a, b),
+            (Self::BigInt(a), Scalar::Int(_)) => cmp_digits(a, "0"),
+            (Self::BigInt(a), Scalar::Float(b)) => cmp_digits_float(a, *b),
+            (Self::Int(_) | Self::Float(_), Scalar::BigInt(_)) => other.compare_rare_kinds(self)?.reverse(),
+            (Self::Interval(a), Scalar::Interval(b)) => a.total_micros().cmp(&b.total_micros()),
             _ => return None,
         })
     }
@@ -90,12 +114,11 @@ impl<'a> Scalar<'a> {
     #[inline]
     pub fn cmp_total(&self, other: &Value) -> Ordering {
         self.compare(&other.into()).unwrap_or_else(|| match (self, other) {
-            (Self::Json(a), Value::Json(b)) => (*a).cmp(b),
-            (Self::List(..), _) => self.clone().into_value().cmp(other),
-            // Only the kinds matter from here on, so nothing needs copying.
+            (Self::Json(a, _), Value::Json(b)) => (*a).cmp(b),
+            // Only the kinds matter for these three, so nothing needs copying.
             (Self::String(_), _) => Value::String(String::new()).cmp(other),
             (Self::Binary(_), _) => Value::Binary(Vec::new()).cmp(other),
-            (Self::Json(_), _) => Value::Json(String::new()).cmp(other),
+            (Self::Json(..), _) => Value::Json(String::new()).cmp(other),
             _ => self.clone().into_value().cmp(other),
         })
     }
@@ -108,21 +131,40 @@ impl<'a> Scalar<'a> {
         if let Self::String(text) = self { Some(text) } else { None }
     }
 
-    pub(crate) fn as_float(&self) -> Option<f64> {
-        match *self {
-            Self::Int(number) => Some(number as f64),
-            Self::Float(number) => Some(number),
+    /// The float that is nearest to a number, if it is finite.
+    pub fn as_float(&self) -> Option<f64> {
+        match self {
+            Self::Int(number) => Some(*number as f64),
+            Self::Float(number) => Some(*number),
+            Self::BigInt(digits) => digits.parse().ok().filter(|number: &f64| number.is_finite()),
             _ => None,
         }
     }
 
     /// Whether a list or a JSON array has an element that passes `test`; unknown for anything else.
-    pub(crate) fn any_element(&self, mut test: impl FnMut(&Scalar<'_>) -> bool) -> Option<bool> {
+    pub(crate) fn any_element(&self, mut test: impl FnMut(Self) -> bool) -> Option<bool> {
         match self {
-            Self::List(..) => Some(self.list().any(|text| test(&Scalar::String(text.into())))),
-            Self::Json(text) => Some(json::elements(text)?.any(|element| test(&element))),
+            Self::List(..) => Some(self.list().any(|text| test(Self::String(text.into())))),
+            Self::Json(text, integers) => Some(json::elements(text, *integers)?.any(test)),
+            Self::Found(texts, integers) => Some(texts.iter().any(|text| test(json::scalar(text, *integers)))),
             _ => None,
         }
+    }
+
+    /// Gives `visit` each element of a list or a JSON array, and says whether this is one.
+    #[inline]
+    pub fn for_each_element(&self, mut visit: impl FnMut(Self)) -> bool {
+        let never = |element| {
+            visit(element);
+            false
+        };
+        self.any_element(never).is_some()
+    }
+
+    /// `None` unless it is a list or a JSON array.
+    pub fn elements(&self) -> Option<Vec<Self>> {
+        let mut elements = Vec::new();
+        self.for_each_element(|element| elements.push(element)).then_some(elements)
     }
 }
 
@@ -138,7 +180,8 @@ impl<'a> From<&'a Value> for Scalar<'a> {
             Value::Binary(bytes) => Self::Binary(bytes),
             Value::Timestamp(micros) => Self::Timestamp(*micros),
             Value::List(_) => Self::Opaque,
-            Value::Json(text) => Self::Json(text),
+            Value::Json(text) => Self::Json(text, Integers::Exact),
+            Value::BigInt(digits) => Self::BigInt(digits.into()),
         }
     }
 }
@@ -159,13 +202,17 @@ pub(crate) enum Typed<'a> {
     Binary(&'a BinaryArray),
     Timestamp(&'a [i64]),
     List(&'a [i32], &'a StringArray),
-    Json(&'a StringArray),
+    Json(&'a StringArray, Integers),
     Opaque,
+    Null,
 }
 
 impl<'a> Cells<'a> {
+    /// Those of a column that is not stored.
+    pub const NULL: Self = Self { nulls: None, values: Typed::Null };
+
     /// `array` has the Arrow type of `ty`.
-    pub fn new(array: &'a dyn Array, ty: ColumnType) -> Self {
+    pub fn new(array: &'a dyn Array, ty: ColumnType, integers: Integers) -> Self {
         let typed = || {
             Some(match ty {
                 ColumnType::Bool => Typed::Bool(array.as_boolean_opt()?),
@@ -180,7 +227,7 @@ impl<'a> Cells<'a> {
                     let lists = array.as_list_opt::<i32>()?;
                     Typed::List(lists.value_offsets(), lists.values().as_string_opt()?)
                 }
-                ColumnType::Json => Typed::Json(array.as_string_opt()?),
+                ColumnType::Json => Typed::Json(array.as_string_opt()?, integers),
                 ColumnType::Vector { .. } => Typed::Opaque,
             })
         };
@@ -201,7 +248,8 @@ impl<'a> Cells<'a> {
             Typed::Binary(array) => Scalar::Binary(array.value(row)),
             Typed::Timestamp(micros) => Scalar::Timestamp(micros[row]),
             Typed::List(offsets, strings) => Scalar::List(strings, offsets[row] as u32, offsets[row + 1] as u32),
-            Typed::Json(array) => json::extract(array.value(row), path),
+            Typed::Json(array, integers) => json::extract(array.value(row), path, integers),
+            Typed::Null => Scalar::Null,
             Typed::Opaque => Scalar::Opaque,
         }
     }

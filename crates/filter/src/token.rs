@@ -36,8 +36,8 @@ impl Place {
 
     pub fn locate(self, error: Error) -> Error {
         match self.line {
-            1 => error.at(format_args!("filter, position {}", self.position)),
-            line => error.at(format_args!("filter, line {line}, position {}", self.position)),
+            1 => error.at(format_args!("position {}", self.position)),
+            line => error.at(format_args!("line {line}, position {}", self.position)),
         }
     }
 }
@@ -75,6 +75,11 @@ impl Tokens {
         self.left.last().map_or(&Token::EOF, |next| &next.token)
     }
 
+    /// The token after the next.
+    pub fn peek_second(&self) -> &Token {
+        self.left.iter().nth_back(1).map_or(&Token::EOF, |second| &second.token)
+    }
+
     /// Takes the next token if `meaning` has one for it.
     pub fn take_as<T>(&mut self, meaning: impl FnOnce(&Token) -> Option<T>) -> Option<T> {
         meaning(self.peek()).inspect(|_| drop(self.left.pop()))
@@ -92,12 +97,32 @@ impl Tokens {
         if self.eat(token) { Ok(()) } else { Err(self.expected(&quoted(&token.to_string()))) }
     }
 
+    pub fn expect_keyword(&mut self, keyword: &str) -> Result<()> {
+        if self.eat_keyword(keyword) { Ok(()) } else { Err(self.expected(&keyword.to_uppercase())) }
+    }
+
     pub fn expected(&self, what: &str) -> Error {
         let found = match self.peek() {
             Token::EOF => "the end".to_owned(),
             token => quoted(&token.to_string()),
         };
-        self.place().error(format!("expected {what}, found {found}"))
+        self.place().error(format!("expected {what}, found {found}{}", nearest_form(self.peek())))
+    }
+}
+
+/// What to write in place of another dialect's operator.
+fn nearest_form(token: &Token) -> &'static str {
+    match token {
+        Token::Arrow | Token::LongArrow | Token::HashArrow | Token::HashLongArrow => {
+            "; write a JSON path as meta.a[0].b"
+        }
+        Token::Tilde | Token::TildeAsterisk => "; use LIKE or ILIKE",
+        Token::Overlap => "; use AND, or array_has_any",
+        Token::AtArrow => "; use array_has_all",
+        Token::Caret => "; use power(x, y)",
+        Token::ExclamationMark => "; use NOT",
+        _ if ["regexp", "rlike", "similar", "glob"].iter().any(|word| is_keyword(token, word)) => "; use LIKE or ILIKE",
+        _ => "",
     }
 }
 

@@ -6,11 +6,11 @@
 
 use std::borrow::Cow;
 
-use lockstep_model::RowMask;
+use lockstep_model::{RowMask, Value};
 
 use crate::expr::{Arithmetic, Comparison, Expr};
 use crate::scalar::Typed;
-use crate::{Cells, Scalar, row};
+use crate::{Cells, Ranks, Scalar, row};
 
 /// Below this many rows in a word, testing only those beats testing all 64 without a branch.
 const DENSE_ROWS: u32 = 12;
@@ -26,24 +26,46 @@ pub(crate) fn select(expr: &Expr, truth: bool, columns: &[Cells<'_>], mut rows: 
             let found = select(inner, *value, columns, rows.clone());
             if truth { found } else { without(rows, &found) }
         }
-        Expr::IsNull(inner) => {
+        Expr::IsNull(inner) if is_columnar(inner) => {
             let mut present = rows.clone();
             evaluate(inner, columns, &mut present);
             if truth { without(rows, &present) } else { present }
         }
-        Expr::Compare(subject, junction, operands) => {
+        Expr::Compare(subject, junction, operands)
+            if is_columnar(subject) && operands.iter().all(|(_, operand)| is_columnar(operand)) =>
+        {
             let subject = evaluate(subject, columns, &mut rows);
             join(junction.needs_all(truth), operands, rows, |(comparison, operand), mut rows| {
                 let operand = evaluate(operand, columns, &mut rows);
                 compare(&subject, comparison.being(truth), &operand, &rows)
             })
         }
-        Expr::In(subject, set) => {
+        Expr::In(subject, set) if is_columnar(subject) => {
             let subject = evaluate(subject, columns, &mut rows);
             retain(&rows, |row| set.test(&subject.get(row)) == Some(truth))
         }
-        _ => retain(&rows, |row| row::evaluate(expr, columns, row).truth() == Some(truth)),
+        Expr::RowIn(subjects, members) if truth => retain(&rows, |row| {
+            has_row(members, &Vec::from_iter(subjects.iter().map(|subject| of_row(subject, columns, row))))
+        }),
+        _ => retain(&rows, |row| of_row(expr, columns, row).truth() == Some(truth)),
     }
+}
+
+/// Anything else is tested row by row. That is as fast, and never holds a computed string for each row of a block.
+fn is_columnar(expr: &Expr) -> bool {
+    matches!(expr, Expr::Literal(_) | Expr::Field(_) | Expr::Arithmetic(..))
+}
+
+fn of_row<'a>(expr: &'a Expr, columns: &[Cells<'a>], row: usize) -> Scalar<'a> {
+    row::evaluate(expr, columns, row, &Ranks::NONE)
+}
+
+fn has_row(members: &[Vec<Value>], row: &[Scalar<'_>]) -> bool {
+    let order = |member: &Vec<Value>| {
+        let mut orders = row.iter().zip(member).map(|(value, other)| value.cmp_total(other).reverse());
+        orders.find(|order| order.is_ne()).unwrap_or(std::cmp::Ordering::Equal)
+    };
+    !row.iter().any(Scalar::is_null) && members.binary_search_by(order).is_ok()
 }
 
 /// The rows that all parts select, or that any does. No part sees a row that is already decided.
@@ -90,7 +112,7 @@ fn evaluate<'a>(expr: &'a Expr, columns: &[Cells<'a>], rows: &mut RowMask) -> Va
             }
             Values::Constant(value.into())
         }
-        Expr::Field(field) if !matches!(columns[field.slot].values, Typed::Json(_)) => {
+        Expr::Field(field) if !matches!(columns[field.slot].values, Typed::Json(..) | Typed::Null) => {
             let cells = columns[field.slot];
             if let Some(nulls) = cells.nulls {
                 let present = nulls.inner().bit_chunks().iter_padded().collect();
@@ -105,7 +127,12 @@ fn evaluate<'a>(expr: &'a Expr, columns: &[Cells<'a>], rows: &mut RowMask) -> Va
         Expr::Arithmetic(first, rest) => rest.iter().fold(evaluate(first, columns, rows), |left, (operator, right)| {
             calculate(&left, *operator, &evaluate(right, columns, rows), rows)
         }),
-        _ => mixed(rows, |row| row::evaluate(expr, columns, row)),
+        Expr::Field(_) => mixed(rows, |row| of_row(expr, columns, row)),
+        // An operand of arithmetic, to which a string or a list is the same as NULL.
+        _ => mixed(rows, |row| match of_row(expr, columns, row) {
+            Scalar::String(_) | Scalar::Found(..) => Scalar::Null,
+            value => value,
+        }),
     }
 }
 

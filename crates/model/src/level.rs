@@ -6,6 +6,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Error, Result};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct FeatureLevel(pub u32);
@@ -17,6 +19,16 @@ impl FeatureLevel {
     pub const SECOND: Self = Self(2);
     /// This build's.
     pub const NEWEST: Self = Self::SECOND;
+
+    /// Refuses `what`, which needs the level `needed`, if this one is lower.
+    pub fn allow(self, needed: Self, what: &str) -> Result<()> {
+        if self < needed {
+            let cause =
+                format!("{what} needs feature level {needed}, and the cluster is at {self}; upgrade every node");
+            return Err(Error::invalid_argument(cause));
+        }
+        Ok(())
+    }
 
     /// For serde: the first level is left out, so that the bytes are those that the first release wrote.
     pub fn is_first(&self) -> bool {

@@ -30,5 +30,5 @@ pub use mask::RowMask;
 pub use read::*;
 pub use schema::*;
 pub use status::*;
-pub use value::{Value, cmp_int_float};
+pub use value::{Value, cmp_digits, cmp_digits_float, cmp_int_float};
 pub use write::*;

@@ -58,9 +58,15 @@ pub struct QueryRequest {
     pub vector: Option<VectorQuery>,
     pub filter: Option<String>,
     pub params: Params,
+    /// An expression over columns, `_score` and `_distance`. It becomes `_score`.
+    pub score: Option<String>,
+    pub fusion: Option<Fusion>,
     pub order_by: Vec<OrderBy>,
+    pub collapse: Option<Collapse>,
     pub count: bool,
     pub facets: Vec<Facet>,
+    /// Facets with more to say than a column and a limit. In the reply they follow `facets`.
+    pub facet_queries: Vec<FacetQuery>,
     /// The columns to highlight; an empty list means those that are searched.
     pub highlight: Option<Vec<String>>,
     /// Default: every column but vectors.
@@ -98,11 +104,41 @@ pub struct VectorQuery {
     pub exact: bool,
     pub effort: Option<f64>,
     pub overfetch: Option<f64>,
+    /// In place of `near`: the key of the row whose vector is the query. That row is left out.
+    pub like: Option<BTreeMap<String, Value>>,
+    /// Drops rows that are further away.
+    pub max_distance: Option<f64>,
+}
+
+/// How a hybrid search weighs its two lists. Each weight is 1 by default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Fusion {
+    pub method: FusionMethod,
+    pub text: Option<f64>,
+    pub vector: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub enum FusionMethod {
+    /// Reciprocal rank fusion: 1 / (60 + rank).
+    #[default]
+    Rrf,
+    /// Each list is scaled from its worst row, 0, to its best, 1.
+    Linear,
+}
+
+/// Keeps the best rows of each value, in their places in the order.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Collapse {
+    /// A column, a JSON path or an expression.
+    pub column: String,
+    /// Default: 1.
+    pub rows: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct OrderBy {
-    /// A column, a JSON path, `_score` or `_distance`.
+    /// A column, a JSON path, `_score`, `_distance` or an expression.
     pub column: String,
     pub descending: bool,
 }
@@ -113,9 +149,37 @@ pub struct Facet {
     pub limit: Option<u64>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct FacetQuery {
+    /// A column, a JSON path or an expression.
+    pub column: String,
+    /// Its name in the reply. Default: `column`.
+    pub name: Option<String>,
+    /// Replaces the request's filter for this facet.
+    pub filter: Option<String>,
+    /// Ascending. If there are any, rows are counted from each up to the next.
+    pub bounds: Vec<Value>,
+    pub limit: Option<u64>,
+}
+
+impl From<Facet> for FacetQuery {
+    fn from(Facet { column, limit }: Facet) -> Self {
+        Self { column, limit, ..Self::default() }
+    }
+}
+
+/// Queries that are answered from one snapshot.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct QueryBatch {
+    /// None has a cursor, or options that differ from another's.
+    pub queries: Vec<QueryRequest>,
+    pub options: ReadOptions,
+}
+
 #[derive(Clone, Debug)]
 pub struct QueryReply {
-    /// The selected columns, `_version` (int64), then `_score` or `_distance` (float64) if ranked.
+    /// The selected columns, `_version` (int64), then those of `_score`, `_text_score` and `_distance` (float64)
+    /// that the query gives.
     pub rows: RecordBatch,
     /// If asked for, one for each row: column name to snippet.
     pub highlights: Option<Vec<BTreeMap<String, Highlight>>>,
@@ -139,6 +203,19 @@ pub struct FacetCounts {
     pub column: String,
     /// Most frequent first; ties by value. NULL is not counted.
     pub counts: Vec<(Value, u64)>,
+    /// The facet's name, which is its column unless it was given one.
+    pub name: String,
+    /// In place of `counts`, one for each of a facet's bounds.
+    pub ranges: Vec<RangeCount>,
+}
+
+/// The rows with `from ≤ value < to`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RangeCount {
+    pub from: Value,
+    /// NULL for the last range.
+    pub to: Value,
+    pub count: u64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -165,8 +242,12 @@ pub struct AggregateRequest {
     pub params: Params,
     pub text: Option<TextQuery>,
     pub group_by: Vec<String>,
-    /// Such as `count(*)` or `sum(price)`.
+    /// Such as `count(*)`, `count(distinct brand)` or `sum(price * stock)`.
     pub metrics: Vec<String>,
+    /// Each names one of `group_by` or `metrics`. Ties go by group.
+    pub order_by: Vec<OrderBy>,
+    /// The most groups to give.
+    pub limit: Option<u64>,
     pub options: ReadOptions,
 }
 

@@ -12,6 +12,7 @@ use crate::{ColumnId, Error, FeatureLevel, IndexId, Result, SchemaVersion, Shard
 pub const VERSION_COLUMN: &str = "_version";
 pub const SCORE_COLUMN: &str = "_score";
 pub const DISTANCE_COLUMN: &str = "_distance";
+pub const TEXT_SCORE_COLUMN: &str = "_text_score";
 
 const EXTENSION_KEY: &str = "ARROW:extension:name";
 const JSON_EXTENSION: &str = "arrow.json";

@@ -31,9 +31,19 @@ pub enum Value {
     List(Vec<Value>),
     /// JSON text: a whole `json` cell, or an array or object found at a path.
     Json(String),
+    /// An integer in JSON that 64 bits cannot hold: its digits, without leading zeros, after a `-` if it is negative.
+    BigInt(String),
 }
 
 impl Value {
+    /// The integer that `text` spells in decimal digits, of any size.
+    pub fn parse_integer(text: &str) -> Option<Self> {
+        let (sign, digits) = text.split_at(usize::from(text.starts_with('-')));
+        let is_integer = !digits.is_empty() && digits.bytes().all(|byte| byte.is_ascii_digit());
+        let big = || Self::BigInt(format!("{sign}{}", digits.trim_start_matches('0')));
+        is_integer.then(|| text.parse().map_or_else(|_| big(), Self::Int))
+    }
+
     /// The cell at `row` of an array that has the Arrow type of `ty`.
     #[doc(hidden)]
     pub fn of_cell(array: &dyn Array, ty: ColumnType, row: usize) -> Self {
@@ -125,6 +135,18 @@ impl Value {
         if descending && !self.is_null() && !other.is_null() { other.cmp(self) } else { self.cmp(other) }
     }
 
+    /// About what it takes in memory.
+    #[doc(hidden)]
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>()
+            + match self {
+                Self::String(text) | Self::Json(text) | Self::BigInt(text) => text.len(),
+                Self::Binary(bytes) => bytes.len(),
+                Self::List(elements) => elements.iter().map(Self::bytes).sum(),
+                _ => 0,
+            }
+    }
+
     /// What this is, for a message.
     #[doc(hidden)]
     pub fn kind_name(&self) -> &'static str {
@@ -134,7 +156,7 @@ impl Value {
     fn kind(&self) -> (u8, &'static str) {
         match self {
             Self::Bool(_) => (0, "a bool"),
-            Self::Int(_) => (1, "an integer"),
+            Self::Int(_) | Self::BigInt(_) => (1, "an integer"),
             Self::Float(_) => (1, "a float"),
             Self::String(_) => (2, "a string"),
             Self::Binary(_) => (3, "binary"),
@@ -156,6 +178,21 @@ pub fn cmp_int_float(int: i64, float: f64) -> Ordering {
     cmp_floats(int as f64, float).then_with(|| i128::from(int).cmp(&(float as i128)))
 }
 
+/// Compares two integers that are spelled as [`Value::BigInt`] is.
+pub fn cmp_digits(a: &str, b: &str) -> Ordering {
+    let by_size = || (a.len(), a).cmp(&(b.len(), b));
+    match (a.starts_with('-'), b.starts_with('-')) {
+        (false, false) => by_size(),
+        (true, true) => by_size().reverse(),
+        (a_is_negative, b_is_negative) => b_is_negative.cmp(&a_is_negative),
+    }
+}
+
+/// Compares a [`Value::BigInt`] by exact value. A float that is large enough to be near it has no fraction.
+pub fn cmp_digits_float(digits: &str, float: f64) -> Ordering {
+    cmp_digits(digits, &format!("{float:.0}"))
+}
+
 fn cmp_floats(a: f64, b: f64) -> Ordering {
     (a + 0.0).total_cmp(&(b + 0.0))
 }
@@ -168,6 +205,10 @@ impl Ord for Value {
             (Self::Float(a), Self::Float(b)) => cmp_floats(*a, *b),
             (Self::Int(a), Self::Float(b)) => cmp_int_float(*a, *b),
             (Self::Float(a), Self::Int(b)) => cmp_int_float(*b, *a).reverse(),
+            (Self::BigInt(a), Self::BigInt(b)) => cmp_digits(a, b),
+            (Self::BigInt(a), Self::Int(_)) => cmp_digits(a, "0"),
+            (Self::BigInt(a), Self::Float(b)) => cmp_digits_float(a, *b),
+            (Self::Int(_) | Self::Float(_), Self::BigInt(_)) => other.cmp(self).reverse(),
             (Self::String(a), Self::String(b)) | (Self::Json(a), Self::Json(b)) => a.cmp(b),
             (Self::Binary(a), Self::Binary(b)) => a.cmp(b),
             (Self::List(a), Self::List(b)) => a.cmp(b),
@@ -214,6 +255,29 @@ mod tests {
         assert_eq!(Value::Int(i64::MIN), Value::Float(i64::MIN as f64));
         assert_eq!(Value::Float(-0.0), Value::Int(0));
         assert!(Value::Int(-1) > Value::Float(-1.5));
+    }
+
+    #[test]
+    fn integers_of_any_size_sort_among_the_other_numbers() {
+        let integer = |text| Value::parse_integer(text).unwrap();
+        let ascending = [
+            Value::Float(-1e30),
+            integer("-19223372036854775809"),
+            integer("-9223372036854775809"),
+            integer("-9223372036854775808"),
+            Value::Float(-0.4),
+            integer("9223372036854775807"),
+            Value::Float(2_f64.powi(63)),
+            integer("009223372036854775809"),
+            Value::Float(1e23),
+            integer("100000000000000000000000"),
+            Value::String(String::new()),
+        ];
+        for (a, b) in (0..ascending.len()).flat_map(|a| (0..ascending.len()).map(move |b| (a, b))) {
+            assert_eq!(ascending[a].cmp(&ascending[b]), a.cmp(&b), "{:?} {:?}", ascending[a], ascending[b]);
+        }
+        assert_eq!(integer("9223372036854775808"), Value::Float(2_f64.powi(63)));
+        assert_eq!(["", "-", "1.0", "+1", "1e30"].map(Value::parse_integer), [const { None }; 5]);
     }
 
     #[test]

@@ -12,7 +12,7 @@ use lockstep_env::Env;
 use lockstep_journal::Journal;
 use lockstep_model::{
     AggregateReply, AggregateRequest, BackupInfo, ClusterStatus, ContainsRequest, Error, Event, EventKind, GetReply,
-    GetRequest, NodeId, QueryReply, QueryRequest, Result, ScanRequest, SnapshotInfo, Table, TableChange,
+    GetRequest, NodeId, QueryBatch, QueryReply, QueryRequest, Result, ScanRequest, SnapshotInfo, Table, TableChange,
     TableDescription, TableSpec, TableSummary, VerifyReport, WriteReply, WriteRequest, check_name, codec,
 };
 use serde::Serialize;
@@ -180,6 +180,10 @@ impl Node {
 
     pub async fn query(&self, table: &str, request: QueryRequest) -> Result<QueryReply> {
         self.0.coordinator.query(table, request).await
+    }
+
+    pub async fn queries(&self, table: &str, batch: QueryBatch) -> Result<Vec<QueryReply>> {
+        self.0.coordinator.queries(table, batch).await
     }
 
     pub async fn aggregate(&self, table: &str, request: AggregateRequest) -> Result<AggregateReply> {

@@ -10,7 +10,7 @@ use arrow_array::RecordBatch;
 use lockstep_env::Cost;
 use lockstep_model::{
     AggregateReply, AggregateRequest, BackupInfo, ClusterStatus, Code, ContainsRequest, Error, Event, EventKind,
-    GetReply, GetRequest, QueryReply, QueryRequest, Result, ScanRequest, SnapshotInfo, Table, TableChange,
+    GetReply, GetRequest, QueryBatch, QueryReply, QueryRequest, Result, ScanRequest, SnapshotInfo, Table, TableChange,
     TableDescription, TableSpec, TableSummary, VerifyReport, WriteReply, WriteRequest, quoted,
 };
 use lockstep_node::{Node, Scan};
@@ -59,10 +59,11 @@ impl Call {
     }
 
     /// Counts the rows of a large reply against the node's bounds, before encoding doubles them.
-    fn claim(&self, rows: &RecordBatch) -> Result<()> {
+    fn claim(&self, batches: &[&RecordBatch]) -> Result<()> {
         // This is quick, and counts a buffer again for each column that shares it.
-        if rows.get_array_memory_size() > SMALL_BYTES {
-            let sizes = rows.columns().iter().map(|column| column.to_data().get_slice_memory_size());
+        if batches.iter().map(|rows| rows.get_array_memory_size()).sum::<usize>() > SMALL_BYTES {
+            let sizes =
+                batches.iter().flat_map(|rows| rows.columns()).map(|column| column.to_data().get_slice_memory_size());
             *self.claim.lock() = Some(self.admission.claim(sizes.sum::<Result<usize, _>>()?)?);
         }
         Ok(())
@@ -121,7 +122,7 @@ impl Call {
         build: impl Fn(&Table) -> Result<GetRequest> + Send + Sync,
     ) -> Result<GetReply> {
         let reply = self.node.get(&self.table(table).await?, build).await?;
-        self.claim(&reply.rows).map(|()| reply)
+        self.claim(&[&reply.rows]).map(|()| reply)
     }
 
     pub async fn contains(
@@ -141,13 +142,18 @@ impl Call {
             (Some(_), Some(_)) => "hybrid",
         });
         let reply = self.node.query(&self.table(table).await?, request).await?;
-        self.claim(&reply.rows).map(|()| reply)
+        self.claim(&[&reply.rows]).map(|()| reply)
+    }
+
+    pub async fn queries(&self, table: &str, batch: QueryBatch) -> Result<Vec<QueryReply>> {
+        let replies = self.node.queries(&self.table(table).await?, batch).await?;
+        self.claim(&Vec::from_iter(replies.iter().map(|reply| &reply.rows))).map(|()| replies)
     }
 
     pub async fn aggregate(&self, table: &str, request: AggregateRequest) -> Result<AggregateReply> {
         note(&self.notes.filter, request.filter.as_deref());
         let reply = self.node.aggregate(&self.table(table).await?, request).await?;
-        self.claim(&reply.rows).map(|()| reply)
+        self.claim(&[&reply.rows]).map(|()| reply)
     }
 
     pub async fn scan(&self, table: &str, request: ScanRequest) -> Result<Scan> {

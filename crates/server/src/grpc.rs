@@ -64,6 +64,12 @@ methods! {
         compute(reply.rows.get_array_memory_size(), || reply.try_into())
     }
 
+    queries(call, request: QueriesRequest) -> v1::QueriesResponse {
+        let (table, batch) = split!(request => QueryBatch);
+        let replies = call.queries(&table, batch).await?;
+        compute(replies.iter().map(|reply| reply.rows.get_array_memory_size()).sum(), || replies.try_into())
+    }
+
     aggregate(call, request: AggregateRequest) -> v1::AggregateResponse {
         let (table, aggregate) = split!(request => AggregateRequest);
         let reply = call.aggregate(&table, aggregate).await?;

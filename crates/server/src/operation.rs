@@ -46,6 +46,7 @@ operations! {
     GET "get" READER, Lookup, "Get";
     CONTAINS "contains" READER, Lookup, "Contains";
     QUERY "query" READER, Search, "Query";
+    QUERIES "queries" READER, Search, "Queries";
     AGGREGATE "aggregate" READER, Search, "Aggregate";
     SCAN "scan" READER, Search, "Scan";
     CREATE_TABLE "create_table" ADMIN, Control, "CreateTable";

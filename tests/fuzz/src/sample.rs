@@ -6,8 +6,8 @@ use std::{fs, iter};
 use arrow_array::RecordBatch;
 use lockstep_env::Env;
 use lockstep_model::{
-    Analyzer, Applied, ColumnSpec, ColumnType, Command, IndexKindSpec, IndexSpec, Metric, Op, Params, RequestId,
-    ShardWrite, SnapshotId, Table, TableId, TableSpec, Value,
+    Analyzer, Applied, ColumnSpec, ColumnType, Command, FeatureLevel, IndexKindSpec, IndexSpec, Metric, Op, Params,
+    RequestId, ShardWrite, SnapshotId, Table, TableId, TableSpec, Value,
 };
 use lockstep_shard::{Mark, Resources, Settings, Shard, StorageError};
 use tempfile::TempDir;
@@ -113,7 +113,7 @@ fn table() -> Table {
         indexes: indexes.collect(),
         ..TableSpec::default()
     };
-    Table::create(TableId(1), "t", &spec, 1).unwrap()
+    Table { level: FeatureLevel::NEWEST, ..Table::create(TableId(1), "t", &spec, 1).unwrap() }
 }
 
 fn cell(column: &str, id: i64) -> Value {

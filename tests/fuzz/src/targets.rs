@@ -11,7 +11,9 @@ use lockstep_model::{
     ColumnId, Command, IndexId, Key, Op, Operator, Params, Position, ShardId, Target, TextQuery, Value, codec, ipc,
     rows,
 };
-use lockstep_shard::query::{FilterText, HighlightSpec, Hit, Nearest, Ranking, Search, ShardRead, ShardReply, SortKey};
+use lockstep_shard::query::{
+    FilterText, HighlightSpec, Hit, Nearest, Operand, Ranking, Search, ShardRead, ShardReply, SortKey,
+};
 use lockstep_shard::{ReadError, Reader, Shard, StorageError};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -161,7 +163,12 @@ pub const STORED_FILE: Check = Check {
     },
 };
 
-const FILTERS: [&str; 10] = [
+const FILTERS: [&str; 15] = [
+    "CASE n WHEN 1 THEN upper(s) ELSE substr(s || n, 2, 3) END ILIKE '%o_' OR starts_with(trim(s, 'd'), 'o')",
+    "round(coalesce(meta.p[0], x) * 9, -1)::int IS DISTINCT FROM least(n, CAST(s AS BIGINT), power(2, id))",
+    "date_trunc('week', at + interval '1 month 2 days' * n) > DATE '1970-02-01' OR extract(doy FROM at) < 9",
+    "(id, s) IN ((1, 'dog'), (7, NULL)) OR array_has_all(tags, ['a', 'b']) OR array_contains(meta.p[*], 'a')",
+    "geo_distance(x, n, 1, id) < 9e5 AND meta.q.r < 99999999999999999999",
     "n = 1 OR n IN (0, -1, NULL) AND NOT ok",
     "id BETWEEN 7 AND 20.5 AND x <> -0.0",
     "s LIKE 'the r_n%' OR s >= 'dog' OR lower(s) = $word",
@@ -221,8 +228,7 @@ fn text(words: &str) -> TextQuery {
 }
 
 fn everything() -> Search {
-    let (order, facets) = (Vec::new(), Vec::new());
-    Search { filter: None, ranking: Ranking::None, order, after: None, limit: 100, count: true, facets }
+    Search { limit: 100, count: true, ..Search::default() }
 }
 
 fn filtered(sql: &str) -> Search {
@@ -236,7 +242,8 @@ fn ranked(query: TextQuery) -> Search {
 
 /// By key, by score, and by each column that has an order.
 fn orders() -> impl Iterator<Item = Search> {
-    let by = |column| vec![SortKey { target: Some(Target { column, path: Vec::new() }), descending: true }];
+    let by =
+        |column| vec![SortKey { target: Some(Operand::Stored(Target { column, path: Vec::new() })), descending: true }];
     let sorted = columns().take(7).map(move |column| Search { order: by(column), ..everything() });
     [everything(), ranked(TextQuery { prefix: true, ..text("\"running dog\" a r") })].into_iter().chain(sorted)
 }

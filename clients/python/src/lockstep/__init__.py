@@ -16,7 +16,7 @@ from ._errors import (
     Unauthenticated,
     Unavailable,
 )
-from ._reads import Near, Text
+from ._reads import Facet, Fusion, Near, Text
 from ._results import Page, Rows, WriteResult
 from ._sync import Client, Table
 from ._writes import Delete, DeleteWhere, Patch, Upsert
@@ -29,6 +29,8 @@ __all__ = [
     "Delete",
     "DeleteWhere",
     "DiskFull",
+    "Facet",
+    "Fusion",
     "Internal",
     "InvalidArgument",
     "LockstepError",

@@ -95,6 +95,7 @@ class AsyncTable(TableHandle):
     get = _awaitable(_reads.get)
     contains = _awaitable(_reads.contains)
     query = _awaitable(_reads.query)
+    queries = _awaitable(_reads.queries)
     aggregate = _awaitable(_reads.aggregate)
     create = _awaitable(_admin.create)
     drop = _awaitable(_admin.drop)

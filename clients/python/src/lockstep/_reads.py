@@ -13,7 +13,7 @@ from ._definitions import enum_value, listed
 from ._errors import InvalidArgument, LockstepError, Unavailable
 from ._handles import TableHandle, with_columns
 from ._results import Page, Rows
-from ._values import parameters
+from ._values import message, parameters
 from .v1 import lockstep_pb2 as pb
 
 
@@ -31,15 +31,42 @@ class Text:
 
 @dataclass(frozen=True)
 class Near:
-    """A vector search with its options."""
+    """A vector search with its options. In place of `vector`, `like` gives the key of the row whose vector to use."""
 
-    vector: ArrayLike
+    vector: ArrayLike = ()
     _: KW_ONLY
     column: str | None = None
     k: int | None = None
     exact: bool = False
     effort: float | None = None
     overfetch: float | None = None
+    like: Mapping[str, Any] | None = None
+    max_distance: float | None = None
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """How a hybrid search weighs its two lists."""
+
+    method: Literal["rrf", "linear"] = "rrf"
+    _: KW_ONLY
+    text: float = 1
+    vector: float = 1
+
+
+@dataclass(frozen=True)
+class Facet:
+    """A facet with its options. `filter` replaces the query's, and `bounds` counts ranges in place of values."""
+
+    column: str
+    _: KW_ONLY
+    name: str | None = None
+    filter: str | None = None
+    bounds: Sequence[Any] = ()
+    limit: int | None = None
+
+
+Order = Sequence[str | tuple[str, Literal["asc", "desc"]]]
 
 
 class ReadOptions(TypedDict, total=False):
@@ -61,13 +88,18 @@ class FilterOptions(ReadOptions, total=False):
 class QueryOptions(FilterOptions, total=False):
     text: str | Text | None
     near: ArrayLike | Near | None
-    order_by: Sequence[str | tuple[str, Literal["asc", "desc"]]]
+    score: str | None
+    """An expression over columns, `_score` and `_distance`. It becomes `_score`."""
+    fusion: Fusion | None
+    order_by: Order
+    collapse: str | tuple[str, int] | None
+    """Keeps the best row, or that many, of each value of a column."""
     select: Sequence[str] | None
     limit: int
     offset: int
     cursor: str | None
     count: bool
-    facets: Sequence[str] | Mapping[str, int]
+    facets: Sequence[str | Facet] | Mapping[str, int]
     """Columns, or columns with the number of values to give for each."""
     highlight: Sequence[str] | bool
     explain: bool
@@ -91,26 +123,14 @@ def contains(table: TableHandle, keys: Data, *, since: str | None = None, **opti
 
 def query(table: TableHandle, **options: Unpack[QueryOptions]) -> Steps[Page]:
     """One page of a scan, or of a search by `text`, by `near`, or by both."""
-    highlight = options.get("highlight")
-    facets = options.get("facets", ())
-    request = pb.QueryRequest(
-        table=table.name,
-        text=_text(options.get("text")),
-        vector=_near(options.get("near")),
-        filter=options.get("filter"),
-        params=parameters(options.get("params")),
-        order_by=[_order(column) for column in listed(options.get("order_by", ()))],
-        count=options.get("count", False),
-        facets=[pb.Facet(column=name, limit=facets[name] if isinstance(facets, Mapping) else None) for name in listed(facets)],
-        highlight=_selected(() if highlight is True else highlight or None),
-        select=_selected(options.get("select")),
-        limit=options.get("limit"),
-        offset=options.get("offset", 0),
-        cursor=options.get("cursor"),
-        explain=options.get("explain", False),
-        options=_read_options(options, QueryOptions),
-    )
-    return Page((yield from call(table._nodes, "Query", request)))
+    return Page((yield from call(table._nodes, "Query", _query(table.name, options))))
+
+
+def queries(table: TableHandle, queries: Sequence[QueryOptions], **options: Unpack[ReadOptions]) -> Steps[list[Page]]:
+    """A page for each of `queries`, all from one snapshot. Each is a dictionary of the arguments of `query`."""
+    requests = [_query("", one) for one in queries]
+    request = pb.QueriesRequest(table=table.name, queries=requests, options=_read_options(options, ReadOptions))
+    return [Page(reply) for reply in (yield from call(table._nodes, "Queries", request)).results]
 
 
 def pages(table: TableHandle, **options: Unpack[QueryOptions]) -> Steps[None]:
@@ -159,6 +179,8 @@ def aggregate(
     *,
     group_by: Sequence[str] = (),
     text: str | Text | None = None,
+    order_by: Order = (),
+    limit: int | None = None,
     **options: Unpack[FilterOptions],
 ) -> Steps[Rows]:
     """Exact `metrics`, such as "count(*)" or "sum(price)", for each group of the matching rows."""
@@ -169,10 +191,49 @@ def aggregate(
         text=_text(text),
         group_by=listed(group_by),
         metrics=listed(metrics),
+        order_by=[_order(column) for column in listed(order_by)],
+        limit=limit,
         options=_read_options(options, FilterOptions),
     )
     reply = yield from call(table._nodes, "Aggregate", request)
     return Rows(decode(reply.rows), reply.snapshot)
+
+
+def _query(table: str, options: QueryOptions) -> pb.QueryRequest:
+    highlight = options.get("highlight")
+    collapse, fusion = options.get("collapse"), options.get("fusion")
+    column, rows = (collapse, None) if isinstance(collapse, str | None) else collapse
+    return pb.QueryRequest(
+        table=table,
+        text=_text(options.get("text")),
+        vector=_near(options.get("near")),
+        filter=options.get("filter"),
+        params=parameters(options.get("params")),
+        score=options.get("score"),
+        fusion=fusion and pb.Fusion(method=enum_value(pb.FusionMethod, fusion.method), text=fusion.text, vector=fusion.vector),
+        collapse=None if column is None else pb.Collapse(column=column, rows=rows),
+        order_by=[_order(column) for column in listed(options.get("order_by", ()))],
+        count=options.get("count", False),
+        facets=_facets(options.get("facets", ())),
+        highlight=_selected(() if highlight is True else highlight or None),
+        select=_selected(options.get("select")),
+        limit=options.get("limit"),
+        offset=options.get("offset", 0),
+        cursor=options.get("cursor"),
+        explain=options.get("explain", False),
+        options=_read_options(options, QueryOptions),
+    )
+
+
+def _facets(facets: Sequence[str | Facet] | Mapping[str, int]) -> list[pb.Facet]:
+    if isinstance(facets, Mapping):
+        return [pb.Facet(column=column, limit=limit) for column, limit in facets.items()]
+    return [_facet(Facet(one) if isinstance(one, str) else one) for one in listed(facets)]
+
+
+def _facet(facet: Facet) -> pb.Facet:
+    bounds = [message("bounds", bound) for bound in facet.bounds]
+    return pb.Facet(column=facet.column, name=facet.name, filter=facet.filter, bounds=bounds, limit=facet.limit)
 
 
 def _call_with_keys(table: TableHandle, method: str, request: pb.GetRequest | pb.ContainsRequest, keys: Data) -> Steps[Any]:
@@ -216,7 +277,14 @@ def _near(near: ArrayLike | Near | None) -> pb.VectorQuery | None:
     if vector.ndim != 1:
         raise InvalidArgument(f"near must be one vector, not an array of shape {vector.shape}")
     return pb.VectorQuery(
-        near=vector.tolist(), column=near.column, k=near.k, exact=near.exact, effort=near.effort, overfetch=near.overfetch
+        near=vector.tolist(),
+        like=parameters(near.like),
+        column=near.column,
+        k=near.k,
+        exact=near.exact,
+        effort=near.effort,
+        overfetch=near.overfetch,
+        max_distance=near.max_distance,
     )
 
 

@@ -92,6 +92,11 @@ def _cells(column: pa.ChunkedArray) -> list[Any]:
     return [None if text is None else json.loads(text) for text in cells] if _is_json(column.type) else cells
 
 
+def _counts(facet: pb.FacetCounts) -> list[tuple[Any, int]]:
+    ranges = [((plain(getattr(one, "from")), plain(one.to)), one.count) for one in facet.ranges]
+    return ranges or [(plain(one.value), one.count) for one in facet.counts]
+
+
 class Page(Rows):
     """One page of a query."""
 
@@ -101,8 +106,8 @@ class Page(Rows):
         """Pass it with the same query for the next page. None once nothing is left."""
         self.total: int | None = reply.total if reply.HasField("total") else None
         """The number of matches, if `count` was set."""
-        self.facets = {facet.column: [(plain(one.value), one.count) for one in facet.counts] for facet in reply.facets}
-        """For each facet, (value, count) with the most frequent first."""
+        self.facets = {facet.name or facet.column: _counts(facet) for facet in reply.facets}
+        """For each facet, (value, count) with the most frequent first; for one with bounds, ((from, to), count) in order."""
         self.highlights: list[dict[str, dict[str, Any]]] = [
             {name: {"text": one.text, "matches": [(m.start, m.end) for m in one.matches]} for name, one in row.columns.items()}
             for row in reply.highlights.rows

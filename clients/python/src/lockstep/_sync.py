@@ -87,6 +87,7 @@ class Table(TableHandle):
     get = _blocking(_reads.get)
     contains = _blocking(_reads.contains)
     query = _blocking(_reads.query)
+    queries = _blocking(_reads.queries)
     aggregate = _blocking(_reads.aggregate)
     create = _blocking(_admin.create)
     drop = _blocking(_admin.drop)

@@ -18,21 +18,23 @@ def micros(moment: datetime) -> int:
 
 
 def parameters(params: Mapping[str, Any] | None) -> dict[str, pb.Value]:
-    return {name: _message(name, value) for name, value in (params or {}).items()}
+    return {name: message(name, value) for name, value in (params or {}).items()}
 
 
-def _message(name: str, value: Any) -> pb.Value:
+def message(name: str, value: Any) -> pb.Value:
     match value:
         case None:
             return pb.Value()
         case np.datetime64():
-            return _message(name, value.astype("datetime64[us]").item())
+            return message(name, value.astype("datetime64[us]").item())
         case np.generic():
-            return _message(name, value.item())
+            return message(name, value.item())
         case bool():
             return pb.Value(bool_value=value)
         case int() if -(2**63) <= value < 2**63:
             return pb.Value(int_value=value)
+        case int():
+            return pb.Value(json_value=str(value))
         case float():
             return pb.Value(float_value=value)
         case str():
@@ -42,7 +44,7 @@ def _message(name: str, value: Any) -> pb.Value:
         case datetime():
             return pb.Value(timestamp_value=micros(value))
         case list() | tuple() | set() | frozenset() | range() | np.ndarray():
-            return pb.Value(list_value=pb.ValueList(values=[_message(name, element) for element in value]))
+            return pb.Value(list_value=pb.ValueList(values=[message(name, element) for element in value]))
     raise InvalidArgument(f"parameter ${name}: cannot bind {value!r:.60}")
 
 

@@ -45,8 +45,8 @@ pub struct FilterFlags {
     /// A SQL condition, such as "price < 10 AND meta.colour = 'red'"
     #[arg(long, value_name = "SQL", allow_hyphen_values = true)]
     pub filter: Option<String>,
-    /// The value of a $NAME in the filter: JSON, or else a string
-    #[arg(long = "param", value_name = "NAME=VALUE", value_parser = parse_param, requires = "filter")]
+    /// The value of a $NAME in a filter or an expression: JSON, or else a string
+    #[arg(long = "param", value_name = "NAME=VALUE", value_parser = parse_param)]
     params: Vec<(String, Value)>,
 }
 
@@ -56,7 +56,7 @@ impl FilterFlags {
     }
 }
 
-fn parse_param(text: &str) -> Result<(String, Value), String> {
+pub fn parse_param(text: &str) -> Result<(String, Value), String> {
     let (name, value) = parse_pair::<String>(text)?;
     Ok((name, serde_json::from_str(&value).map_or(Value::String(value), |Param(value)| value)))
 }

@@ -6,6 +6,7 @@ pub mod definition;
 mod export;
 mod flags;
 mod keyed;
+mod lists;
 mod node;
 mod query;
 mod table;
@@ -50,6 +51,8 @@ enum Command {
     Load(Box<Remote<load::LoadArgs>>),
     /// Search or scan a table
     Query(Box<Remote<query::QueryArgs>>),
+    /// Answer several queries from one snapshot
+    Queries(Box<Remote<query::QueriesArgs>>),
     /// Count, sum and average rows, in groups
     Aggregate(Box<Remote<query::AggregateArgs>>),
     /// Read rows by key
@@ -135,6 +138,7 @@ impl Cli {
             Command::Demo(args) => block_on(demo::run(args)),
             Command::Load(remote) => remote.run(load::run),
             Command::Query(remote) => remote.run(query::query),
+            Command::Queries(remote) => remote.run(query::queries),
             Command::Aggregate(remote) => remote.run(query::aggregate),
             Command::Get(remote) => remote.run(keyed::get),
             Command::Contains(remote) => remote.run(keyed::contains),

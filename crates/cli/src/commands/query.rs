@@ -1,13 +1,16 @@
-//! `lockstep query` and `lockstep aggregate`.
+//! `lockstep query`, `lockstep queries` and `lockstep aggregate`.
 
-use anyhow::{Result, ensure};
-use clap::Args;
+use anyhow::{Context, Result, ensure};
+use clap::{ArgGroup, Args, ValueEnum};
 use lockstep_client::Client;
-use lockstep_model::{AggregateRequest, Facet, Highlight, OrderBy, QueryReply, QueryRequest, VectorQuery};
-use lockstep_proto::json::{self, JsonValue, Rows};
-use serde::Serialize;
+use lockstep_model::{
+    AggregateRequest, Collapse, FacetQuery, Fusion, FusionMethod, Highlight, QueryBatch, QueryReply, QueryRequest,
+    Value, VectorQuery,
+};
+use lockstep_proto::json::{self, FacetCount, Param, Rows};
 
-use super::flags::{FilterFlags, ReadFlags, TextFlags};
+use super::flags::{FilterFlags, ReadFlags, TextFlags, parse_param};
+use super::{lists, parse_pair};
 use crate::files::Cell;
 use crate::output::{Format, Grid, Output, count, note, print};
 
@@ -19,15 +22,22 @@ Examples:
   lockstep query notes --text 'raft log' --highlight
   lockstep query notes --near '[0.1, 0.2, 0.3]' --filter 'year >= 2020' --limit 5
   lockstep query notes --order-by year:desc --select id,year --count --facet author
+  lockstep query notes --text raft --score '_score * ln(2 + stars)' --collapse author --ranges year=2000,2010,2020
   lockstep query notes --filter 'author = $name' --param name=Ada --all")]
 pub struct QueryArgs {
     table: String,
     /// The columns to show [default: all but vectors]
     #[arg(long, value_name = "COL,COL", value_delimiter = ',')]
     select: Option<Vec<String>>,
-    /// Columns, JSON paths, _score or _distance, each with an optional :desc
-    #[arg(long, value_name = "COL[:desc]", value_delimiter = ',', value_parser = parse_order)]
-    order_by: Vec<OrderBy>,
+    /// Rank by an expression over columns, _score and _distance
+    #[arg(long, value_name = "SQL", allow_hyphen_values = true)]
+    score: Option<String>,
+    /// Columns, JSON paths, _score, _distance or expressions, each with an optional :desc
+    #[arg(long, value_name = "COL[:desc]")]
+    order_by: Vec<String>,
+    /// Keep only the best row, or the best N, of each value
+    #[arg(long, value_name = "COL[:N]")]
+    collapse: Option<String>,
     /// The rows in a page [default: 10]
     #[arg(long, value_name = "N")]
     limit: Option<u64>,
@@ -44,8 +54,14 @@ pub struct QueryArgs {
     #[arg(long)]
     count: bool,
     /// Also count a column's most frequent values
-    #[arg(long = "facet", value_name = "COL[:N]", value_delimiter = ',', value_parser = parse_facet)]
-    facets: Vec<Facet>,
+    #[arg(long = "facet", value_name = "COL[:N]")]
+    facets: Vec<String>,
+    /// Also count a column's values from each bound up to the next
+    #[arg(long, value_name = "COL=BOUND,BOUND", value_parser = parse_ranges)]
+    ranges: Vec<FacetQuery>,
+    /// Count a --facet or --ranges under this filter instead; "true" lifts the filter
+    #[arg(long = "facet-filter", value_name = "COL=SQL", value_parser = parse_pair::<String>)]
+    facet_filters: Vec<(String, String)>,
     /// Show where the words match [default: in the searched columns]
     #[arg(long, value_name = "COL,COL", value_delimiter = ',', num_args = 0..=1, require_equals = true, requires = "text")]
     highlight: Option<Vec<String>>,
@@ -63,41 +79,72 @@ pub struct QueryArgs {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Vector search")]
+#[command(next_help_heading = "Vector search", group = ArgGroup::new("target").args(["near", "like"]))]
 struct VectorFlags {
     /// Numbers, as 0.1,0.2 or [0.1, 0.2], or @FILE to read them. With --text, the search is hybrid
     #[arg(long, value_name = "VECTOR", value_parser = parse_vector, allow_hyphen_values = true)]
     near: Option<Box<[f32]>>,
+    /// Search with the vector of the row that has this key. Give it once for each key column
+    #[arg(long, value_name = "COL=VALUE", value_parser = parse_param)]
+    like: Vec<(String, Value)>,
     /// Where to search [default: the only column with a vector index]
-    #[arg(long, value_name = "COL", requires = "near")]
+    #[arg(long, value_name = "COL", requires = "target")]
     vector_column: Option<String>,
     /// How many nearest rows to find and page through [default: the limit, or 100 if hybrid]
-    #[arg(short, long, value_name = "N", requires = "near")]
+    #[arg(short, long, value_name = "N", requires = "target")]
     k: Option<u64>,
     /// Compare with every row
-    #[arg(long, requires = "near")]
+    #[arg(long, requires = "target")]
     exact: bool,
     /// Scale the approximate search's candidates [default: 1]
-    #[arg(long, value_name = "N", requires = "near")]
+    #[arg(long, value_name = "N", requires = "target")]
     effort: Option<f64>,
     /// Scale the shortlist that is ranked at full precision
-    #[arg(long, value_name = "N", requires = "near")]
+    #[arg(long, value_name = "N", requires = "target")]
     overfetch: Option<f64>,
+    /// Drop rows that are further away
+    #[arg(long, value_name = "N", requires = "target", allow_negative_numbers = true)]
+    max_distance: Option<f64>,
+    /// How a hybrid search joins its two lists
+    #[arg(long, value_name = "METHOD", requires = "target")]
+    fusion: Option<Method>,
+    /// Multiply the text list's part of a hybrid score [default: 1]
+    #[arg(long, value_name = "N", requires = "target")]
+    text_weight: Option<f64>,
+    /// Multiply the vector list's part of a hybrid score [default: 1]
+    #[arg(long, value_name = "N", requires = "target")]
+    vector_weight: Option<f64>,
 }
 
-fn parse_order(text: &str) -> Result<OrderBy, String> {
-    Ok(match text.trim().rsplit_once([':', ' ']).map(|(column, direction)| (column, direction.to_lowercase())) {
-        Some((column, way)) if way == "asc" || way == "desc" => {
-            OrderBy { column: column.into(), descending: way == "desc" }
-        }
-        _ => OrderBy { column: text.trim().into(), descending: false },
-    })
+#[derive(Clone, Copy, ValueEnum)]
+enum Method {
+    Rrf,
+    Linear,
 }
 
-fn parse_facet(text: &str) -> Result<Facet, String> {
-    let limited = text.rsplit_once(':').and_then(|(column, limit)| Some((column, Some(limit.parse().ok()?))));
-    let (column, limit) = limited.unwrap_or((text, None));
-    Ok(Facet { column: column.into(), limit })
+impl VectorFlags {
+    fn fusion(&self) -> Option<Fusion> {
+        let (text, vector) = (self.text_weight, self.vector_weight);
+        let method = match self.fusion {
+            Some(Method::Linear) => FusionMethod::Linear,
+            Some(Method::Rrf) => FusionMethod::Rrf,
+            None => text.or(vector).map(|_| FusionMethod::default())?,
+        };
+        Some(Fusion { method, text, vector })
+    }
+
+    fn into_query(self) -> Option<VectorQuery> {
+        let Self { near, like, vector_column: column, k, exact, effort, overfetch, max_distance, .. } = self;
+        let like = (!like.is_empty()).then(|| like.into_iter().collect());
+        let near = near.map(Vec::from).or(like.as_ref().map(|_| Vec::new()))?;
+        Some(VectorQuery { column, near, like, k, exact, effort, overfetch, max_distance })
+    }
+}
+
+fn parse_ranges(text: &str) -> Result<FacetQuery, String> {
+    let (column, bounds) = text.rsplit_once('=').ok_or("expected a column and its bounds, as in price=0,10,50")?;
+    let bound = |text: &str| serde_json::from_str(text).map_or_else(|_| text.trim().into(), |Param(value)| value);
+    Ok(FacetQuery { column: column.into(), bounds: bounds.split(',').map(bound).collect(), ..FacetQuery::default() })
 }
 
 fn parse_vector(text: &str) -> Result<Box<[f32]>, String> {
@@ -109,16 +156,27 @@ fn parse_vector(text: &str) -> Result<Box<[f32]>, String> {
 }
 
 pub async fn query(client: &Client, args: QueryArgs, output: Output) -> Result<()> {
-    let VectorFlags { near, vector_column: column, k, exact, effort, overfetch } = args.vector;
-    ensure!(!args.all || near.is_none() || k.is_some(), "--all with --near needs -k, the number of nearest rows");
+    let (fusion, vector) = (args.vector.fusion(), args.vector.into_query());
+    let has_k = vector.as_ref().is_none_or(|vector| vector.k.is_some());
+    ensure!(!args.all || has_k, "--all with --near needs -k, the number of nearest rows");
+    let mut facets = [lists::facets(&args.facets), args.ranges].concat();
+    for (column, filter) in args.facet_filters {
+        let facet = facets.iter_mut().find(|facet| facet.column == column);
+        facet.with_context(|| format!("--facet-filter names {column:?}, which no --facet or --ranges does"))?.filter =
+            Some(filter);
+    }
     let request = QueryRequest {
         text: args.text.into_query(),
-        vector: near.map(|near| VectorQuery { column, near: near.into(), k, exact, effort, overfetch }),
+        vector,
+        fusion,
         params: args.filter.params(),
         filter: args.filter.filter,
-        order_by: args.order_by,
+        score: args.score,
+        order_by: lists::order(&args.order_by),
+        collapse: args.collapse.as_deref().map(lists::with_count).map(|(column, rows)| Collapse { column, rows }),
         count: args.count,
-        facets: args.facets,
+        facets: Vec::new(),
+        facet_queries: facets,
         highlight: args.highlight,
         select: args.select,
         limit: args.limit.or(args.all.then_some(PAGE_ROWS)),
@@ -133,6 +191,34 @@ pub async fn query(client: &Client, args: QueryArgs, output: Output) -> Result<(
         if !args.all || page.rows.num_rows() == 0 {
             break;
         }
+    }
+    Ok(())
+}
+
+#[derive(Args)]
+#[command(after_help = r#"Example:
+  lockstep queries notes '{"queries": [{"text": {"query": "raft"}}, {"count": true, "limit": 0}]}'"#)]
+pub struct QueriesArgs {
+    table: String,
+    /// The request as the HTTP API takes it, or @FILE to read it
+    #[arg(value_name = "JSON", value_parser = parse_batch)]
+    batch: QueryBatch,
+}
+
+fn parse_batch(text: &str) -> Result<QueryBatch, String> {
+    let body = text
+        .strip_prefix('@')
+        .map_or(Ok(text.to_owned()), std::fs::read_to_string)
+        .map_err(|error| error.to_string())?;
+    json::parse::<json::QueriesRequest>(body.trim_start_matches('\u{feff}').as_bytes())
+        .map(Into::into)
+        .map_err(|error| error.message)
+}
+
+pub async fn queries(client: &Client, args: QueriesArgs, output: Output) -> Result<()> {
+    for (number, page) in client.queries(&args.table, args.batch).await?.iter().enumerate() {
+        output.heading(&format!("Query {number}"))?;
+        print_page(page, true, output)?;
     }
     Ok(())
 }
@@ -157,12 +243,6 @@ fn print_page(page: &QueryReply, is_first: bool, output: Output) -> Result<()> {
 
 /// The total, the facets and the plan. Beside JSON Lines they go to standard error, so that each line is a row.
 fn print_extras(page: &QueryReply, reply: &json::QueryReply, output: Output) -> Result<()> {
-    #[derive(Serialize)]
-    struct Counted<'a> {
-        value: JsonValue<'a>,
-        count: u64,
-    }
-
     let reply = serde_json::to_string(reply)?;
     let members = crate::files::json::fields(&reply)?;
     let mut extras = members.iter().filter(|(name, _)| matches!(&**name, "total" | "facets" | "plan"));
@@ -172,9 +252,8 @@ fn print_extras(page: &QueryReply, reply: &json::QueryReply, output: Output) -> 
     }
     page.total.map_or(Ok(()), |total| output.heading(&format!("{} in all", count(total, "matching row"))))?;
     for facet in &page.facets {
-        let counts = facet.counts.iter().map(|(value, count)| Counted { value: JsonValue(value), count: *count });
-        output.heading(&format!("By {}", facet.column))?;
-        output.rows(counts)?;
+        output.heading(&format!("By {}", facet.name))?;
+        output.rows(FacetCount::all(facet))?;
     }
     if let Some((_, plan)) = extras.find(|(name, _)| name == "plan") {
         output.heading("Plan")?;
@@ -200,12 +279,18 @@ fn marked(highlight: &Highlight) -> String {
 )]
 pub struct AggregateArgs {
     table: String,
-    /// count(*), or count, sum, min, max or avg of a column
+    /// count(*), or count, sum, min, max or avg of a column or expression, or count(distinct COL)
     #[arg(value_name = "METRIC", default_value = "count(*)")]
     metrics: Vec<String>,
-    /// The columns whose values make the groups
-    #[arg(long, value_name = "COL,COL", value_delimiter = ',')]
+    /// The columns or expressions whose values make the groups
+    #[arg(long, value_name = "COL,COL")]
     group_by: Vec<String>,
+    /// Groups or metrics as they are written, each with an optional :desc
+    #[arg(long, value_name = "COL[:desc]")]
+    order_by: Vec<String>,
+    /// The most groups to show
+    #[arg(long, value_name = "N")]
+    limit: Option<u64>,
     #[command(flatten)]
     text: TextFlags,
     #[command(flatten)]
@@ -215,9 +300,10 @@ pub struct AggregateArgs {
 }
 
 pub async fn aggregate(client: &Client, args: AggregateArgs, output: Output) -> Result<()> {
-    let AggregateArgs { table, metrics, group_by, text, filter, read } = args;
+    let AggregateArgs { table, metrics, group_by, order_by, limit, text, filter, read } = args;
+    let (group_by, order_by) = (lists::items(&group_by).map(String::from).collect(), lists::order(&order_by));
     let (params, text, options) = (filter.params(), text.into_query(), read.into());
-    let request = AggregateRequest { filter: filter.filter, params, text, group_by, metrics, options };
+    let request = AggregateRequest { filter: filter.filter, params, text, group_by, metrics, order_by, limit, options };
     let reply = client.aggregate(&table, request).await?;
     output.list(&json::AggregateReply::new(&reply, &Rows::new(&reply.rows)?), "rows")
 }

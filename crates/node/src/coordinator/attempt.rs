@@ -39,6 +39,11 @@ impl Attempt {
         &self.coordinator.env
     }
 
+    /// What `now()` stands for in a request that came with `cursor`.
+    pub fn now(&self, cursor: Option<&str>) -> i64 {
+        cursor.and_then(|cursor| self.issuer().time_of(cursor)).unwrap_or_else(|| self.env().wall_clock())
+    }
+
     pub fn issuer(&self) -> Issuer {
         Issuer::new(self.table.id, self.record.token_salt)
     }

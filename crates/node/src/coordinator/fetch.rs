@@ -50,7 +50,7 @@ impl Session {
             .filter_map(|&(reply, row)| replies[reply].highlights.get_mut(row).map(std::mem::take))
             .collect();
         let batches: Vec<&RecordBatch> = replies.iter().map(|reply| &reply.rows).collect();
-        check_reply_size(&batches)?;
+        check_reply_size(&batches, 0)?;
         Ok(Rows { found, rows: interleave(self.attempt.env(), row_schema(columns), &batches, &picks)?, highlights })
     }
 
@@ -108,12 +108,12 @@ pub(super) fn interleave(
     Ok(env.compute(Cost::Rows(picks.len()), || interleave_record_batch(batches, picks))?)
 }
 
-fn check_reply_size(batches: &[&RecordBatch]) -> Result<()> {
+pub(super) fn check_reply_size(batches: &[&RecordBatch], other_bytes: usize) -> Result<()> {
     // Arrays decoded from one message each report the whole message, so this is only an upper bound.
-    if batches.iter().map(|batch| batch.get_array_memory_size()).sum::<usize>() <= limits::REPLY_BYTES {
+    if batches.iter().map(|batch| batch.get_array_memory_size()).sum::<usize>() + other_bytes <= limits::REPLY_BYTES {
         return Ok(());
     }
-    let mut bytes = 0;
+    let mut bytes = other_bytes;
     for array in batches.iter().flat_map(|batch| batch.columns()) {
         bytes += array.to_data().get_slice_memory_size()?;
     }

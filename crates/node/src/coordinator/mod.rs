@@ -7,13 +7,17 @@
 
 mod aggregate;
 mod attempt;
+mod batch;
 mod census;
+mod facets;
 mod fetch;
 mod lookup;
+mod nearest;
 mod plan;
 mod query;
 mod rerank;
 mod scan;
+mod selection;
 mod session;
 mod split;
 pub mod token;

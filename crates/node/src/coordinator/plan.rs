@@ -1,42 +1,40 @@
 //! Checks a query against a table and resolves its names and defaults. Nothing here asks a shard.
 
 use lockstep_env::{Cost, Env};
-use lockstep_filter::Filter;
-use lockstep_model::rows::check_vector;
+use lockstep_filter::Rank;
 use lockstep_model::{
-    Column, ColumnId, ColumnType, DISTANCE_COLUMN, Error, Facet, Index, IndexId, IndexKind, OrderBy, Params,
-    QueryRequest, Result, SCORE_COLUMN, ShardId, Table, Target, TextQuery, VERSION_COLUMN, VectorQuery, codec, limits,
-    quoted,
+    Column, DISTANCE_COLUMN, Error, FeatureLevel, Fusion, IndexId, IndexKind, OrderBy, QueryRequest, Result,
+    SCORE_COLUMN, Table, TextQuery, VERSION_COLUMN, codec, limits, quoted,
 };
-use lockstep_shard::query::{FilterText, HighlightSpec, Nearest, SortKey, check_facet, check_sortable};
+use lockstep_shard::query::{Collapse, HighlightSpec, Operand, Scope, SortKey};
 use lockstep_shard::search::text;
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::facets::FacetPlan;
+use super::nearest::{VectorPlan, check_fusion};
+use super::selection::Selection;
 
 const DEFAULT_LIMIT: u64 = 10;
-const DEFAULT_HYBRID_K: u64 = 100;
-const DEFAULT_FACET_LIMIT: u64 = 10;
 const MAX_SORT_KEYS: usize = 64;
 const MAX_FACETS: usize = 64;
-
-/// The rows that a filter can match.
-pub(super) struct Selection {
-    pub filter: Option<FilterText>,
-    pub shards: Vec<ShardId>,
-    /// What the names in the filter stand for. A name that is dropped and added again is another column.
-    pub columns: Vec<ColumnId>,
-}
 
 pub(super) struct Plan {
     pub selection: Selection,
     pub text: Option<TextQuery>,
-    pub vector: Option<(Nearest, usize)>,
+    pub vector: Option<VectorPlan>,
+    pub fusion: Option<Fusion>,
+    pub score: Option<Operand>,
     pub order: Vec<Sort>,
-    /// Each facet's target, and how many of its values to give.
-    pub facets: Vec<(Target, usize)>,
+    pub collapse: Option<Collapse>,
+    pub facets: Vec<FacetPlan>,
     pub columns: Vec<Column>,
+    /// The columns that follow `_version` in the reply.
+    pub ranks: Vec<Rank>,
     pub highlight: Option<HighlightSpec>,
     pub limit: usize,
     pub offset: usize,
+    /// What `now()` stands for, if the request uses it.
+    pub now: Option<i64>,
     /// A hash of all that decides the rows and their order, which a cursor must match.
     pub identity: u64,
 }
@@ -49,24 +47,15 @@ pub(super) struct Sort {
 
 #[derive(Clone, serde::Serialize)]
 pub(super) enum SortBy {
-    Value(Target),
+    Value(Operand),
     Score,
     Distance,
 }
 
-impl Selection {
-    pub fn new(env: &Env, table: &Table, sql: Option<&str>, params: &Params) -> Result<Self> {
-        let compiled =
-            sql.map(|sql| env.compute(Cost::Filter(sql.len()), || Filter::compile(table, sql, params))).transpose()?;
-        Ok(Self {
-            filter: sql.map(|sql| FilterText { sql: sql.to_owned(), params: params.clone() }),
-            columns: compiled.iter().flat_map(Filter::columns).map(|column| column.id).collect(),
-            shards: compiled.and_then(|filter| filter.shards(table)).unwrap_or_else(|| table.shard_ids().collect()),
-        })
-    }
-}
-
 impl Sort {
+    pub const BY_SCORE: Self = Self { by: SortBy::Score, descending: true };
+    pub const BY_DISTANCE: Self = Self { by: SortBy::Distance, descending: false };
+
     pub fn key(&self) -> SortKey {
         let target = match &self.by {
             SortBy::Value(target) => Some(target.clone()),
@@ -77,30 +66,61 @@ impl Sort {
 }
 
 impl Plan {
-    pub fn new(env: &Env, table: &Table, request: &QueryRequest) -> Result<Self> {
-        let limit = request.limit.unwrap_or(DEFAULT_LIMIT);
+    pub fn new(env: &Env, table: &Table, request: &QueryRequest, now: i64) -> Result<Self> {
+        let QueryRequest { filter, score, order_by, collapse, facets, facet_queries, .. } = request;
+        let texts = (filter.iter().chain(score).chain(collapse.iter().map(|collapse| &collapse.column)))
+            .chain(order_by.iter().map(|by| &by.column).chain(facets.iter().map(|facet| &facet.column)))
+            .chain(facet_queries.iter().flat_map(|facet| facet.filter.iter().chain([&facet.column])));
+        let cost = Cost::Filter(texts.map(String::len).sum());
+        env.compute(cost, || Self::in_scope(&mut Scope::new(table, &request.params, now), request))
+    }
+
+    fn in_scope(scope: &mut Scope<'_>, request: &QueryRequest) -> Result<Self> {
+        let (table, limit) = (scope.table, request.limit.unwrap_or(DEFAULT_LIMIT));
         at_most_result_rows("limit + offset", limit.saturating_add(request.offset))?;
-        if request.order_by.len() > MAX_SORT_KEYS || request.facets.len() > MAX_FACETS {
+        if request.order_by.len() > MAX_SORT_KEYS || request.facets.len() + request.facet_queries.len() > MAX_FACETS {
             return refuse(format!("a query has at most {MAX_SORT_KEYS} order_by columns and {MAX_FACETS} facets"));
         }
         if let Some(query) = &request.text {
             text::check(table, query)?;
         }
-        let selection = Selection::new(env, table, request.filter.as_deref(), &request.params)?;
-        let vector = request.vector.as_ref().map(|query| nearest(table, query, request, limit));
+        let selection = Selection::new(scope, request.filter.as_deref())?;
+        let vector = request.vector.as_ref().map(|query| VectorPlan::new(table, query, request, limit));
         let vector = vector.transpose().map_err(|error| error.at("vector"))?;
-        let order = order(table, request).map_err(|error| error.at("order_by"))?;
-        let facets = request.facets.iter().map(|one| facet(table, one).map_err(|error| error.at("facets")));
+        request
+            .fusion
+            .iter()
+            .try_for_each(|fusion| check_fusion(fusion, request))
+            .map_err(|error| error.at("fusion"))?;
+        let score = request.score.as_ref().map(|sql| scope.expression(sql, &searched_ranks(request))?.numeric());
+        let score = score.transpose().map_err(|error| error.at("score"))?.map(|score| score.operand);
+        let order = order(scope, request).map_err(|error| error.at("order_by"))?;
+        let collapse = request.collapse.as_ref().map(|asked| collapse(scope, asked));
+        let collapse = collapse.transpose().map_err(|error| error.at("collapse"))?;
         let searched = request.text.as_ref().map(|query| text_indexes(table, &query.columns)).transpose()?;
         let highlight = request.highlight.as_ref().map(|columns| highlight(table, columns, request.text.as_ref()));
-        let identity = (&selection.filter, &selection.columns, &request.text, searched, &vector, &order);
+        let nearest = vector.as_ref().map(|vector| (&vector.nearest, vector.k));
+        let identity = (&selection.filter, &selection.columns, &request.text, searched, nearest, &order);
+        let mut identity = xxh3_64(&codec::encode(&identity));
+        // Hashed apart, so that a request which the first release knows keeps the hash that its cursors have.
+        let (like, max_distance) =
+            vector.as_ref().map_or((None, None), |vector| (vector.like.as_ref(), vector.max_distance));
+        let newer = (like, max_distance, request.fusion, &score, &collapse, &scope.columns[..]);
+        if !matches!(newer, (None, None, None, None, None, [])) {
+            identity = xxh3_64_with_seed(&codec::encode(&newer), identity);
+        }
         Ok(Self {
-            identity: xxh3_64(&codec::encode(&identity)),
+            identity,
             selection,
             text: request.text.clone(),
             vector,
+            fusion: request.fusion,
+            score,
             order,
-            facets: facets.collect::<Result<_>>()?,
+            collapse,
+            facets: FacetPlan::all(scope, request).map_err(|error| error.at("facets"))?,
+            now: scope.now,
+            ranks: replied_ranks(request),
             columns: select(table, request.select.as_deref(), |column| column.ty.dimensions().is_none())?,
             highlight: highlight.transpose().map_err(|error| error.at("highlight"))?,
             limit: limit as usize,
@@ -115,8 +135,9 @@ pub(super) fn select(table: &Table, names: Option<&[String]>, by_default: fn(&Co
         return Ok(table.columns.iter().filter(|column| by_default(column)).cloned().collect());
     };
     let mut columns = Vec::new();
-    // These three come with a row whenever it has them, so naming them is harmless.
-    for name in names.iter().filter(|name| ![VERSION_COLUMN, SCORE_COLUMN, DISTANCE_COLUMN].contains(&name.as_str())) {
+    // These come with a row whenever it has them, so naming them is harmless.
+    let is_given = |name: &str| name == VERSION_COLUMN || Rank::ALL.iter().any(|rank| rank.name() == name);
+    for name in names.iter().filter(|name| !is_given(name)) {
         let column = table.column(name).map_err(|error| error.at("select"))?;
         if !columns.contains(column) {
             columns.push(column.clone());
@@ -136,79 +157,55 @@ fn at_most_result_rows(what: &str, rows: u64) -> Result<usize> {
     Ok(rows as usize)
 }
 
-fn nearest(table: &Table, query: &VectorQuery, request: &QueryRequest, limit: u64) -> Result<(Nearest, usize)> {
-    let index = vector_index(table, query.column.as_deref())?;
-    let column = table.column_by_id(index.target.column);
-    let (Some(Column { name, ty: ColumnType::Vector { dimensions }, .. }), IndexKind::Vector { metric, .. }) =
-        (column, &index.kind)
-    else {
-        return Err(Error::internal(format!("index {} is not on a vector", quoted(&index.name))));
-    };
-    if query.near.len() != *dimensions as usize {
-        return refuse(format!("near has {} dimensions, and {} has {dimensions}", query.near.len(), quoted(name)));
+/// What the search gives each row, before any `score`.
+fn searched_ranks(request: &QueryRequest) -> Vec<Rank> {
+    match (&request.text, &request.vector) {
+        (Some(_), Some(_)) => Rank::ALL.into(),
+        (Some(_), None) => vec![Rank::Score],
+        (None, Some(_)) => vec![Rank::Distance],
+        (None, None) => Vec::new(),
     }
-    check_vector(&query.near, Some(*metric)).map_err(|error| error.at(format_args!("near {}", quoted(name))))?;
-    let k = match query.k {
-        Some(k) => k,
-        None if request.text.is_some() => DEFAULT_HYBRID_K,
-        None if request.offset > 0 => return refuse("an offset pages within the k nearest rows, so it needs \"k\""),
-        None => limit,
-    };
-    let factor = |name: &str, value: Option<f64>| match value.unwrap_or(1.0) {
-        value if value.is_finite() && value > 0.0 => Ok(value),
-        value => refuse(format!("{name} must be above 0, not {value}")),
-    };
-    let (effort, overfetch) = (factor("effort", query.effort)?, factor("overfetch", query.overfetch)?);
-    let nearest = Nearest { index: index.id, near: query.near.clone(), exact: query.exact, effort, overfetch };
-    Ok((nearest, at_most_result_rows("k", k)?))
 }
 
-fn vector_index<'a>(table: &'a Table, column: Option<&str>) -> Result<&'a Index> {
-    let mut indexes = table.indexes.iter().filter(|index| matches!(index.kind, IndexKind::Vector { .. }));
-    let Some(name) = column else {
-        return match (indexes.next(), indexes.next()) {
-            (Some(only), None) => Ok(only),
-            (None, _) => refuse("the table has no vector index; add one to search by vector"),
-            _ => refuse("the table has several vector indexes; say which \"column\" to search"),
-        };
+fn replied_ranks(request: &QueryRequest) -> Vec<Rank> {
+    let is_replied = |rank: &Rank| match rank {
+        Rank::Score => request.text.is_some() || request.score.is_some(),
+        Rank::TextScore => request.fusion.is_some(),
+        Rank::Distance => request.vector.is_some() && (request.text.is_none() || request.fusion.is_some()),
     };
-    let id = table.column(name)?.id;
-    let found = indexes.find(|index| index.target.column == id);
-    found.ok_or_else(|| {
-        Error::invalid_argument(format!("column {} has no vector index; add one to search it", quoted(name)))
-    })
+    Rank::ALL.into_iter().filter(is_replied).collect()
 }
 
-fn order(table: &Table, request: &QueryRequest) -> Result<Vec<Sort>> {
-    let (text, vector) = (request.text.is_some(), request.vector.is_some());
+fn order(scope: &mut Scope<'_>, request: &QueryRequest) -> Result<Vec<Sort>> {
+    let mut ranks = searched_ranks(request);
+    ranks.extend(request.score.as_ref().map(|_| Rank::Score));
+    let (scored, vector) = (ranks.contains(&Rank::Score), request.vector.is_some());
     if request.order_by.is_empty() {
-        return Ok(match (text, vector) {
-            (true, _) => vec![Sort { by: SortBy::Score, descending: true }],
-            (false, true) => vec![Sort { by: SortBy::Distance, descending: false }],
+        return Ok(match (scored, vector) {
+            (true, _) => vec![Sort::BY_SCORE],
+            (false, true) => vec![Sort::BY_DISTANCE],
             (false, false) => Vec::new(),
         });
     }
     let sorts = request.order_by.iter().map(|OrderBy { column, descending }| {
         let by = match column.as_str() {
-            SCORE_COLUMN if text => SortBy::Score,
-            SCORE_COLUMN => return refuse("only a text query has a _score"),
+            SCORE_COLUMN if scored => SortBy::Score,
+            SCORE_COLUMN => return refuse("only a text query, or one with a \"score\", has a _score"),
             DISTANCE_COLUMN if vector => SortBy::Distance,
             DISTANCE_COLUMN => return refuse("only a vector query has a _distance"),
-            name => {
-                let target = table.target(name)?;
-                check_sortable(table, &target)?;
-                SortBy::Value(target)
-            }
+            text => SortBy::Value(scope.operand(text, &ranks)?.sortable()?.operand),
         };
         Ok(Sort { by, descending: *descending })
     });
     sorts.collect()
 }
 
-fn facet(table: &Table, facet: &Facet) -> Result<(Target, usize)> {
-    let target = table.target(&facet.column)?;
-    check_facet(table, &target)?;
-    Ok((target, at_most_result_rows("limit", facet.limit.unwrap_or(DEFAULT_FACET_LIMIT))?))
+fn collapse(scope: &mut Scope<'_>, asked: &lockstep_model::Collapse) -> Result<Collapse> {
+    scope.table.level.allow(FeatureLevel::SECOND, "it")?;
+    match at_most_result_rows("rows", asked.rows.unwrap_or(1))? {
+        0 => refuse("rows must be at least 1"),
+        rows => Ok(Collapse { by: scope.operand(&asked.column, &[])?.sortable()?.operand, rows }),
+    }
 }
 
 fn highlight(table: &Table, columns: &[String], text: Option<&TextQuery>) -> Result<HighlightSpec> {

@@ -8,26 +8,27 @@ use std::sync::Arc;
 
 use arrow_array::{Float64Array, RecordBatch};
 use arrow_schema::Schema;
-use lockstep_model::{
-    ColumnType, DISTANCE_COLUMN, Error, FacetCounts, Key, QueryReply, QueryRequest, Result, SCORE_COLUMN, ShardId,
-    ShardPlan, TextQuery, Value, Work,
-};
-use lockstep_shard::query::{Hit, Hits, Ranking, Search, ShardRead, SortKey};
+use lockstep_filter::{Rank, Ranks};
+use lockstep_model::{ColumnType, Error, Key, QueryReply, QueryRequest, Result, ShardId, ShardPlan, TextQuery, Work};
+use lockstep_shard::query::{Counts, Hit, Hits, Nearest, Operand, Ranking, Search, ShardRead};
 use lockstep_shard::search::text::TextStats;
 
 use super::Coordinator;
 use super::attempt::{Attempt, TableRef};
 use super::plan::{Plan, Sort};
 use super::rerank;
+use super::selection::Selection;
 use super::session::{Session, expecting};
 use super::token::{Cursor, Resume};
 use crate::peers::Step;
 
 /// A query between its plan and its reply.
 pub(super) struct Run<'a> {
-    pub session: Session,
+    pub session: &'a mut Session,
     pub plan: &'a Plan,
-    /// The limit pushed into each shard that searched, and what it did.
+    /// The text query with its statistics, or [`Ranking::None`].
+    pub ranking: Ranking,
+    /// The largest limit pushed into each shard that searched, and what it did.
     work: BTreeMap<ShardId, (usize, Work)>,
 }
 
@@ -37,16 +38,17 @@ pub(super) struct Merged {
     pub hits: Vec<(ShardId, Hit)>,
     pub more: bool,
     pub total: u64,
-    pub facets: Vec<BTreeMap<Value, u64>>,
+    pub facets: Vec<Counts>,
 }
 
 /// The rows to return, before their columns are fetched.
 pub(super) struct Page {
     pub rows: Vec<(ShardId, Key)>,
-    pub scores: Vec<Option<f64>>,
+    pub ranks: Vec<Ranks>,
     pub next: Option<Resume>,
     pub total: u64,
-    pub facets: Vec<BTreeMap<Value, u64>>,
+    /// For the facets that have no filter of their own.
+    pub facets: Vec<Counts>,
 }
 
 impl Coordinator {
@@ -57,9 +59,12 @@ impl Coordinator {
 }
 
 async fn run(attempt: Attempt, request: &QueryRequest) -> Step<QueryReply> {
-    let plan = Plan::new(attempt.env(), &attempt.table, request)?;
-    let issuer = attempt.issuer();
-    let mut session = Session::open(attempt, &request.options).await?;
+    let plan = Plan::new(attempt.env(), &attempt.table, request, attempt.now(request.cursor.as_deref()))?;
+    answer(&mut Session::open(attempt, &request.options).await?, &plan, request).await
+}
+
+pub(super) async fn answer(session: &mut Session, plan: &Plan, request: &QueryRequest) -> Step<QueryReply> {
+    let issuer = session.attempt.issuer();
     // A cursor already stands past the offset.
     let mut resume = Resume::Skip(plan.offset);
     if let Some(cursor) = &request.cursor {
@@ -67,35 +72,34 @@ async fn run(attempt: Attempt, request: &QueryRequest) -> Step<QueryReply> {
         session.read_exactly(cursor.positions);
         resume = cursor.resume;
     }
-    let mut run = Run { session, plan: &plan, work: BTreeMap::new() };
-    let page = match (&plan.vector, resume) {
-        (None, resume) => run.page_of_matches(resume, request.count).await?,
-        (Some((nearest, k)), Resume::Skip(skip)) => rerank::page_of_nearest(&mut run, nearest, *k, skip).await?,
-        (Some(_), Resume::After(_)) => return Err(Error::invalid_argument("the cursor is not a vector query's").into()),
+    let mut run = Run { session, plan, ranking: Ranking::None, work: BTreeMap::new() };
+    if let Some(query) = &plan.text {
+        run.ranking = run.text_ranking(query).await?;
+    }
+    let nearest = rerank::nearest(&mut run).await?;
+    let page = match (&nearest, resume) {
+        (Some(nearest), Resume::Skip(skip)) => rerank::page_of_nearest(&mut run, nearest, skip).await?,
+        (None, resume @ Resume::Skip(_)) => run.page_of_matches(resume, request.count).await?,
+        (None, resume) if plan.collapse.is_none() => run.page_of_matches(resume, request.count).await?,
+        _ => return Err(Error::invalid_argument("the cursor is not one of this kind of query").into()),
     };
+    let counts = run.all_facets(page.facets, nearest.as_ref()).await?;
     let shard_plans = request.explain.then(|| run.shard_plans());
-    let mut session = run.session;
     let fetched = session.fetch(page.rows, &plan.columns, plan.highlight.as_ref()).await?;
-    let rows = match (&plan.text, &plan.vector) {
-        (Some(_), _) => with_scores(&fetched.rows, SCORE_COLUMN, page.scores)?,
-        (None, Some(_)) => with_scores(&fetched.rows, DISTANCE_COLUMN, page.scores)?,
-        (None, None) => fetched.rows,
-    };
-    let facets = request.facets.iter().zip(&plan.facets).zip(page.facets);
-    let facets = facets.map(|((facet, &(_, limit)), counts)| most_frequent(&facet.column, counts, limit));
     let cursor = page.next.map(|resume| Cursor {
         positions: session.positions(),
         query: plan.identity,
         resume,
         columns: Vec::new(),
+        now: plan.now,
     });
     Ok(QueryReply {
-        rows,
+        rows: with_ranks(fetched.rows, &plan.ranks, &page.ranks)?,
         highlights: plan.highlight.is_some().then_some(fetched.highlights),
         snapshot: session.token(),
         cursor: cursor.map(|cursor| issuer.cursor(&cursor)),
         total: request.count.then_some(page.total),
-        facets: facets.collect(),
+        facets: plan.facets.iter().zip(counts).map(|(facet, counts)| facet.finish(counts)).collect(),
         plan: shard_plans,
     })
 }
@@ -108,17 +112,56 @@ impl Run<'_> {
             Resume::Skip(skip) => (*skip, None),
             Resume::After(hit) => (0, Some(hit.clone())),
         };
-        let ranking = match &plan.text {
-            Some(query) => self.text_ranking(query).await?,
-            None => Ranking::None,
+        let end = skip.saturating_add(plan.limit);
+        let search = Search {
+            ranking: self.ranking.clone(),
+            order: plan.order.iter().map(Sort::key).collect(),
+            after,
+            limit: end,
+            count,
+            facets: self.facets_under(None),
+            score: plan.score.clone(),
+            collapse: plan.collapse.clone(),
+            ..Search::default()
         };
-        let order = plan.order.iter().map(Sort::key).collect();
-        let facets = plan.facets.iter().map(|(target, _)| target.clone()).collect();
-        let search = Search { after, count, facets, ..self.top(ranking, order, skip.saturating_add(plan.limit)) };
-        let Merged { hits, more, total, facets } = self.search(search).await?;
-        let next = more.then(|| hits.last().map_or(resume, |(_, hit)| Resume::After(hit.clone())));
-        let (rows, scores) = hits.into_iter().skip(skip).map(|(shard, hit)| ((shard, hit.key), hit.score)).unzip();
-        Ok(Page { rows, scores, next, total, facets })
+        let Merged { hits, more, total, facets } = self.search(&plan.selection, search).await?;
+        let next = more.then(|| match hits.last() {
+            // Whether a row is kept depends on rows of other shards before it, so no shard can seek past those.
+            _ if plan.collapse.is_some() => Resume::Skip(end),
+            Some((_, hit)) => Resume::After(hit.clone()),
+            None => resume,
+        });
+        let page = hits.into_iter().skip(skip);
+        let (rows, ranks) =
+            page.map(|(shard, hit)| ((shard, hit.key), Ranks::NONE.with(Rank::Score, hit.score))).unzip();
+        Ok(Page { rows, ranks, next, total, facets })
+    }
+
+    /// What the facets count whose own filter is `filter`.
+    pub fn facets_under(&self, filter: Option<&str>) -> Vec<Operand> {
+        self.plan.facets.iter().filter(|facet| facet.filter() == filter).map(|facet| facet.operand.clone()).collect()
+    }
+
+    /// The counts of every facet, given those that came with the page. It searches once more for each other filter.
+    async fn all_facets(&mut self, of_page: Vec<Counts>, nearest: Option<&Nearest>) -> Step<Vec<Counts>> {
+        let (plan, mut all) = (self.plan, Vec::new());
+        let mut counted = BTreeMap::from([(None, of_page.into_iter())]);
+        for facet in &plan.facets {
+            if let Some(selection) = facet.selection.as_ref().filter(|_| !counted.contains_key(&facet.filter())) {
+                let facets = self.facets_under(facet.filter());
+                let counts = match nearest {
+                    Some(nearest) => rerank::facets_of_nearest(self, selection, nearest, facets).await?,
+                    None => {
+                        let order = plan.text.iter().map(|_| Sort::BY_SCORE.key()).collect();
+                        let search = Search { ranking: self.ranking.clone(), order, facets, ..Search::default() };
+                        self.search(selection, search).await?.facets
+                    }
+                };
+                counted.insert(facet.filter(), counts.into_iter());
+            }
+            all.push(counted.get_mut(&facet.filter()).and_then(Iterator::next).unwrap_or_default());
+        }
+        Ok(all)
     }
 
     /// Gathers BM25's statistics from every shard, whatever the filter leaves of them.
@@ -133,35 +176,37 @@ impl Run<'_> {
         Ok(Ranking::Text { query: query.clone(), stats: Some(stats) })
     }
 
-    /// A search for the first `limit` rows that pass the filter, and nothing else.
-    pub fn top(&self, ranking: Ranking, order: Vec<SortKey>, limit: usize) -> Search {
-        let filter = self.plan.selection.filter.clone();
-        Search { filter, ranking, order, after: None, limit, count: false, facets: Vec::new() }
-    }
-
-    pub async fn search(&mut self, search: Search) -> Step<Merged> {
-        let (shards, order, limit) = (&self.plan.selection.shards, search.order.clone(), search.limit);
-        let mut merged = Merged { facets: vec![BTreeMap::new(); search.facets.len()], ..Merged::default() };
-        let replies = self.session.ask_all(shards, ShardRead::Search(Box::new(search)), expecting!(Hits)).await?;
-        for (&shard, Hits { hits, more, total, facets, work }) in shards.iter().zip(replies) {
+    /// Asks the shards of `selection`, under its filter.
+    pub async fn search(&mut self, selection: &Selection, search: Search) -> Step<Merged> {
+        let (shards, order, limit) = (&selection.shards, search.order.clone(), search.limit);
+        let per_value = search.collapse.as_ref().map(|collapse| collapse.rows);
+        let mut merged = Merged { facets: vec![Counts::default(); search.facets.len()], ..Merged::default() };
+        let read = ShardRead::Search(Box::new(Search { filter: selection.filter.clone(), ..search }));
+        let (replies, mut groups) = (self.session.ask_all(shards, read, expecting!(Hits)).await?, Counts::default());
+        for (&shard, Hits { hits, more, total, facets, groups: share, work }) in shards.iter().zip(replies) {
             merged.hits.extend(hits.into_iter().map(|hit| (shard, hit)));
             merged.more |= more;
             merged.total += total;
-            for (counts, share) in merged.facets.iter_mut().zip(facets) {
-                share.into_iter().for_each(|(value, count)| *counts.entry(value).or_default() += count);
-            }
+            merged.facets.iter_mut().zip(facets).for_each(|(counts, share)| counts.merge(share));
+            groups.merge(share);
             self.record(shard, limit, work);
         }
         // The stable sort finds each shard's sorted run, and so is a k-way merge.
         merged.hits.sort_by(|(_, a), (_, b)| a.cmp_by(b, &order));
+        // A row that the table keeps is kept by its shard too, and no further down there, so none is missing.
+        if let Some(rows) = per_value {
+            merged.hits.retain(keep_first(rows));
+            merged.total = groups.total_capped_at(rows as u64);
+        }
         merged.more |= merged.hits.len() > limit;
         merged.hits.truncate(limit);
         Ok(merged)
     }
 
-    fn record(&mut self, shard: ShardId, limit: usize, mut work: Work) {
-        // A hybrid query searches twice: the blocks held are the same, and the reading adds up.
-        if let Some((_, earlier)) = self.work.remove(&shard) {
+    fn record(&mut self, shard: ShardId, mut limit: usize, mut work: Work) {
+        // A query may search more than once: the blocks held are the same, and the reading adds up.
+        if let Some((earlier_limit, earlier)) = self.work.remove(&shard) {
+            limit = limit.max(earlier_limit);
             work.blocks_read += earlier.blocks_read;
             work.rows_read += earlier.rows_read;
             work.indexes.extend(earlier.indexes);
@@ -182,16 +227,20 @@ impl Run<'_> {
     }
 }
 
-fn with_scores(rows: &RecordBatch, name: &str, scores: Vec<Option<f64>>) -> Result<RecordBatch> {
-    let fields = rows.schema_ref().fields().iter().cloned().chain([Arc::new(ColumnType::Float64.field(name))]);
-    let mut columns = rows.columns().to_vec();
-    columns.push(Arc::new(Float64Array::from(scores)));
-    Ok(RecordBatch::try_new(Arc::new(Schema::new(fields.collect::<Vec<_>>())), columns)?)
+/// Passes the first `rows` hits of each value, which ends a hit's rank.
+pub(super) fn keep_first<T>(rows: usize) -> impl FnMut(&(T, Hit)) -> bool {
+    let mut seen = BTreeMap::new();
+    move |(_, hit)| *seen.entry(hit.rank.last().cloned()).and_modify(|count| *count += 1).or_insert(1) <= rows
 }
 
-fn most_frequent(column: &str, counts: BTreeMap<Value, u64>, limit: usize) -> FacetCounts {
-    let mut counts: Vec<(Value, u64)> = counts.into_iter().collect();
-    counts.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
-    counts.truncate(limit);
-    FacetCounts { column: column.to_owned(), counts }
+fn with_ranks(rows: RecordBatch, given: &[Rank], ranks: &[Ranks]) -> Result<RecordBatch> {
+    if given.is_empty() {
+        return Ok(rows);
+    }
+    let (mut fields, mut columns) = (rows.schema_ref().fields().to_vec(), rows.columns().to_vec());
+    for &rank in given {
+        fields.push(Arc::new(ColumnType::Float64.field(rank.name())));
+        columns.push(Arc::new(Float64Array::from_iter(ranks.iter().map(|ranks| ranks.get(rank)))));
+    }
+    Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?)
 }

@@ -3,13 +3,18 @@
 //! So fusing, re-sorting, counting and paging happen here, over those few rows. Every page finds the
 //! same `k` again at its cursor's snapshot.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use lockstep_model::{Key, ShardId, Target, Value};
-use lockstep_shard::query::{Hit, Nearest, Ranking, ShardRead, SortKey};
+use arrow_array::cast::AsArray;
+use arrow_array::types::Float32Type;
+use lockstep_filter::{Rank, Ranks, Scalar};
+use lockstep_model::rows::check_vector;
+use lockstep_model::{Error, FusionMethod, Key, ShardId, Value, quoted};
+use lockstep_shard::query::{Counts, Hit, Nearest, Operand, Ranking, Search, ShardRead, SortKey};
 
 use super::plan::{Sort, SortBy};
-use super::query::{Page, Run};
+use super::query::{Page, Run, keep_first};
+use super::selection::Selection;
 use super::session::expecting;
 use super::token::Resume;
 use crate::peers::Step;
@@ -17,82 +22,122 @@ use crate::peers::Step;
 /// The constant of reciprocal rank fusion.
 const RANK_OFFSET: f64 = 60.0;
 
-#[derive(Default)]
-struct Candidate {
-    shard: ShardId,
-    distance: Option<f64>,
-    /// Only in a hybrid query.
-    fused: Option<f64>,
+type Candidates = BTreeMap<Key, (ShardId, Ranks)>;
+
+/// The query's vector search, if it has one. For `like`, it reads that row's vector.
+pub(super) async fn nearest(run: &mut Run<'_>) -> Step<Option<Nearest>> {
+    let Some(vector) = &run.plan.vector else { return Ok(None) };
+    let Some(key) = &vector.like else { return Ok(Some(vector.nearest.clone())) };
+    let rows = run.session.fetch(vec![key.clone()], std::slice::from_ref(&vector.column), None).await?.rows;
+    let cell = rows.column(0).as_fixed_size_list().iter().next();
+    let cell = cell.ok_or_else(|| Error::not_found("vector: like: no row has this key"))?;
+    let lacks = || Error::invalid_argument(format!("vector: like: the row's {} is NULL", quoted(&vector.column.name)));
+    let near = cell.ok_or_else(lacks)?.as_primitive::<Float32Type>().values().to_vec();
+    check_vector(&near, Some(vector.metric)).map_err(|error| error.at("vector: like"))?;
+    Ok(Some(Nearest { near, ..vector.nearest.clone() }))
 }
 
-pub(super) async fn page_of_nearest(run: &mut Run<'_>, nearest: &Nearest, k: usize, skip: usize) -> Step<Page> {
+pub(super) async fn page_of_nearest(run: &mut Run<'_>, nearest: &Nearest, skip: usize) -> Step<Page> {
     let plan = run.plan;
-    let candidates = candidates(run, nearest, k).await?;
-    let sorted_targets = plan.order.iter().filter_map(|sort| sort.key().target);
-    let targets: Vec<Target> = plan.facets.iter().map(|(target, _)| target.clone()).chain(sorted_targets).collect();
-    let values = values(run, &candidates, targets).await?;
+    let mut candidates = candidates(run, &plan.selection, nearest).await?;
+    if let Some(score) = &plan.score {
+        let scores = values(run, &candidates, vec![score.clone()]).await?;
+        for ((_, ranks), score) in candidates.values_mut().zip(scores) {
+            *ranks = ranks.with(Rank::Score, score.first().and_then(|score| Scalar::from(score).as_float()));
+        }
+    }
+    let mut operands = run.facets_under(None);
+    let mut facets = vec![Counts::default(); operands.len()];
+    operands.extend(plan.order.iter().filter_map(|sort| sort.key().target));
+    operands.extend(plan.collapse.iter().map(|collapse| collapse.by.clone()));
+    let values = values(run, &candidates, operands).await?;
 
-    let mut facets = vec![BTreeMap::new(); plan.facets.len()];
     let mut hits = Vec::with_capacity(candidates.len());
-    for ((key, candidate), values) in candidates.into_iter().zip(values) {
+    for ((key, (shard, ranks)), values) in candidates.into_iter().zip(values) {
         let mut values = values.into_iter();
-        facets.iter_mut().for_each(|counts| count(counts, values.next().unwrap_or(Value::Null)));
+        facets.iter_mut().zip(&mut values).for_each(|(counts, value)| counts.add_row(value));
         let rank = plan.order.iter().map(|sort| match sort.by {
             SortBy::Value(_) => values.next(),
-            SortBy::Score => candidate.fused.map(Value::Float),
-            SortBy::Distance => candidate.distance.map(Value::Float),
+            SortBy::Score => ranks.get(Rank::Score).map(Value::Float),
+            SortBy::Distance => ranks.get(Rank::Distance).map(Value::Float),
         });
-        let rank = rank.map(|value| value.unwrap_or(Value::Null)).collect();
-        hits.push((candidate.shard, Hit { key, rank, score: candidate.fused.or(candidate.distance) }));
+        let mut rank: Vec<Value> = rank.map(|value| value.unwrap_or(Value::Null)).collect();
+        rank.extend(values);
+        hits.push(((shard, ranks), Hit { key, rank, score: None }));
     }
     let order: Vec<SortKey> = plan.order.iter().map(Sort::key).collect();
     hits.sort_by(|(_, a), (_, b)| a.cmp_by(b, &order));
+    if let Some(collapse) = &plan.collapse {
+        hits.retain(keep_first(collapse.rows));
+    }
 
     let (total, end) = (hits.len(), skip.saturating_add(plan.limit));
     let page = hits.into_iter().take(end).skip(skip);
-    let (rows, scores) = page.map(|(shard, hit)| ((shard, hit.key), hit.score)).unzip();
-    Ok(Page { rows, scores, next: (end < total).then_some(Resume::Skip(end)), total: total as u64, facets })
+    let (rows, ranks) = page.map(|((shard, ranks), hit)| ((shard, hit.key), ranks)).unzip();
+    Ok(Page { rows, ranks, next: (end < total).then_some(Resume::Skip(end)), total: total as u64, facets })
 }
 
-async fn candidates(run: &mut Run<'_>, nearest: &Nearest, k: usize) -> Step<BTreeMap<Key, Candidate>> {
-    let by_score = |descending| vec![SortKey { target: None, descending }];
-    let share = |rank: usize| 1.0 / (RANK_OFFSET + (rank + 1) as f64);
-    let text = run.plan.text.as_ref();
-    let mut candidates = BTreeMap::new();
-    let search = run.top(Ranking::Vector(nearest.clone()), by_score(false), k);
-    for (rank, (shard, hit)) in run.search(search).await?.hits.into_iter().enumerate() {
-        candidates.insert(hit.key, Candidate { shard, distance: hit.score, fused: text.map(|_| share(rank)) });
+/// Counts the rows that the query would match if `selection` were its filter.
+pub(super) async fn facets_of_nearest(
+    run: &mut Run<'_>,
+    selection: &Selection,
+    nearest: &Nearest,
+    operands: Vec<Operand>,
+) -> Step<Vec<Counts>> {
+    let (candidates, mut facets) =
+        (candidates(run, selection, nearest).await?, vec![Counts::default(); operands.len()]);
+    for values in values(run, &candidates, operands).await? {
+        facets.iter_mut().zip(values).for_each(|(counts, value)| counts.add_row(value));
     }
-    if let Some(text) = text {
-        let ranking = run.text_ranking(text).await?;
-        let search = run.top(ranking, by_score(true), k);
-        for (rank, (shard, hit)) in run.search(search).await?.hits.into_iter().enumerate() {
-            let candidate = candidates.entry(hit.key).or_insert(Candidate { shard, ..Candidate::default() });
-            *candidate.fused.get_or_insert(0.0) += share(rank);
+    Ok(facets)
+}
+
+async fn candidates(run: &mut Run<'_>, selection: &Selection, nearest: &Nearest) -> Step<Candidates> {
+    let (plan, mut candidates) = (run.plan, Candidates::new());
+    let Some(vector) = &plan.vector else { return Ok(candidates) };
+    let fusion = plan.fusion.unwrap_or_default();
+    let by_vector = (Rank::Distance, Ranking::Vector(nearest.clone()), Sort::BY_DISTANCE, fusion.vector);
+    let by_text = plan.text.as_ref().map(|_| (Rank::TextScore, run.ranking.clone(), Sort::BY_SCORE, fusion.text));
+    for (rank, ranking, sort, weight) in [by_vector].into_iter().chain(by_text) {
+        let limit = vector.k + usize::from(vector.like.is_some());
+        let search = Search { ranking, order: vec![sort.key()], limit, ..Search::default() };
+        let mut hits = run.search(selection, search).await?.hits;
+        hits.retain(|(_, hit)| vector.like.as_ref().is_none_or(|(_, key)| hit.key != *key));
+        hits.truncate(vector.k);
+        if let (Rank::Distance, Some(most)) = (rank, vector.max_distance) {
+            hits.retain(|(_, hit)| hit.score.is_some_and(|distance| distance <= most));
+        }
+        let scores: Vec<f64> = hits.iter().map(|(_, hit)| hit.score.unwrap_or_default()).collect();
+        for (place, (shard, hit)) in hits.into_iter().enumerate() {
+            let (_, ranks) = candidates.entry(hit.key).or_insert((shard, Ranks::NONE));
+            let fused =
+                ranks.get(Rank::Score).unwrap_or(0.0) + weight.unwrap_or(1.0) * share(fusion.method, &scores, place);
+            *ranks = ranks.with(rank, hit.score).with(Rank::Score, plan.text.as_ref().map(|_| fused));
         }
     }
     Ok(candidates)
 }
 
-/// For each candidate, its value at each of `targets`.
-async fn values(
-    run: &mut Run<'_>,
-    candidates: &BTreeMap<Key, Candidate>,
-    targets: Vec<Target>,
-) -> Step<Vec<Vec<Value>>> {
-    if targets.is_empty() {
-        return Ok(vec![Vec::new(); candidates.len()]);
+/// What the row at `place` in a list adds to its fused score. `scores` go from the best to the worst.
+fn share(method: FusionMethod, scores: &[f64], place: usize) -> f64 {
+    let (best, worst) = (scores[0], scores[scores.len() - 1]);
+    match method {
+        FusionMethod::Rrf => 1.0 / (RANK_OFFSET + (place + 1) as f64),
+        FusionMethod::Linear if best == worst => 1.0,
+        FusionMethod::Linear => (scores[place] - worst) / (best - worst),
     }
-    let keys = candidates.iter().map(|(key, candidate)| (candidate.shard, key.clone())).collect();
-    let read = |_, keys| Ok(ShardRead::Values { keys, targets: targets.clone() });
-    run.session.ask_by_key(keys, read, expecting!(Values)).await
 }
 
-/// A list counts once under each distinct element, and NULL not at all.
-fn count(counts: &mut BTreeMap<Value, u64>, value: Value) {
-    let distinct: BTreeSet<Value> = match value {
-        Value::List(elements) => elements.into_iter().collect(),
-        single => [single].into(),
+/// For each candidate, its value of each of `operands`.
+async fn values(run: &mut Run<'_>, candidates: &Candidates, operands: Vec<Operand>) -> Step<Vec<Vec<Value>>> {
+    if operands.is_empty() {
+        return Ok(vec![Vec::new(); candidates.len()]);
+    }
+    let keys = candidates.iter().map(|(key, (shard, _))| (*shard, key.clone())).collect();
+    let computes = operands.iter().any(|operand| matches!(operand, Operand::Computed(_)));
+    let read = |_, keys: Vec<Key>| {
+        let ranks = keys.iter().filter(|_| computes).map(|key| candidates[key].1.0).collect();
+        Ok(ShardRead::Values { keys, targets: operands.clone(), ranks })
     };
-    distinct.into_iter().filter(|value| !value.is_null()).for_each(|value| *counts.entry(value).or_default() += 1);
+    run.session.ask_by_key(keys, read, expecting!(Values)).await
 }

@@ -8,16 +8,18 @@ use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
+use lockstep_env::Cost;
 use lockstep_model::{
     Column, ColumnId, Consistency, Error, Key, ReadOptions, Result, ScanChunk, ScanRequest, ShardId, TableId, codec,
 };
-use lockstep_shard::query::{Chunk, FilterText, Hit, ShardRead};
+use lockstep_shard::query::{Chunk, FilterText, Hit, Scope, ShardRead};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Coordinator;
 use super::attempt::{Attempt, TableRef};
 use super::fetch::{interleave, row_schema};
-use super::plan::{Selection, select};
+use super::plan::select;
+use super::selection::Selection;
 use super::session::{Session, expecting};
 use super::token::{Cursor, Issuer, Positions, Resume};
 use crate::peers::{LeaseId, Step};
@@ -42,6 +44,7 @@ pub struct Scan {
 struct ScanPlan {
     filter: Option<FilterText>,
     filter_columns: Vec<ColumnId>,
+    now: Option<i64>,
     columns: Vec<Column>,
     chunk_bytes: usize,
     lease: LeaseId,
@@ -64,9 +67,12 @@ impl Coordinator {
 impl Scan {
     async fn start(attempt: Attempt, request: &ScanRequest) -> Step<Self> {
         let (coordinator, table, issuer) = (attempt.coordinator.clone(), attempt.table.clone(), attempt.issuer());
+        let mut scope = Scope::new(&table, &request.params, attempt.now(request.cursor.as_deref()));
+        let (sql, cost) = (request.filter.as_deref(), Cost::Filter(request.filter.as_ref().map_or(0, String::len)));
         let Selection { filter, shards, columns: filter_columns } =
-            Selection::new(attempt.env(), &table, request.filter.as_deref(), &request.params)?;
+            attempt.env().compute(cost, || Selection::new(&mut scope, sql))?;
         let plan = ScanPlan {
+            now: scope.now,
             filter,
             filter_columns,
             columns: select(&table, request.select.as_deref(), |_| true)?,
@@ -112,7 +118,8 @@ impl Scan {
         let cursor = picks.last().filter(|_| !self.ended).map(|&(stream, row)| {
             let hit = Hit { key: self.streams[stream].chunk.keys[row].clone(), rank: Vec::new(), score: None };
             let (positions, columns) = (self.positions.clone(), self.plan.filter_columns.clone());
-            self.issuer.cursor(&Cursor { positions, query: self.plan.identity(), resume: Resume::After(hit), columns })
+            let (query, resume, now) = (self.plan.identity(), Resume::After(hit), self.plan.now);
+            self.issuer.cursor(&Cursor { positions, query, resume, columns, now })
         });
         let batches: Vec<&RecordBatch> = self.streams.iter().map(|stream| &stream.chunk.rows).collect();
         let rows = interleave(&self.coordinator.env, row_schema(&self.plan.columns), &batches, &picks)?;

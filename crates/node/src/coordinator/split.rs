@@ -6,12 +6,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::take::take_record_batch;
-use lockstep_filter::Filter;
+use lockstep_filter::{Filter, NOW};
 use lockstep_model::rows::{conform, hash_cell};
 use lockstep_model::{
     Command, Error, KeyEncoder, Op, Params, RequestId, Result, ShardId, ShardWrite, Table, WriteRequest, codec, ipc,
     limits, quoted,
 };
+use lockstep_shard::query::bind_params;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128};
 
 /// What a `delete_where` counts as in each shard, beside its text and its parameters.
@@ -34,8 +35,11 @@ struct Share {
 }
 
 /// `own_id` stands in where the client chose none.
-pub(super) fn split(table: &Table, request: WriteRequest, own_id: RequestId) -> Result<Vec<Part>> {
-    let WriteRequest { request_id, ops, rows, params, all_or_nothing } = request;
+pub(super) fn split(table: &Table, request: WriteRequest, own_id: RequestId, now: i64) -> Result<Vec<Part>> {
+    let WriteRequest { request_id, ops, rows, mut params, all_or_nothing } = request;
+    if ops.iter().any(|op| !op.takes_row()) {
+        params = bind_params(table, params, now);
+    }
     let client_id = request_id.as_deref().map(hash_request_id).transpose()?;
     let rows = conformed_rows(table, &ops, &rows)?;
     let shares = shares(table, ops, &rows, &params)?;
@@ -155,9 +159,10 @@ fn settle_patch_columns(table: &Table, columns: &mut Vec<String>, has_sequence: 
 }
 
 /// Depends on the ops and their values alone, so a repeat matches over either protocol, in any column
-/// order, and after a column was added.
+/// order, after a column was added, and at another time.
 fn digest(table: &Table, write: &ShardWrite) -> Result<u64> {
-    let mut digest = xxh3_64(&codec::encode(&(&write.ops, &write.params, write.all_or_nothing)));
+    let params = BTreeMap::from_iter(write.params.iter().filter(|(name, _)| *name != NOW));
+    let mut digest = xxh3_64(&codec::encode(&(&write.ops, params, write.all_or_nothing)));
     for (field, array) in write.rows.schema_ref().fields().iter().zip(write.rows.columns()) {
         let (ty, name) = (table.column(field.name())?.ty, xxh3_64(field.name().as_bytes()));
         let cells =
@@ -197,7 +202,7 @@ mod tests {
             (_, Command::Write(write)) => (part.op_numbers, write),
             other => panic!("{other:?}"),
         };
-        Ok(split(&table(), request, RequestId(0))?.into_iter().map(decode).collect())
+        Ok(split(&table(), request, RequestId(0), 0)?.into_iter().map(decode).collect())
     }
 
     #[test]

@@ -30,13 +30,16 @@ pub(super) struct Cursor {
     /// release must go on accepting the cursor, and give out cursors without them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub columns: Vec<ColumnId>,
+    /// What `now()` stood for on the first page, if the request uses it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub now: Option<i64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Resume {
     /// Shards seek past this hit, so a deep page costs what the first does.
     After(Hit),
-    /// This many rows were given. For rankings of at most `k` rows, and for a page that held none.
+    /// This many rows were given. For rankings of at most `k` rows, collapsed ones, and a page that held none.
     Skip(usize),
 }
 
@@ -84,6 +87,11 @@ impl Issuer {
         Ok(cursor)
     }
 
+    /// The time that a cursor keeps. Whether it is the request's own shows only once the request is planned with it.
+    pub fn time_of(self, cursor: &str) -> Option<i64> {
+        self.open::<Cursor>(&CURSOR, cursor).ok()?.now
+    }
+
     fn seal(self, kind: &Kind, content: &impl Serialize) -> String {
         let mut bytes = self.0.to_le_bytes().to_vec();
         codec::encode_into(&mut bytes, content);
@@ -126,6 +134,7 @@ mod tests {
             query: 9,
             resume: Resume::After(hit),
             columns: Vec::new(),
+            now: Some(7),
         }
     }
 

@@ -26,6 +26,8 @@ use crate::routing::Growth;
 /// What the attempts of one write have achieved so far.
 struct WriteProgress {
     own_id: RequestId,
+    /// What `now()` stands for, in every shard and every attempt.
+    now: i64,
     /// Set once a shard may have applied its part. The rest must then go to the same table, even if an alias moves.
     begun_on: OnceLock<TableId>,
     client_may_have_sent_it: bool,
@@ -44,6 +46,7 @@ impl Coordinator {
     ) -> Result<WriteReply> {
         let progress = WriteProgress {
             own_id: RequestId(self.env.random()),
+            now: self.env.wall_clock(),
             begun_on: OnceLock::new(),
             client_may_have_sent_it: request_id.is_some(),
             schema_has_narrowed: AtomicBool::new(false),
@@ -76,7 +79,7 @@ impl WriteProgress {
         let mut results = vec![OpResult::Deleted(0); request.ops.len()];
         let has_filters = request.ops.iter().any(|op| !op.takes_row());
         let cost = if has_filters { Cost::Unbounded } else { Cost::Bytes(request.rows.get_array_memory_size()) };
-        let mut parts = attempt.env().compute(cost, || split(&attempt.table, request, self.own_id))?;
+        let mut parts = attempt.env().compute(cost, || split(&attempt.table, request, self.own_id, self.now))?;
         // Validation is progress, and uses up none of the time that the shards have.
         attempt.deadline += attempt.coordinator.env.elapsed(started);
         let attempt = &attempt;

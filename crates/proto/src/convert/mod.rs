@@ -1,6 +1,6 @@
 //! Conversions between the messages of [`crate::v1`] and the model's types, in both directions.
 //!
-//! Invariant: a round trip changes nothing. A request is made with `new(table, request)`, since the model's
+//! Invariant: a round trip changes no meaning. A request is made with `new(table, request)`, since the model's
 //! requests do not name their table; whatever can be malformed on the wire converts by `TryFrom`.
 
 mod read;

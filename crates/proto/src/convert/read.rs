@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use lockstep_model::{
-    AggregateReply, AggregateRequest, ContainsRequest, Error, FacetCounts, GetReply, GetRequest, Highlight, QueryReply,
-    QueryRequest, ReadOptions, Result, ScanChunk, ScanRequest, ShardId, ShardPlan, TextQuery, Work, ipc,
+    AggregateReply, AggregateRequest, ContainsRequest, Error, FacetCounts, FacetQuery, Fusion, GetReply, GetRequest,
+    Highlight, QueryBatch, QueryReply, QueryRequest, RangeCount, ReadOptions, Result, ScanChunk, ScanRequest, ShardId,
+    ShardPlan, TextQuery, Value, VectorQuery, Work, ipc, quoted,
 };
 
 use super::write::{model_params, wire_params};
@@ -13,9 +14,9 @@ use crate::v1;
 
 enum_pair!(Consistency, Linearizable, Local);
 enum_pair!(Operator, Or, And);
-struct_pair!(VectorQuery, VectorQuery, column, near, k, exact, effort, overfetch);
+enum_pair!(FusionMethod, Rrf, Linear);
 struct_pair!(OrderBy, OrderBy, column, descending);
-struct_pair!(Facet, Facet, column, limit);
+struct_pair!(Collapse, Collapse, column, rows);
 
 fn wire_names(names: Option<Vec<String>>) -> Option<v1::ColumnNames> {
     names.map(|names| v1::ColumnNames { names })
@@ -102,6 +103,77 @@ impl TryFrom<v1::TextQuery> for TextQuery {
     }
 }
 
+impl From<VectorQuery> for v1::VectorQuery {
+    fn from(VectorQuery { column, near, k, exact, effort, overfetch, like, max_distance }: VectorQuery) -> Self {
+        Self { column, near, k, exact, effort, overfetch, like: wire_params(like.unwrap_or_default()), max_distance }
+    }
+}
+
+impl TryFrom<v1::VectorQuery> for VectorQuery {
+    type Error = Error;
+
+    fn try_from(query: v1::VectorQuery) -> Result<Self> {
+        let v1::VectorQuery { column, near, k, exact, effort, overfetch, like, max_distance } = query;
+        let like = Some(model_params(like)?).filter(|key| !key.is_empty());
+        Ok(Self { column, near, k, exact, effort, overfetch, like, max_distance })
+    }
+}
+
+impl From<Fusion> for v1::Fusion {
+    fn from(Fusion { method, text, vector }: Fusion) -> Self {
+        Self { method: v1::FusionMethod::from(method).into(), text, vector }
+    }
+}
+
+impl TryFrom<v1::Fusion> for Fusion {
+    type Error = Error;
+
+    fn try_from(v1::Fusion { method, text, vector }: v1::Fusion) -> Result<Self> {
+        Ok(Self { method: v1::FusionMethod::stated("fusion method", method)?.unwrap_or_default(), text, vector })
+    }
+}
+
+impl From<FacetQuery> for v1::Facet {
+    fn from(FacetQuery { column, name, filter, bounds, limit }: FacetQuery) -> Self {
+        Self { column, name, filter, bounds: all(bounds), limit }
+    }
+}
+
+impl TryFrom<v1::Facet> for FacetQuery {
+    type Error = Error;
+
+    fn try_from(v1::Facet { column, name, filter, bounds, limit }: v1::Facet) -> Result<Self> {
+        Ok(Self { column, name, filter, bounds: try_all(bounds)?, limit })
+    }
+}
+
+impl v1::QueriesRequest {
+    pub fn new(table: &str, batch: QueryBatch) -> Self {
+        let queries = batch.queries.into_iter().map(|query| v1::QueryRequest::new("", query)).collect();
+        Self { table: table.to_owned(), queries, options: wire_options(batch.options) }
+    }
+}
+
+impl TryFrom<v1::QueriesRequest> for QueryBatch {
+    type Error = Error;
+
+    fn try_from(request: v1::QueriesRequest) -> Result<Self> {
+        if let Some(table) = request.queries.iter().map(|query| &query.table).find(|table| !table.is_empty()) {
+            let cause = format!("a query names the table {}; name it once, beside the queries", quoted(table));
+            return Err(Error::invalid_argument(cause));
+        }
+        Ok(Self { queries: try_all(request.queries)?, options: model_options(request.options)? })
+    }
+}
+
+impl TryFrom<Vec<QueryReply>> for v1::QueriesResponse {
+    type Error = Error;
+
+    fn try_from(replies: Vec<QueryReply>) -> Result<Self> {
+        Ok(Self { results: try_all(replies)? })
+    }
+}
+
 impl v1::QueryRequest {
     pub fn new(table: &str, request: QueryRequest) -> Self {
         Self {
@@ -110,9 +182,18 @@ impl v1::QueryRequest {
             vector: request.vector.map(Into::into),
             filter: request.filter,
             params: wire_params(request.params),
+            score: request.score,
+            fusion: request.fusion.map(Into::into),
             order_by: all(request.order_by),
+            collapse: request.collapse.map(Into::into),
             count: request.count,
-            facets: all(request.facets),
+            facets: request
+                .facets
+                .into_iter()
+                .map(FacetQuery::from)
+                .chain(request.facet_queries)
+                .map(Into::into)
+                .collect(),
             highlight: wire_names(request.highlight),
             select: wire_names(request.select),
             limit: request.limit,
@@ -130,12 +211,16 @@ impl TryFrom<v1::QueryRequest> for QueryRequest {
     fn try_from(request: v1::QueryRequest) -> Result<Self> {
         Ok(Self {
             text: request.text.map(TryInto::try_into).transpose()?,
-            vector: request.vector.map(Into::into),
+            vector: request.vector.map(TryInto::try_into).transpose()?,
             filter: request.filter,
             params: model_params(request.params)?,
+            score: request.score,
+            fusion: request.fusion.map(TryInto::try_into).transpose()?,
             order_by: all(request.order_by),
+            collapse: request.collapse.map(Into::into),
             count: request.count,
-            facets: all(request.facets),
+            facets: Vec::new(),
+            facet_queries: try_all(request.facets)?,
             highlight: model_names(request.highlight),
             select: model_names(request.select),
             limit: request.limit,
@@ -182,7 +267,10 @@ impl TryFrom<v1::QueryResponse> for QueryReply {
 impl From<FacetCounts> for v1::FacetCounts {
     fn from(facet: FacetCounts) -> Self {
         let counts = facet.counts.into_iter().map(|(value, count)| v1::FacetCount { value: Some(value.into()), count });
-        Self { column: facet.column, counts: counts.collect() }
+        let range =
+            |RangeCount { from, to, count }| v1::RangeCount { from: Some(from.into()), to: Some(to.into()), count };
+        let ranges = facet.ranges.into_iter().map(range).collect();
+        Self { column: facet.column, counts: counts.collect(), name: facet.name, ranges }
     }
 }
 
@@ -190,8 +278,16 @@ impl TryFrom<v1::FacetCounts> for FacetCounts {
     type Error = Error;
 
     fn try_from(facet: v1::FacetCounts) -> Result<Self> {
-        let counts = facet.counts.into_iter().map(|one| Ok((one.value.unwrap_or_default().try_into()?, one.count)));
-        Ok(Self { column: facet.column, counts: counts.collect::<Result<_>>()? })
+        let value = |value: Option<v1::Value>| Value::try_from(value.unwrap_or_default());
+        let counts = facet.counts.into_iter().map(|one| Ok((value(one.value)?, one.count)));
+        let range = |v1::RangeCount { from, to, count }| Ok(RangeCount { from: value(from)?, to: value(to)?, count });
+        Ok(Self {
+            // A server of the first release gives no name.
+            name: if facet.name.is_empty() { facet.column.clone() } else { facet.name },
+            column: facet.column,
+            counts: counts.collect::<Result<_>>()?,
+            ranges: facet.ranges.into_iter().map(range).collect::<Result<_>>()?,
+        })
     }
 }
 
@@ -236,6 +332,8 @@ impl v1::AggregateRequest {
             text: request.text.map(Into::into),
             group_by: request.group_by,
             metrics: request.metrics,
+            order_by: all(request.order_by),
+            limit: request.limit,
             options: wire_options(request.options),
         }
     }
@@ -251,6 +349,8 @@ impl TryFrom<v1::AggregateRequest> for AggregateRequest {
             text: request.text.map(TryInto::try_into).transpose()?,
             group_by: request.group_by,
             metrics: request.metrics,
+            order_by: all(request.order_by),
+            limit: request.limit,
             options: model_options(request.options)?,
         })
     }

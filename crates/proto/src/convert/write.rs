@@ -20,7 +20,7 @@ impl From<Value> for v1::Value {
             Value::Binary(x) => Kind::BinaryValue(x.into()),
             Value::Timestamp(x) => Kind::TimestampValue(x),
             Value::List(values) => Kind::ListValue(v1::ValueList { values: all(values) }),
-            Value::Json(x) => Kind::JsonValue(x),
+            Value::Json(x) | Value::BigInt(x) => Kind::JsonValue(x),
         };
         Self { kind: Some(kind) }
     }
@@ -40,7 +40,7 @@ impl TryFrom<v1::Value> for Value {
             Some(Kind::BinaryValue(x)) => Self::Binary(x.into()),
             Some(Kind::TimestampValue(x)) => Self::Timestamp(x),
             Some(Kind::ListValue(list)) => Self::List(try_all(list.values)?),
-            Some(Kind::JsonValue(x)) => Self::Json(x),
+            Some(Kind::JsonValue(x)) => Self::parse_integer(&x).unwrap_or(Self::Json(x)),
         })
     }
 }

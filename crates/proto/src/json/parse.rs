@@ -161,7 +161,8 @@ super::schema!(Param, "Param", {
 
 impl<'de> Deserialize<'de> for Param {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(ParamVisitor { in_list: false }).map(Param)
+        let text = Box::<RawValue>::deserialize(deserializer)?;
+        ParamVisitor { in_list: false }.read(&text).map(Param)
     }
 }
 
@@ -169,11 +170,11 @@ struct ParamVisitor {
     in_list: bool,
 }
 
-impl<'de> de::DeserializeSeed<'de> for ParamVisitor {
-    type Value = Value;
-
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
-        deserializer.deserialize_any(self)
+impl ParamVisitor {
+    /// It starts from the text, since serde would round an integer that 64 bits cannot hold.
+    fn read<E: de::Error>(self, text: &RawValue) -> Result<Value, E> {
+        let other = || serde_json::Deserializer::from_str(text.get()).deserialize_any(self);
+        Value::parse_integer(text.get()).map_or_else(other, Ok).map_err(|error| E::custom(cause(&error)))
     }
 }
 
@@ -192,14 +193,6 @@ impl<'de> Visitor<'de> for ParamVisitor {
         Ok(value.into())
     }
 
-    fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
-        Ok(value.into())
-    }
-
-    fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
-        Ok(i64::try_from(value).map_or(Value::Float(value as f64), Value::Int))
-    }
-
     fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
         Ok(value.into())
     }
@@ -213,8 +206,8 @@ impl<'de> Visitor<'de> for ParamVisitor {
             return Err(de::Error::invalid_type(de::Unexpected::Seq, &self));
         }
         let mut values = Vec::new();
-        while let Some(value) = seq.next_element_seed(Self { in_list: true })? {
-            values.push(value);
+        while let Some(text) = seq.next_element()? {
+            values.push(Self { in_list: true }.read(text)?);
         }
         Ok(values.into())
     }

@@ -1,14 +1,14 @@
-//! The bodies of reads and of their replies.
+//! The bodies of reads.
 
 use std::collections::BTreeMap;
 
 use arrow_array::RecordBatch;
 use lockstep_model::{self as model, Error, ReadOptions, Result, Table};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::write::{RawRow, bound};
-use super::{JsonValue, List, Object, Param, Row, RowReader, Rows, Small};
+use super::{List, Object, Param, RowReader, Small};
 
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -92,7 +92,7 @@ impl ContainsRequest<'_> {
 }
 
 read_request!(
-    /// With both `text` and `vector`, the two rankings are fused by reciprocal rank. Ties always go by key.
+    /// With both `text` and `vector`, the two rankings are fused. Ties always go by key.
     QueryRequest {
         text: Option<Object<TextQuery>>,
         vector: Option<Object<VectorQuery>>,
@@ -100,8 +100,12 @@ read_request!(
         filter: Option<String>,
         #[serde(default)]
         params: BTreeMap<String, Param>,
+        /// An expression over columns, `_score` and `_distance`. It becomes `_score`.
+        score: Option<String>,
+        fusion: Option<Object<Fusion>>,
         #[serde(default)]
         order_by: Vec<Object<OrderBy>>,
+        collapse: Option<Object<Collapse>>,
         /// Also count the matches.
         #[serde(default)]
         count: bool,
@@ -154,7 +158,10 @@ enum Operator {
 struct VectorQuery {
     /// May be left out if the table has one vector index.
     column: Option<String>,
+    #[serde(default)]
     near: Vec<f32>,
+    /// In place of `near`: the key of the row whose vector is the query. That row is left out.
+    like: Option<BTreeMap<String, Param>>,
     /// Default: the limit, or 100 in a hybrid search.
     k: Option<u64>,
     /// Compare with every row.
@@ -164,12 +171,41 @@ struct VectorQuery {
     effort: Option<f64>,
     /// Scales the shortlist that is re-ranked at full precision.
     overfetch: Option<f64>,
+    /// Drops rows that are further away.
+    max_distance: Option<f64>,
+}
+
+/// How a hybrid search weighs its two lists. Each weight is 1 by default.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Fusion {
+    /// `rrf` adds 1 / (60 + rank), and is the default. `linear` scales each list from its worst row, 0, to its best, 1.
+    method: Option<FusionMethod>,
+    text: Option<f64>,
+    vector: Option<f64>,
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+enum FusionMethod {
+    Rrf,
+    Linear,
+}
+
+/// Keeps the best rows of each value, in their places in the order.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Collapse {
+    /// A column, a JSON path or an expression.
+    column: String,
+    /// Default: 1.
+    rows: Option<u64>,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct OrderBy {
-    /// A column, a JSON path, `_score` or `_distance`. NULLs are last.
+    /// A column, a JSON path, `_score`, `_distance` or an expression. NULLs are last.
     column: String,
     #[serde(default)]
     descending: bool,
@@ -178,8 +214,15 @@ struct OrderBy {
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Facet {
-    /// A column or a JSON path.
+    /// A column, a JSON path or an expression.
     column: String,
+    /// Its key in the reply. Default: its column.
+    name: Option<String>,
+    /// Replaces the request's filter for this facet.
+    filter: Option<String>,
+    /// Ascending numbers or timestamps. Rows are counted from each up to the next.
+    #[serde(default)]
+    bounds: Vec<Param>,
     limit: Option<u64>,
 }
 
@@ -199,27 +242,39 @@ fn text_query(Object(TextQuery { query, columns, operator, weights, prefix }): O
     model::TextQuery { query, columns, operator, weights, prefix }
 }
 
+fn order(order_by: Vec<Object<OrderBy>>) -> Vec<model::OrderBy> {
+    order_by.into_iter().map(|Object(OrderBy { column, descending })| model::OrderBy { column, descending }).collect()
+}
+
 impl From<QueryRequest> for model::QueryRequest {
     fn from(request: QueryRequest) -> Self {
-        let vector = |Object(VectorQuery { column, near, k, exact, effort, overfetch })| model::VectorQuery {
-            column,
-            near,
-            k,
-            exact,
-            effort,
-            overfetch,
+        let vector = |Object(VectorQuery { column, near, like, k, exact, effort, overfetch, max_distance })| {
+            model::VectorQuery { column, near, like: like.map(bound), k, exact, effort, overfetch, max_distance }
         };
-        let order = |Object(OrderBy { column, descending })| model::OrderBy { column, descending };
-        let facet = |Object(Facet { column, limit })| model::Facet { column, limit };
+        let fusion = |Object(Fusion { method, text, vector })| {
+            let method = match method {
+                Some(FusionMethod::Linear) => model::FusionMethod::Linear,
+                Some(FusionMethod::Rrf) | None => model::FusionMethod::Rrf,
+            };
+            model::Fusion { method, text, vector }
+        };
+        let facet = |Object(Facet { column, name, filter, bounds, limit })| {
+            let bounds = bounds.into_iter().map(|Param(value)| value).collect();
+            model::FacetQuery { column, name, filter, bounds, limit }
+        };
         Self {
             options: request.options(),
             text: request.text.map(text_query),
             vector: request.vector.map(vector),
             filter: request.filter,
             params: bound(request.params),
-            order_by: request.order_by.into_iter().map(order).collect(),
+            score: request.score,
+            fusion: request.fusion.map(fusion),
+            order_by: order(request.order_by),
+            collapse: request.collapse.map(|Object(Collapse { column, rows })| model::Collapse { column, rows }),
             count: request.count,
-            facets: request.facets.into_iter().map(facet).collect(),
+            facets: Vec::new(),
+            facet_queries: request.facets.into_iter().map(facet).collect(),
             highlight: request.highlight.map(|Object(highlight)| highlight.columns),
             select: request.select,
             limit: request.limit,
@@ -230,6 +285,17 @@ impl From<QueryRequest> for model::QueryRequest {
     }
 }
 
+read_request!(QueriesRequest {
+    /// At most 64, all answered from one snapshot. None has a cursor.
+    queries: Vec<Object<QueryRequest>>,
+});
+
+impl From<QueriesRequest> for model::QueryBatch {
+    fn from(request: QueriesRequest) -> Self {
+        Self { options: request.options(), queries: request.queries.into_iter().map(|query| query.0.into()).collect() }
+    }
+}
+
 read_request!(AggregateRequest {
     /// A SQL boolean expression.
     filter: Option<String>,
@@ -237,11 +303,17 @@ read_request!(AggregateRequest {
     params: BTreeMap<String, Param>,
     /// Aggregate only the rows that match.
     text: Option<Object<TextQuery>>,
+    /// Columns, JSON paths or expressions.
     #[serde(default)]
     group_by: Vec<String>,
-    /// `count(*)`, or `count`, `sum`, `min`, `max` or `avg` of a column, as in `sum(price)`.
+    /// `count(*)`, or `count`, `sum`, `min`, `max` or `avg` of a column or expression, as in `count(distinct brand)`.
     #[serde(default)]
     metrics: Vec<String>,
+    /// Each names one of `group_by` or `metrics`. Ties go by group.
+    #[serde(default)]
+    order_by: Vec<Object<OrderBy>>,
+    /// The most groups to give.
+    limit: Option<u64>,
 });
 
 impl From<AggregateRequest> for model::AggregateRequest {
@@ -253,119 +325,8 @@ impl From<AggregateRequest> for model::AggregateRequest {
             text: request.text.map(text_query),
             group_by: request.group_by,
             metrics: request.metrics,
+            order_by: order(request.order_by),
+            limit: request.limit,
         }
-    }
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct GetReply<'a> {
-    /// One for each key; null if it is absent.
-    rows: Vec<Option<Row<'a>>>,
-}
-
-impl<'a> GetReply<'a> {
-    /// `rows` wraps `reply.rows`.
-    pub fn new(reply: &model::GetReply, rows: &'a Rows) -> Self {
-        let mut rows = rows.iter();
-        Self { rows: reply.found.iter().map(|&found| if found { rows.next() } else { None }).collect() }
-    }
-}
-
-#[derive(Debug, Serialize, JsonSchema)]
-pub struct ContainsReply {
-    /// One for each key.
-    contains: Vec<bool>,
-}
-
-impl From<Vec<bool>> for ContainsReply {
-    fn from(contains: Vec<bool>) -> Self {
-        Self { contains }
-    }
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct QueryReply<'a> {
-    rows: Vec<Row<'a>>,
-    /// A token for the state that was read.
-    snapshot: &'a str,
-    /// Null once nothing is left.
-    cursor: Option<&'a str>,
-    /// The exact number of matches, if `count` was set.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    total: Option<u64>,
-    /// By column, most frequent first.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    facets: Option<BTreeMap<&'a str, Vec<FacetCount<'a>>>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    plan: Option<Plan<'a>>,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct FacetCount<'a> {
-    value: JsonValue<'a>,
-    count: u64,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct Plan<'a> {
-    /// The shards that were asked.
-    shards: Vec<ShardPlan<'a>>,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct ShardPlan<'a> {
-    shard: u32,
-    node: &'a str,
-    /// The limit that was pushed into the shard.
-    limit: Option<u64>,
-    /// A block is the unit of pruning.
-    blocks: u64,
-    blocks_read: u64,
-    rows_read: u64,
-    /// The names of the indexes that were used.
-    indexes: &'a [String],
-}
-
-impl<'a> QueryReply<'a> {
-    /// `rows` wraps `reply.rows`.
-    pub fn new(reply: &'a model::QueryReply, rows: &'a Rows) -> Self {
-        let mut highlights = reply.highlights.iter().flatten();
-        let facet = |facet: &'a model::FacetCounts| {
-            let counts =
-                facet.counts.iter().map(|(value, count)| FacetCount { value: JsonValue(value), count: *count });
-            (facet.column.as_str(), counts.collect())
-        };
-        let shard = |plan: &'a model::ShardPlan| ShardPlan {
-            shard: plan.shard.0,
-            node: &plan.node,
-            limit: plan.limit,
-            blocks: plan.work.blocks,
-            blocks_read: plan.work.blocks_read,
-            rows_read: plan.work.rows_read,
-            indexes: &plan.work.indexes,
-        };
-        Self {
-            rows: rows.iter().map(|row| row.with_highlights(highlights.next())).collect(),
-            snapshot: &reply.snapshot,
-            cursor: reply.cursor.as_deref(),
-            total: reply.total,
-            facets: (!reply.facets.is_empty()).then(|| reply.facets.iter().map(facet).collect()),
-            plan: reply.plan.as_ref().map(|shards| Plan { shards: shards.iter().map(shard).collect() }),
-        }
-    }
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct AggregateReply<'a> {
-    /// The groups and their metrics, in group order with NULL last.
-    rows: Vec<Row<'a>>,
-    /// A token for the state that was read.
-    snapshot: &'a str,
-}
-
-impl<'a> AggregateReply<'a> {
-    /// `rows` wraps `reply.rows`.
-    pub fn new(reply: &'a model::AggregateReply, rows: &'a Rows) -> Self {
-        Self { rows: rows.iter().collect(), snapshot: &reply.snapshot }
     }
 }

@@ -138,7 +138,7 @@ impl Serialize for JsonValue<'_> {
             Value::Binary(x) => out.collect_str(&Base64Display::new(x, &STANDARD)),
             Value::Timestamp(x) => out.serialize_str(&timestamp::format(*x)),
             Value::List(values) => out.collect_seq(values.iter().map(JsonValue)),
-            Value::Json(x) => verbatim(x, out),
+            Value::Json(x) | Value::BigInt(x) => verbatim(x, out),
         }
     }
 }

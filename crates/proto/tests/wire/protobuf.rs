@@ -12,9 +12,12 @@ fn a_definition_round_trips() {
 #[test]
 fn a_query_round_trips() {
     let body = r#"{"text": {"query": "a", "columns": ["s"], "operator": "and", "weights": {"s": 2}, "prefix": true},
-        "vector": {"column": "emb", "near": [1, 2], "k": 5, "exact": true, "effort": 2, "overfetch": 3},
-        "filter": "id IN $ids", "params": {"ids": [1, 2.5, "x", null, true]}, "count": true, "explain": true,
-        "order_by": [{"column": "f", "descending": true}], "facets": [{"column": "s", "limit": 3}],
+        "vector": {"column": "emb", "near": [1, 2], "k": 5, "exact": true, "effort": 2, "overfetch": 3,
+            "like": {"id": 1}, "max_distance": 0.5},
+        "score": "f", "fusion": {"method": "linear", "text": 2, "vector": 0}, "collapse": {"column": "s", "rows": 2},
+        "filter": "id IN $ids", "params": {"ids": [1, 2.5, "x", null, true, -100000000000000000001]}, "count": true, "explain": true,
+        "order_by": [{"column": "f", "descending": true}],
+        "facets": [{"column": "s", "limit": 3}, {"column": "f", "name": "n", "filter": "b", "bounds": [0, 2.5]}],
         "highlight": {}, "select": [], "limit": 0, "offset": 4, "cursor": "c",
         "consistency": "local", "after": "a", "snapshot": "s", "replica": "n2"}"#;
     let query = QueryRequest::from(json::parse::<json::QueryRequest>(body.as_bytes()).unwrap());

@@ -58,6 +58,12 @@ macro_rules! encoded {
     ($value:ident, $reply:ident) => {
         encode(&json::$reply::from($value))
     };
+    ($values:ident, $reply:ident, rows_of_each) => {
+        compute($values.iter().map(|value| value.rows.get_array_memory_size()).sum(), || {
+            let rows = $values.iter().map(|value| json::Rows::new(&value.rows));
+            encode(&json::$reply::new(&$values, &rows.collect::<Result<Vec<_>>>()?))
+        })
+    };
     ($value:ident, $reply:ident, $rows:ident) => {
         compute($value.$rows.get_array_memory_size(), || {
             encode(&json::$reply::new(&$value, &json::Rows::new(&$value.$rows)?))
@@ -83,6 +89,10 @@ routes! {
     /// Tells whether keys are visible, or whether they changed since a snapshot.
     contains: POST "/v1/tables/{table}/contains", CONTAINS, ContainsRequest => ContainsReply,
     |call, [table], body, size| call.contains(table, |schema| compute(size, || body.to_model(schema))).await?;
+
+    /// Answers several queries from one snapshot.
+    queries: POST "/v1/tables/{table}/queries", QUERIES, QueriesRequest => QueriesReply with rows_of_each,
+    |call, [table], body| call.queries(table, body.into()).await?;
 
     /// Groups the matching rows and computes exact metrics.
     aggregate: POST "/v1/tables/{table}/aggregate", AGGREGATE, AggregateRequest => AggregateReply with rows,

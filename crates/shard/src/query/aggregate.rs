@@ -10,13 +10,13 @@ use arrow_array::RecordBatch;
 use arrow_schema::Schema;
 use foldhash::HashMap;
 use lockstep_filter::Scalar;
-use lockstep_model::{ColumnType, Error, Result, Table, Value, limits, quoted};
+use lockstep_model::{ColumnType, Error, OrderBy, Result, Value, limits, nearest_hint, quoted};
 use serde::{Deserialize, Serialize};
 
-use super::ReplyBytes;
 use super::field::{self, Field};
-use super::metric::{Metric, State};
+use super::metric::{Input, Metric, State};
 use super::selector::{Selected, Selector};
+use super::{ReplyBytes, Scope};
 use crate::ReadError;
 
 const MAX_GROUP_COLUMNS: usize = 32;
@@ -26,8 +26,13 @@ const MAX_METRICS: usize = 1024;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Aggregation {
     /// Each with its name in the reply.
-    group_by: Vec<(String, Field)>,
+    group_by: Vec<(String, Input)>,
     metrics: Vec<Metric>,
+    /// Columns of the reply, and whether each descends. Only merged groups can be ordered or cut, so no shard needs it.
+    #[serde(skip)]
+    order: Vec<(usize, bool)>,
+    #[serde(skip)]
+    limit: Option<u64>,
 }
 
 /// The metrics of each group, over some of the rows.
@@ -39,9 +44,9 @@ pub struct Groups {
 
 impl Aggregation {
     /// With neither groups nor metrics, it is `count(*)`.
-    pub fn new(table: &Table, group_by: &[String], metrics: &[String]) -> Result<Self> {
+    pub fn new(scope: &mut Scope<'_>, group_by: &[String], metrics: &[String]) -> Result<Self> {
         if group_by.is_empty() && metrics.is_empty() {
-            return Self::new(table, &[], &["count(*)".to_owned()]);
+            return Self::new(scope, &[], &["count(*)".to_owned()]);
         }
         if group_by.len() > MAX_GROUP_COLUMNS || metrics.len() > MAX_METRICS {
             let cause =
@@ -52,17 +57,46 @@ impl Aggregation {
         if let Some(name) = group_by.iter().chain(metrics).find(|name| !names.insert(*name)) {
             return Err(Error::invalid_argument(format!("{} is asked for twice", quoted(name))));
         }
-        let group = |name: &String| {
-            let target = table.target(name)?;
-            field::check_facet(table, &target)?;
-            Ok((name.clone(), Field::new(table, &target)?))
-        };
+        let table = scope.table;
+        let group = |name: &String| Ok((name.clone(), Input::new(table, scope.operand(name, &[])?.countable()?)?));
+        let group_by = group_by.iter().map(group).collect::<Result<_>>().map_err(|error| error.at("group_by"))?;
         let metric =
-            |name: &String| Metric::new(table, name).map_err(|error| error.at(format_args!("metric {}", quoted(name))));
+            |name: &String| Metric::new(scope, name).map_err(|error| error.at(format_args!("metric {}", quoted(name))));
         Ok(Self {
-            group_by: group_by.iter().map(group).collect::<Result<_>>().map_err(|error| error.at("group_by"))?,
+            group_by,
             metrics: metrics.iter().map(metric).collect::<Result<_>>()?,
+            order: Vec::new(),
+            limit: None,
         })
+    }
+
+    pub fn ordered(mut self, order_by: &[OrderBy], limit: Option<u64>) -> Result<Self> {
+        let (names, mut order) = (Vec::from_iter(self.columns().map(|(name, _)| name)), Vec::new());
+        for OrderBy { column, descending } in order_by {
+            let at = names.iter().position(|name| name == column).ok_or_else(|| {
+                let hint = nearest_hint(column, names.iter().copied());
+                Error::invalid_argument(format!("order_by: {} is not in group_by or metrics{hint}", quoted(column)))
+            })?;
+            if order.iter().all(|&(earlier, _)| earlier != at) {
+                order.push((at, *descending));
+            }
+        }
+        (self.order, self.limit) = (order, limit);
+        Ok(self)
+    }
+
+    /// Whether a shard's share is small however many rows it has.
+    pub fn has_fixed_size(&self) -> bool {
+        self.group_by.is_empty() && self.start().iter().all(|state| !matches!(state, State::Distinct(_)))
+    }
+
+    /// The names and types of the reply's columns.
+    fn columns(&self) -> impl Iterator<Item = (&str, ColumnType)> {
+        let groups = self.group_by.iter().map(|(name, input)| match input.ty() {
+            ColumnType::StringList => (name.as_str(), ColumnType::String),
+            ty => (name.as_str(), ty),
+        });
+        groups.chain(self.metrics.iter().map(|metric| (metric.name.as_str(), metric.result_type())))
     }
 
     /// A row for each group, in order and with NULL last; without `group_by`, exactly one.
@@ -70,19 +104,24 @@ impl Aggregation {
         if self.group_by.is_empty() {
             groups.entry(Vec::new()).or_insert_with(|| self.start());
         }
-        let group_columns = self.group_by.iter().map(|(name, field)| match field.column.ty {
-            ColumnType::StringList => (name, ColumnType::String),
-            ty => (name, ty),
-        });
-        let columns: Vec<_> =
-            group_columns.chain(self.metrics.iter().map(|metric| (&metric.name, metric.result_type()))).collect();
-        let mut cells = vec![Vec::new(); columns.len()];
-        for (group, states) in groups {
+        let row = |(group, states): (Vec<Value>, Vec<State>)| {
             let results = self.metrics.iter().zip(states).map(|(metric, state)| metric.finish(state));
-            for ((value, cells), (_, ty)) in group.into_iter().map(Ok).chain(results).zip(&mut cells).zip(&columns) {
-                cells.push(match value? {
-                    value if *ty == ColumnType::Json && !value.is_null() => Value::Json(json_text(value)),
-                    value => value,
+            group.into_iter().map(Ok).chain(results).collect::<Result<Vec<_>>>()
+        };
+        let mut rows = groups.into_iter().map(row).collect::<Result<Vec<_>>>()?;
+        rows.sort_by(|a, b| {
+            let mut orders = self.order.iter().map(|&(at, descending)| a[at].cmp_directed(&b[at], descending));
+            orders.find(|order| order.is_ne()).unwrap_or(std::cmp::Ordering::Equal)
+        });
+        rows.truncate(self.limit.map_or(usize::MAX, |limit| limit as usize));
+        let columns: Vec<_> = self.columns().collect();
+        let mut cells = vec![Vec::new(); columns.len()];
+        for row in rows {
+            for ((value, cells), (_, ty)) in row.into_iter().zip(&mut cells).zip(&columns) {
+                cells.push(if *ty == ColumnType::Json && !value.is_null() {
+                    Value::Json(json_text(value))
+                } else {
+                    value
                 });
             }
         }
@@ -92,14 +131,18 @@ impl Aggregation {
     }
 
     pub(super) fn run(&self, selector: &mut Selector<'_>) -> Result<Groups, ReadError> {
+        let (reader, table) = (selector.reader, selector.reader.table());
+        let inputs =
+            self.metrics.iter().map(|metric| metric.field.as_ref().map(|input| input.field(table)).transpose());
         let mut grouper = Grouper {
             aggregation: self,
             numbers: HashMap::default(),
             groups: Vec::new(),
             bytes: ReplyBytes::default(),
         };
-        let reader = selector.reader;
-        selector.for_each(|_, selected| grouper.add(&selected, || reader.check_cancelled()))?;
+        let keys = self.group_by.iter().map(|(_, input)| input.field(table)).collect::<Result<Vec<_>>>()?;
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
+        selector.for_each(|_, selected| grouper.add(&keys, &inputs, &selected, || reader.check_cancelled()))?;
         Ok(Groups { groups: grouper.groups.into_iter().collect(), bytes: grouper.bytes.0 })
     }
 
@@ -141,11 +184,16 @@ struct Grouper<'a> {
 }
 
 impl Grouper<'_> {
-    fn add(&mut self, selected: &Selected<'_>, go_on: impl Fn() -> Result<(), ReadError>) -> Result<(), ReadError> {
-        let (Aggregation { group_by, metrics }, source, block) = (self.aggregation, selected.source, selected.block);
-        let keys = group_by.iter().map(|(_, field)| field.open(source, block)).collect::<Result<Vec<_>, _>>()?;
-        let inputs =
-            metrics.iter().map(|metric| metric.field.as_ref().map(|field| field.open(source, block)).transpose());
+    fn add(
+        &mut self,
+        keys: &[Field],
+        inputs: &[Option<Field>],
+        selected: &Selected<'_>,
+        go_on: impl Fn() -> Result<(), ReadError>,
+    ) -> Result<(), ReadError> {
+        let (source, block) = (selected.source, selected.block);
+        let keys = keys.iter().map(|field| field.open(source, block)).collect::<Result<Vec<_>, _>>()?;
+        let inputs = inputs.iter().map(|field| field.as_ref().map(|field| field.open(source, block)).transpose());
         let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
         let (mut choices, mut identity) = (vec![Vec::new(); keys.len()], Vec::new());
         for place in selected.places.rows().map(|place| place as usize) {
@@ -211,7 +259,7 @@ fn group_bytes(group: &[Value], states: &[State]) -> usize {
 /// A value that was found in JSON, as JSON.
 fn json_text(value: Value) -> String {
     let plain: serde_json::Value = match value {
-        Value::Json(text) => return text,
+        Value::Json(text) | Value::BigInt(text) => return text,
         Value::List(elements) => {
             return format!("[{}]", elements.into_iter().map(json_text).collect::<Vec<_>>().join(","));
         }

@@ -6,7 +6,7 @@ use lockstep_filter::Filter;
 use lockstep_model::{TextQuery, Value};
 
 use super::selector::{Selector, Shortcuts};
-use super::{FilterText, Ranking, Search, ShardReply, SortKey, search};
+use super::{FilterText, Ranking, Search, ShardReply, search};
 use crate::{ReadError, Reader};
 
 const MOST_FILTER_BYTES: usize = 128;
@@ -48,6 +48,6 @@ impl Reader {
 /// The first few hits for a few plain words. Anything else reads every posting of some term.
 fn prunes_well(request: &Search, text: &TextQuery) -> bool {
     let is_plain = text.query.len() <= MOST_QUERY_BYTES && !text.query.contains('"') && !text.prefix;
-    let is_top = request.order == [SortKey { target: None, descending: true }] && request.after.is_none();
+    let is_top = request.is_by_text_score() && request.after.is_none();
     is_plain && is_top && request.limit <= MOST_TEXT_HITS && request.facets.is_empty()
 }

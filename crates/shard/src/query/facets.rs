@@ -1,58 +1,87 @@
 //! Counts the values that the selected rows hold.
 
 use foldhash::HashMap;
-use lockstep_filter::Scalar;
-use lockstep_model::{Target, Value};
+use lockstep_filter::{Ranks, Scalar};
+use lockstep_model::{Result, Target, Value};
 
 use super::field::{self, Field};
 use super::selector::Selector;
-use super::{Census, ReplyBytes};
+use super::{Census, Counts, Operand, ReplyBytes};
 use crate::ReadError;
 
-/// For each target, every value but NULL with its count, by ascending value. A list counts once under each
-/// distinct element.
-pub fn facets(selector: &mut Selector<'_>, targets: &[Target]) -> Result<Vec<Vec<(Value, u64)>>, ReadError> {
-    let fields = Field::all(selector.reader.table(), targets)?;
-    let mut facets = vec![HashMap::<Vec<u8>, (Value, u64)>::default(); fields.len()];
-    let (mut identity, mut bytes) = (Vec::new(), ReplyBytes::default());
+/// Fills [`Counts`] without copying a value that it has seen before.
+#[derive(Clone, Default)]
+struct Counter {
+    seen: HashMap<Vec<u8>, (Value, u64)>,
+    identity: Vec<u8>,
+}
+
+impl Counter {
+    #[inline]
+    fn add<'a>(&mut self, value: Scalar<'a>, copy: fn(Scalar<'a>) -> Value, bytes: &mut ReplyBytes) -> Result<()> {
+        self.identity.clear();
+        field::push_identity(&value, &mut self.identity);
+        if let Some((_, count)) = self.seen.get_mut(&self.identity) {
+            *count += 1;
+        } else {
+            bytes.add(
+                self.identity.len() + size_of::<(Value, u64)>(),
+                "distinct values of the facets or the collapse",
+            )?;
+            self.seen.insert(self.identity.clone(), (copy(value), 1));
+        }
+        Ok(())
+    }
+
+    fn finish(self) -> Counts {
+        self.seen.into_values().collect()
+    }
+}
+
+/// For each operand, what [`Counts::add_row`] gives over the selected rows.
+pub fn facets(selector: &mut Selector<'_>, operands: &[Operand]) -> Result<Vec<Counts>, ReadError> {
+    let fields = Field::all(selector.reader.table(), operands)?;
+    let (mut counters, mut bytes) = (vec![Counter::default(); fields.len()], ReplyBytes::default());
     selector.for_each(|_, selected| {
         let mut values = Vec::new();
-        for (field, counts) in fields.iter().zip(&mut facets) {
+        for (field, counter) in fields.iter().zip(&mut counters) {
             let field = field.open(selected.source, selected.block)?;
             for place in selected.places.rows() {
                 field.spread(place as usize, &mut values);
                 for value in values.drain(..).filter(|value| !value.is_null()) {
-                    identity.clear();
-                    field::push_identity(&value, &mut identity);
-                    if let Some((_, count)) = counts.get_mut(&identity) {
-                        *count += 1;
-                    } else {
-                        bytes.add(identity.len() + size_of::<(Value, u64)>(), "distinct values of the facets")?;
-                        counts.insert(identity.clone(), (value.into_value(), 1));
-                    }
+                    counter.add(value, Scalar::into_value, &mut bytes)?;
                 }
             }
         }
         Ok(())
     })?;
-    let sorted = |counts: HashMap<_, _>| {
-        let mut counts: Vec<_> = counts.into_values().collect();
-        counts.sort_unstable();
-        counts
-    };
-    Ok(facets.into_iter().map(sorted).collect())
+    Ok(counters.into_iter().map(Counter::finish).collect())
+}
+
+/// Counts each row under its whole value, even if that is NULL or an array.
+pub fn groups(selector: &mut Selector<'_>, operand: &Operand) -> Result<Counts, ReadError> {
+    let field = Field::new(selector.reader.table(), operand)?;
+    let (mut counter, mut bytes) = (Counter::default(), ReplyBytes::default());
+    selector.for_each(|_, selected| {
+        let field = field.open(selected.source, selected.block)?;
+        for place in selected.places.rows() {
+            counter.add(field.get(place as usize, &Ranks::NONE), field::to_value, &mut bytes)?;
+        }
+        Ok(())
+    })?;
+    Ok(counter.finish())
 }
 
 /// How many rows hold each kind of value, as it is written: `1.0` is a float.
 pub fn census(mut selector: Selector<'_>, target: &Target) -> Result<Census, ReadError> {
-    let (field, mut census) = (Field::new(selector.reader.table(), target)?, Census::default());
+    let (field, mut census) = (Field::stored(selector.reader.table(), target)?, Census::default());
     selector.for_each(|_, selected| {
         let field = field.open(selected.source, selected.block)?;
         for place in selected.places.rows() {
             match field.raw(place as usize) {
                 Scalar::Bool(_) => census.bools += 1,
                 Scalar::Int(_) => census.ints += 1,
-                Scalar::Float(_) => census.floats += 1,
+                Scalar::Float(_) | Scalar::BigInt(_) => census.floats += 1,
                 Scalar::String(_) => census.strings += 1,
                 _ => {}
             }

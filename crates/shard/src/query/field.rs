@@ -1,91 +1,137 @@
-//! A column or a JSON path as something to sort, group or count by.
+//! A column, a JSON path or an expression as something to sort, group or count by.
 //!
 //! Invariant: values that are equal come out identical (−0.0 as 0.0, and JSON's `1.0` as `1`), so it never
 //! shows which of two rows a replica met first.
 
 use std::cmp::Ordering;
 
-use lockstep_filter::{Cells, Scalar, json};
-use lockstep_model::{Column, ColumnId, ColumnType, Corrupt, Error, Result, Table, Target, Value, quoted};
-use serde::{Deserialize, Serialize};
+use lockstep_filter::json::Integers;
+use lockstep_filter::{Cells, Expression, Rank, Ranks, Scalar};
+use lockstep_model::{Column, ColumnId, ColumnType, Corrupt, Error, Result, Table, Target, Value};
 
+use super::Operand;
 use crate::Source;
 
-/// Refuses what has no order: a list or a vector.
-pub fn check_sortable(table: &Table, target: &Target) -> Result<()> {
-    Field::new(table, target)?.check("has no order", |ty| ty != ColumnType::StringList && ty.dimensions().is_none())
-}
-
-/// Refuses what cannot be counted by value: a vector.
-pub fn check_facet(table: &Table, target: &Target) -> Result<()> {
-    Field::new(table, target)?.check("cannot be grouped", |ty| ty.dimensions().is_none())
-}
+/// Whole floats up to this size come out as integers, and integers above it as floats if they are exactly one.
+const LARGEST_SPELLED_OUT: f64 = u128::MAX as f64;
 
 pub fn column_of(table: &Table, id: ColumnId) -> Result<&Column> {
     table.column_by_id(id).ok_or_else(|| Error::invalid_argument(format!("column number {id} was dropped")))
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// An [`Operand`], ready to be read.
 pub struct Field {
-    pub column: Column,
-    path: Vec<String>,
+    origin: Origin,
+    pub ty: ColumnType,
+    pub integers: Integers,
+    /// If there are any, a value stands for the number of the last one that it reaches.
+    bounds: Vec<Value>,
+}
+
+enum Origin {
+    Stored(Column, Vec<String>),
+    Computed(Expression),
 }
 
 impl Field {
-    pub fn new(table: &Table, target: &Target) -> Result<Self> {
-        Ok(Self { column: column_of(table, target.column)?.clone(), path: target.path.clone() })
+    pub fn stored(table: &Table, target: &Target) -> Result<Self> {
+        let column = column_of(table, target.column)?;
+        Ok(Self::of(table, Origin::Stored(column.clone(), target.path.clone()), column.ty))
     }
 
-    pub fn all<'a>(table: &Table, targets: impl IntoIterator<Item = &'a Target>) -> Result<Vec<Self>> {
-        targets.into_iter().map(|target| Self::new(table, target)).collect()
+    pub fn new(table: &Table, operand: &Operand) -> Result<Self> {
+        match operand {
+            Operand::Stored(target) => Self::stored(table, target),
+            Operand::Computed(text) => {
+                let expression = Expression::compile(table, &text.sql, &text.params, &Rank::ALL)?;
+                let ty = expression.ty();
+                Ok(Self::of(table, Origin::Computed(expression), ty))
+            }
+            Operand::Ranges { of, bounds } => Ok(Self { bounds: bounds.clone(), ..Self::new(table, of)? }),
+        }
     }
 
-    pub fn check(&self, flaw: &str, allowed: impl Fn(ColumnType) -> bool) -> Result<()> {
-        let Column { name, ty, .. } = &self.column;
-        allowed(*ty)
-            .then_some(())
-            .ok_or_else(|| Error::invalid_argument(format!("{} is {ty}, which {flaw}", quoted(name))))
+    fn of(table: &Table, origin: Origin, ty: ColumnType) -> Self {
+        Self { origin, ty, integers: Integers::at(table.level), bounds: Vec::new() }
+    }
+
+    pub fn all(table: &Table, operands: &[Operand]) -> Result<Vec<Self>> {
+        operands.iter().map(|operand| Self::new(table, operand)).collect()
+    }
+
+    /// The column whose zone maps bound its values.
+    pub fn stored_in(&self) -> Option<ColumnId> {
+        if let Origin::Stored(column, _) = &self.origin { Some(column.id) } else { None }
     }
 
     pub fn open<'a>(&'a self, source: &'a Source, block: usize) -> Result<BlockField<'a>, Corrupt> {
-        let cells = source.stored_column(block, self.column.id)?.map(|array| Cells::new(array, self.column.ty));
-        Ok(BlockField { field: self, cells })
+        let columns = match &self.origin {
+            Origin::Stored(column, _) => std::slice::from_ref(column),
+            Origin::Computed(expression) => expression.columns(),
+        };
+        let cells = |column: &Column| {
+            let array = source.stored_column(block, column.id)?;
+            Ok(array.map_or(Cells::NULL, |array| Cells::new(array, column.ty, self.integers)))
+        };
+        Ok(BlockField { field: self, cells: columns.iter().map(cells).collect::<Result<_, Corrupt>>()? })
     }
 }
 
 /// A field in one block.
 pub struct BlockField<'a> {
     field: &'a Field,
-    cells: Option<Cells<'a>>,
+    cells: Vec<Cells<'a>>,
 }
 
 impl<'a> BlockField<'a> {
-    /// The value as it is stored.
+    /// The value as it is stored or computed.
     #[inline]
     pub fn raw(&self, place: usize) -> Scalar<'a> {
-        self.cells.as_ref().map_or(Scalar::Null, |cells| cells.get(place, &self.field.path))
+        self.raw_with(place, &Ranks::NONE)
+    }
+
+    #[inline]
+    fn raw_with(&self, place: usize, ranks: &Ranks) -> Scalar<'a> {
+        match &self.field.origin {
+            Origin::Stored(_, path) => self.cells[0].get(place, path),
+            Origin::Computed(expression) => expression.evaluate(&self.cells, place, ranks),
+        }
     }
 
     /// The value in its one form.
     #[inline]
-    pub fn get(&self, place: usize) -> Scalar<'a> {
-        match self.raw(place) {
-            Scalar::Float(number) if self.field.column.ty == ColumnType::Float64 => Scalar::Float(number + 0.0),
-            value => whole_as_int(value),
+    pub fn get(&self, place: usize, ranks: &Ranks) -> Scalar<'a> {
+        match self.raw_with(place, ranks) {
+            Scalar::Float(number) if self.field.ty == ColumnType::Float64 => Scalar::Float(number + 0.0),
+            value => canonical(value, self.field.integers),
         }
+    }
+
+    /// The value as a reply carries it. For ranges, that is a list of their numbers.
+    pub fn value(&self, place: usize, ranks: &Ranks) -> Value {
+        if self.field.bounds.is_empty() {
+            return to_value(self.get(place, ranks));
+        }
+        let mut ranges = Vec::new();
+        self.spread(place, &mut ranges);
+        Value::List(ranges.into_iter().map(Scalar::into_value).collect())
     }
 
     /// Replaces `out` by the distinct elements of a list or a JSON array, or by any other value itself.
     #[inline]
     pub fn spread(&self, place: usize, out: &mut Vec<Scalar<'a>>) {
         out.clear();
-        match self.get(place) {
-            list @ Scalar::List(..) => out.extend(list.list().map(|text| Scalar::String(text.into()))),
-            Scalar::Json(text) => match json::elements(text) {
-                Some(elements) => out.extend(elements.map(whole_as_int)),
-                None => out.push(Scalar::Json(text)),
-            },
-            value => out.push(value),
+        let value = self.get(place, &Ranks::NONE);
+        if !value.for_each_element(|element| out.push(canonical(element, self.field.integers))) {
+            out.push(value);
+        }
+        if !self.field.bounds.is_empty() {
+            out.retain_mut(|value| {
+                let reaches = |bound: &Value| value.compare(&bound.into()).is_some_and(Ordering::is_ge);
+                let reached = self.field.bounds.partition_point(reaches);
+                *value = Scalar::Int(reached as i64 - 1);
+                reached > 0
+            });
         }
         if out.len() > 1 {
             let order =
@@ -96,15 +142,29 @@ impl<'a> BlockField<'a> {
     }
 }
 
-fn whole_as_int(value: Scalar<'_>) -> Scalar<'_> {
-    value.exact_int().map_or(value, Scalar::Int)
+/// One form for each number.
+#[inline]
+fn canonical(value: Scalar<'_>, integers: Integers) -> Scalar<'_> {
+    match value {
+        Scalar::Float(_) if let Some(number) = value.exact_int() => Scalar::Int(number),
+        Scalar::Float(number)
+            if integers == Integers::Exact && (i64::MAX as f64..LARGEST_SPELLED_OUT).contains(&number.abs()) =>
+        {
+            Scalar::BigInt(format!("{number:.0}").into())
+        }
+        Scalar::BigInt(_) => {
+            let float = value.as_float().filter(|number| number.abs() >= LARGEST_SPELLED_OUT).map(Scalar::Float);
+            float.filter(|float| value.compare(float) == Some(Ordering::Equal)).unwrap_or(value)
+        }
+        _ => value,
+    }
 }
 
 /// A value of [`BlockField::get`] as a reply carries it, where a JSON array is a list.
 pub fn to_value(value: Scalar<'_>) -> Value {
     match value {
-        Scalar::Json(text) if let Some(elements) = json::elements(text) => {
-            Value::List(elements.map(|element| whole_as_int(element).into_value()).collect())
+        Scalar::Json(_, integers) | Scalar::Found(_, integers) if let Some(elements) = value.elements() => {
+            Value::List(elements.into_iter().map(|element| canonical(element, integers).into_value()).collect())
         }
         value => value.into_value(),
     }
@@ -114,7 +174,7 @@ pub fn to_value(value: Scalar<'_>) -> Value {
 #[inline]
 pub fn cmp_directed(value: &Scalar<'_>, other: &Value, descending: bool) -> Ordering {
     let ascending = match value {
-        Scalar::Json(_) => to_value(value.clone()).cmp(other),
+        Scalar::Json(..) | Scalar::Found(..) => to_value(value.clone()).cmp(other),
         _ => value.cmp_total(other),
     };
     if descending && !value.is_null() && !other.is_null() { ascending.reverse() } else { ascending }
@@ -122,13 +182,7 @@ pub fn cmp_directed(value: &Scalar<'_>, other: &Value, descending: bool) -> Orde
 
 /// About what these values take in memory.
 pub fn bytes_of(values: &[Value]) -> usize {
-    let heap = |value: &Value| match value {
-        Value::String(text) | Value::Json(text) => text.len(),
-        Value::Binary(bytes) => bytes.len(),
-        Value::List(elements) => bytes_of(elements),
-        _ => 0,
-    };
-    size_of_val(values) + values.iter().map(heap).sum::<usize>()
+    values.iter().map(Value::bytes).sum()
 }
 
 /// Appends bytes that are equal for two sequences of canonical values exactly if the values are.
@@ -140,12 +194,17 @@ pub fn push_identity(value: &Scalar<'_>, out: &mut Vec<u8>) {
         out.extend_from_slice(bytes);
     };
     match value {
-        Scalar::Null | Scalar::List(..) | Scalar::Opaque => push(0, 0, &[]),
+        Scalar::Null | Scalar::List(..) | Scalar::Interval(_) | Scalar::Opaque => push(0, 0, &[]),
         Scalar::Bool(flag) => push(1, u64::from(*flag), &[]),
         Scalar::Int(number) | Scalar::Timestamp(number) => push(2, *number as u64, &[]),
         Scalar::Float(number) => push(3, number.to_bits(), &[]),
         Scalar::String(text) => push(4, text.len() as u64, text.as_bytes()),
         Scalar::Binary(bytes) => push(5, bytes.len() as u64, bytes),
-        Scalar::Json(text) => push(6, text.len() as u64, text.as_bytes()),
+        Scalar::Json(text, _) => push(6, text.len() as u64, text.as_bytes()),
+        Scalar::BigInt(digits) => push(7, digits.len() as u64, digits.as_bytes()),
+        Scalar::Found(texts, _) => {
+            push(8, texts.len() as u64, &[]);
+            texts.iter().for_each(|text| push(6, text.len() as u64, text.as_bytes()));
+        }
     }
 }

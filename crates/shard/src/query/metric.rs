@@ -2,12 +2,13 @@
 //!
 //! Invariant: states are exact, so merging them in any order gives the same result.
 
-use lockstep_filter::Scalar;
-use lockstep_model::{ColumnType, Error, Result, Table, Value, nearest_hint, quoted};
+use lockstep_filter::{Ranks, Scalar};
+use lockstep_model::{Column, ColumnType, Error, FeatureLevel, Result, Table, Target, Value, nearest_hint, quoted};
 use serde::{Deserialize, Serialize};
 
 use super::exact_sum::ExactSum;
 use super::field::{self, BlockField, Field};
+use super::{Counts, FilterText, Operand, Resolved, Scope};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Function {
@@ -16,6 +17,7 @@ enum Function {
     Avg,
     Min,
     Max,
+    CountDistinct,
 }
 
 const FUNCTIONS: [(&str, Function); 5] = [
@@ -32,7 +34,40 @@ pub struct Metric {
     pub name: String,
     function: Function,
     /// `None` for `count(*)`.
-    pub field: Option<Field>,
+    pub field: Option<Input>,
+}
+
+/// What an aggregate groups by or measures. It has no tag, since the first release sends the first form bare.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Input {
+    Stored { column: Column, path: Vec<String> },
+    Computed { expression: FilterText, ty: ColumnType },
+}
+
+impl Input {
+    pub fn new(table: &Table, Resolved { operand, ty, .. }: Resolved<'_>) -> Result<Self> {
+        match operand {
+            Operand::Stored(Target { column, path }) => {
+                Ok(Self::Stored { column: field::column_of(table, column)?.clone(), path })
+            }
+            Operand::Computed(expression) => Ok(Self::Computed { expression, ty }),
+            Operand::Ranges { .. } => Err(Error::internal("only a facet has ranges")),
+        }
+    }
+
+    pub fn ty(&self) -> ColumnType {
+        match self {
+            Self::Stored { column: Column { ty, .. }, .. } | Self::Computed { ty, .. } => *ty,
+        }
+    }
+
+    pub fn field(&self, table: &Table) -> Result<Field> {
+        match self {
+            Self::Stored { column, path } => Field::stored(table, &Target { column: column.id, path: path.clone() }),
+            Self::Computed { expression, .. } => Field::new(table, &Operand::Computed(expression.clone())),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -46,15 +81,16 @@ pub enum State {
     },
     Min(Value),
     Max(Value),
+    Distinct(Counts),
 }
 
 impl Metric {
-    pub fn new(table: &Table, name: &str) -> Result<Self> {
+    pub fn new(scope: &mut Scope<'_>, name: &str) -> Result<Self> {
         let Some((function, argument)) = name.trim().strip_suffix(')').and_then(|call| call.split_once('(')) else {
             return Err(Error::invalid_argument("expected a call such as count(*) or sum(price)"));
         };
-        let (function, argument) = (function.trim(), argument.trim());
-        let Some(&(_, function)) = FUNCTIONS.iter().find(|(known, _)| known.eq_ignore_ascii_case(function)) else {
+        let (table, function, mut argument) = (scope.table, function.trim(), argument.trim());
+        let Some(&(_, mut function)) = FUNCTIONS.iter().find(|(known, _)| known.eq_ignore_ascii_case(function)) else {
             let hint = nearest_hint(function, FUNCTIONS.map(|(known, _)| known));
             let cause = format!("unknown function {}; expected count, sum, avg, min or max{hint}", quoted(function));
             return Err(Error::invalid_argument(cause));
@@ -62,24 +98,29 @@ impl Metric {
         if (function, argument) == (Function::Count, "*") {
             return Ok(Self { name: name.to_owned(), function, field: None });
         }
-        let unquoted = argument.strip_prefix('"').and_then(|inner| inner.strip_suffix('"'));
-        let target = table.target(unquoted.unwrap_or(argument))?;
-        let field = Field::new(table, &target)?;
-        match function {
-            Function::Count => {}
-            Function::Sum | Function::Avg => field.check("is not a number", |ty| {
-                matches!(ty, ColumnType::Int64 | ColumnType::Float64 | ColumnType::Json)
-            })?,
-            Function::Min | Function::Max => field::check_sortable(table, &target)?,
+        if let Some(rest) = after_distinct(argument).filter(|_| table.target(argument).is_err()) {
+            if function != Function::Count {
+                return Err(Error::invalid_argument("only count takes DISTINCT"));
+            }
+            table.level.allow(FeatureLevel::SECOND, "count(distinct …)")?;
+            (function, argument) = (Function::CountDistinct, rest);
         }
-        Ok(Self { name: name.to_owned(), function, field: Some(field) })
+        let unquoted = argument.strip_prefix('"').and_then(|inner| inner.strip_suffix('"'));
+        let input = scope.operand(unquoted.filter(|name| table.target(name).is_ok()).unwrap_or(argument), &[])?;
+        let input = match function {
+            Function::Count => input,
+            Function::CountDistinct => input.countable()?,
+            Function::Sum | Function::Avg => input.numeric()?,
+            Function::Min | Function::Max => input.sortable()?,
+        };
+        Ok(Self { name: name.to_owned(), function, field: Some(Input::new(table, input)?) })
     }
 
     pub fn result_type(&self) -> ColumnType {
         match (self.function, &self.field) {
-            (Function::Count, _) | (_, None) => ColumnType::Int64,
+            (Function::Count | Function::CountDistinct, _) | (_, None) => ColumnType::Int64,
             (Function::Avg, _) => ColumnType::Float64,
-            (_, Some(field)) => field.column.ty,
+            (_, Some(field)) => field.ty(),
         }
     }
 
@@ -90,6 +131,7 @@ impl Metric {
             Function::Sum | Function::Avg => State::Sum { count: 0, ints: 0, floats: None },
             Function::Min => State::Min(Value::Null),
             Function::Max => State::Max(Value::Null),
+            Function::CountDistinct => State::Distinct(Counts::default()),
         }
     }
 
@@ -97,6 +139,7 @@ impl Metric {
         let overflow = |ty| Error::invalid_argument(format!("{}: the total does not fit in {ty}", quoted(&self.name)));
         match state {
             State::Count(count) => Ok(Value::Int(count as i64)),
+            State::Distinct(values) => Ok(Value::Int(values.distinct() as i64)),
             State::Min(value) | State::Max(value) => Ok(value),
             State::Sum { count: 0, .. } => Ok(Value::Null),
             State::Sum { ints, floats: None, .. } if self.function == Function::Sum => {
@@ -112,13 +155,20 @@ impl Metric {
     }
 }
 
+/// What follows the keyword, if `argument` starts with it.
+fn after_distinct(argument: &str) -> Option<&str> {
+    let (keyword, rest) = argument.split_at_checked("distinct".len())?;
+    let is_whole_word = rest.starts_with(|next: char| next.is_whitespace() || next == '(');
+    (keyword.eq_ignore_ascii_case("distinct") && is_whole_word).then(|| rest.trim_start())
+}
+
 impl State {
     /// Counts in one row. `input` is `None` for `count(*)`. A sum passes over a JSON value that is not a number.
     #[inline]
     pub fn add(&mut self, input: Option<&BlockField<'_>>, place: usize) {
         let value = &match (&self, input) {
             (_, None) => Scalar::Opaque,
-            (Self::Min(_) | Self::Max(_), Some(input)) => input.get(place),
+            (Self::Min(_) | Self::Max(_) | Self::Distinct(_), Some(input)) => input.get(place, &Ranks::NONE),
             (_, Some(input)) => input.raw(place),
         };
         match (self, value) {
@@ -128,10 +178,11 @@ impl State {
                 *count += 1;
                 *ints += i128::from(*number);
             }
-            (Self::Sum { count, floats, .. }, Scalar::Float(number)) => {
+            (Self::Sum { count, floats, .. }, _) if let Some(number) = value.as_float() => {
                 *count += 1;
-                floats.get_or_insert_default().add_float(*number);
+                floats.get_or_insert_default().add_float(number);
             }
+            (Self::Distinct(values), _) => values.add_row(field::to_value(value.clone())),
             (Self::Min(best), _) if field::cmp_directed(value, best, false).is_lt() => {
                 *best = field::to_value(value.clone())
             }
@@ -154,6 +205,7 @@ impl State {
             }
             (Self::Min(best), Self::Min(other)) if other.cmp_directed(best, false).is_lt() => *best = other,
             (Self::Max(best), Self::Max(other)) if other.cmp_directed(best, true).is_lt() => *best = other,
+            (Self::Distinct(values), Self::Distinct(more)) => values.merge(more),
             (Self::Min(_), Self::Min(_)) | (Self::Max(_), Self::Max(_)) => {}
             _ => return Err(Error::internal("two shards computed different metrics")),
         }
@@ -166,8 +218,9 @@ impl State {
         size_of::<Self>()
             + match self {
                 Self::Count(_) => 0,
+                Self::Distinct(values) => values.bytes(),
                 Self::Sum { floats, .. } => floats.as_ref().map_or(0, ExactSum::heap_bytes),
-                Self::Min(value) | Self::Max(value) => field::bytes_of(std::slice::from_ref(value)),
+                Self::Min(value) | Self::Max(value) => value.bytes(),
             }
     }
 }

@@ -2,12 +2,15 @@
 //!
 //! Every read starts from a `selector`, which finds the visible rows that pass the filter with the help of
 //! `zones` and of `lookup`s in the keys and in each `value_index`. From those rows `key_order` and `top` make
-//! pages, `facets` and `aggregate` count, and [`search`](crate::search) ranks.
+//! pages, `facets` and `aggregate` count, and [`search`](crate::search) ranks. What they sort and count by is a
+//! `field`, which a coordinator names with the help of a [`Scope`].
 //!
 //! Invariant: zone maps and indexes change what a read costs, never what it answers.
 
 mod aggregate;
+mod best;
 mod brief;
+mod counts;
 mod digest;
 mod exact_sum;
 mod facets;
@@ -17,6 +20,7 @@ mod lookup;
 mod metric;
 mod protocol;
 mod rows;
+mod scope;
 mod search;
 mod selector;
 #[cfg(test)]
@@ -29,8 +33,9 @@ use lockstep_filter::Filter;
 use lockstep_model::{Error, RowMask};
 
 pub use self::aggregate::{Aggregation, Groups};
-pub use self::field::{check_facet, check_sortable};
+pub use self::counts::Counts;
 pub use self::protocol::*;
+pub use self::scope::{Resolved, Scope, bind_params};
 use self::selector::{Selector, Shortcuts};
 use self::value_index::ValueIndex;
 use self::zones::ZoneMaps;
@@ -50,7 +55,7 @@ impl Reader {
                 ShardReply::Rows(rows::fetch(self, keys, columns, highlight.as_ref())?)
             }
             ShardRead::Contains { keys, since } => ShardReply::Flags(rows::contains(self, keys, *since)?),
-            ShardRead::Values { keys, targets } => ShardReply::Values(rows::values(self, keys, targets)?),
+            ShardRead::Values { keys, targets, ranks } => ShardReply::Values(rows::values(self, keys, targets, ranks)?),
             ShardRead::TextStats(query) => ShardReply::TextStats(TextSearch::new(self, query)?.stats()?),
             ShardRead::Search(request) => ShardReply::Hits(search::search(selector()?, request)?),
             ShardRead::Aggregate { text, aggregation, .. } => {

@@ -11,6 +11,7 @@ use lockstep_model::{ColumnId, Highlight, IndexId, Key, Params, Position, Target
 use serde::{Deserialize, Serialize};
 
 use super::aggregate::{Aggregation, Groups};
+use super::counts::Counts;
 use crate::search::text::TextStats;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -20,7 +21,13 @@ pub enum ShardRead {
     /// Whether each key is visible or, with `since`, was written or deleted after it. Gives [`ShardReply::Flags`].
     Contains { keys: Vec<Key>, since: Option<Position> },
     /// For each key, which must be visible, its value at each target. Gives [`ShardReply::Values`].
-    Values { keys: Vec<Key>, targets: Vec<Target> },
+    Values {
+        keys: Vec<Key>,
+        targets: Vec<Operand>,
+        /// Each key's [`Ranks`](lockstep_filter::Ranks), if an expression may need them.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        ranks: Vec<[Option<f64>; 3]>,
+    },
     /// This shard's share of BM25's statistics. Gives [`ShardReply::TextStats`].
     TextStats(TextQuery),
     /// Gives [`ShardReply::Hits`].
@@ -48,11 +55,24 @@ pub enum ShardReply {
     Digest(Digest),
 }
 
-/// A filter as the user wrote it. Each shard compiles it against the same schema version as the coordinator did.
+/// A filter or an expression as the user wrote it. Each shard compiles it against the coordinator's schema version.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FilterText {
     pub sql: String,
     pub params: Params,
+}
+
+/// What rows are sorted, grouped or counted by. It has no tag, since the first release sends a bare [`Target`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Operand {
+    Stored(Target),
+    Computed(FilterText),
+    /// The number of the last bound that each value reaches.
+    Ranges {
+        of: Box<Operand>,
+        bounds: Vec<Value>,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -73,7 +93,7 @@ pub struct Rows {
     pub highlights: Vec<BTreeMap<String, Highlight>>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Search {
     pub filter: Option<FilterText>,
     pub ranking: Ranking,
@@ -86,11 +106,37 @@ pub struct Search {
     /// Count all the matches, whatever `after` and `limit` say. Never set for a vector.
     pub count: bool,
     /// Count the values of all the matches, a list under each distinct element. Never set for a vector.
-    pub facets: Vec<Target>,
+    pub facets: Vec<Operand>,
+    /// What each match scores, in place of what the ranking gives it. Never set for a vector.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub score: Option<Operand>,
+    /// Never set for a vector, nor with `after`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub collapse: Option<Collapse>,
 }
 
+impl Search {
+    /// One hit more than the page tells whether there is another page.
+    pub(super) fn lookahead(&self) -> usize {
+        self.limit.saturating_add(1)
+    }
+
+    /// Whether the hits are a text query's best by its own score, so that the rest need not be scored.
+    pub(super) fn is_by_text_score(&self) -> bool {
+        self.order == [SortKey { target: None, descending: true }] && self.score.is_none() && self.collapse.is_none()
+    }
+}
+
+/// Only the first `rows` of each value are hits. Each hit's rank ends with its value, after those of the sort keys.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Collapse {
+    pub by: Operand,
+    pub rows: usize,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub enum Ranking {
+    #[default]
     None,
     /// `stats` is the sum over every shard of the table; `None` if this is its only shard.
     Text {
@@ -113,7 +159,7 @@ pub struct Nearest {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SortKey {
     /// `None` for the score or distance.
-    pub target: Option<Target>,
+    pub target: Option<Operand>,
     pub descending: bool,
 }
 
@@ -143,7 +189,10 @@ pub struct Hits {
     pub more: bool,
     pub total: u64,
     /// For each facet, every value but NULL with its count.
-    pub facets: Vec<Vec<(Value, u64)>>,
+    pub facets: Vec<Counts>,
+    /// If a collapsed search is counted: the matches of each value, NULL included.
+    #[serde(default, skip_serializing_if = "Counts::is_empty")]
+    pub groups: Counts,
     pub work: Work,
 }
 

@@ -1,12 +1,13 @@
 //! Reads that return cells: of rows named by key, or of the next rows in key order.
 
+use lockstep_filter::Ranks;
 use lockstep_model::rows::cell_bytes;
-use lockstep_model::{Column, ColumnId, Error, Key, Position, Target, Value};
+use lockstep_model::{Column, ColumnId, Error, Key, Position, Value};
 
 use super::field::{self, Field};
 use super::key_order::KeyOrder;
 use super::selector::Selector;
-use super::{Chunk, HighlightSpec, ReplyBytes, Rows};
+use super::{Chunk, HighlightSpec, Operand, ReplyBytes, Rows};
 use crate::search::text::Highlights;
 use crate::{ReadError, Reader, RowAddress};
 
@@ -41,14 +42,21 @@ pub fn contains(reader: &Reader, keys: &[Key], since: Option<Position>) -> Resul
     })
 }
 
-pub fn values(reader: &Reader, keys: &[Key], targets: &[Target]) -> Result<Vec<Vec<Value>>, ReadError> {
-    let (fields, mut bytes) = (Field::all(reader.table(), targets)?, ReplyBytes::default());
+pub fn values(
+    reader: &Reader,
+    keys: &[Key],
+    operands: &[Operand],
+    ranks: &[[Option<f64>; 3]],
+) -> Result<Vec<Vec<Value>>, ReadError> {
+    let (fields, mut bytes) = (Field::all(reader.table(), operands)?, ReplyBytes::default());
+    let mut ranks = ranks.iter().copied().map(Ranks);
     each_key(reader, keys, |key| {
+        let ranks = ranks.next().unwrap_or_default();
         let address =
             reader.find(key)?.ok_or_else(|| Error::internal("a row that was found is not in its snapshot"))?;
         let source = reader.source(address);
         let (block, place) = source.locate(address.row);
-        let values = fields.iter().map(|field| Ok(field::to_value(field.open(source, block)?.get(place))));
+        let values = fields.iter().map(|field| Ok(field.open(source, block)?.value(place, &ranks)));
         let values = values.collect::<Result<Vec<_>, ReadError>>()?;
         bytes.add(field::bytes_of(&values), "values to sort and count by")?;
         Ok(values)

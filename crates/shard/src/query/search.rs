@@ -6,7 +6,7 @@ use lockstep_model::{Key, TextQuery, Value};
 
 use super::key_order::KeyOrder;
 use super::selector::Selector;
-use super::{Hit, Hits, Nearest, Ranking, Search, SortKey, facets, top};
+use super::{Hit, Hits, Nearest, Ranking, Search, facets, top};
 use crate::search::text::{TextSearch, TextStats};
 use crate::search::vector;
 use crate::{ReadError, Reader, RowAddress};
@@ -29,9 +29,9 @@ pub fn keep_text_matches(selector: &mut Selector<'_>, text: &TextSearch<'_>) -> 
 
 fn scan(mut selector: Selector<'_>, request: &Search) -> Result<Hits, ReadError> {
     let mut reply = summary(&mut selector, request)?;
-    reply.hits = match &request.order[..] {
-        [] => in_key_order(&mut selector, request)?,
-        order => top::top(&mut selector, None, order, request.after.as_ref(), request.lookahead())?,
+    reply.hits = match request {
+        Search { score: None, collapse: None, .. } if request.order.is_empty() => in_key_order(&mut selector, request)?,
+        _ => top::top(&mut selector, None, request)?,
     };
     Ok(finish(reply, selector, request))
 }
@@ -59,7 +59,7 @@ fn text(
         Some(stats) => stats,
         None => &text.stats()?,
     };
-    let (hits, scored) = if request.order == [SortKey { target: None, descending: true }] {
+    let (hits, scored) = if request.is_by_text_score() {
         let after = request.after.as_ref().and_then(|hit| Some((hit.score?, &hit.key)));
         let best = text.top_k(stats, &selector.resolve()?, request.lookahead(), after)?;
         if request.count || !request.facets.is_empty() {
@@ -70,7 +70,7 @@ fn text(
         let allowed = selector.resolve()?.into_iter().enumerate();
         let scores = allowed.map(|(part, allowed)| text.scores(stats, part, allowed)).collect::<Result<Vec<_>, _>>()?;
         keep_text_matches(&mut selector, &text)?;
-        let hits = top::top(&mut selector, Some(&scores), &request.order, request.after.as_ref(), request.lookahead())?;
+        let hits = top::top(&mut selector, Some(&scores), request)?;
         (hits, scores.iter().map(|part| part.len() as u64).sum())
     };
     let reply = Hits { hits, ..summary(&mut selector, request)? };
@@ -110,6 +110,9 @@ fn summary(selector: &mut Selector<'_>, request: &Search) -> Result<Hits, ReadEr
     if !request.facets.is_empty() {
         reply.facets = facets::facets(selector, &request.facets)?;
     }
+    if let Some(collapse) = request.collapse.as_ref().filter(|_| request.count) {
+        reply.groups = facets::groups(selector, &collapse.by)?;
+    }
     Ok(reply)
 }
 
@@ -117,11 +120,4 @@ fn finish(mut reply: Hits, selector: Selector<'_>, request: &Search) -> Hits {
     reply.more = reply.hits.len() > request.limit;
     reply.hits.truncate(request.limit);
     Hits { work: selector.work, ..reply }
-}
-
-impl Search {
-    /// One hit more than the page tells whether there is another page.
-    fn lookahead(&self) -> usize {
-        self.limit.saturating_add(1)
-    }
 }

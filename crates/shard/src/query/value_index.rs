@@ -17,12 +17,15 @@ use std::borrow::Cow;
 use std::ops::{Bound, Range};
 
 use lockstep_filter::Scalar;
+use lockstep_filter::json::Integers;
 use lockstep_model::{Blob, ColumnType, Corrupt, Index, IndexKind, RowMask, Table, Value, ValueType};
 
 use super::field::Field;
 use crate::{ReadError, SideIndex, SideKey, SideKind, Source};
 
 const FORMAT: u64 = 1;
+/// Marks an index of JSON numbers that keeps large integers in its side list. One without it has rounded them.
+const EXACT_INTEGERS: u64 = 1 << 16;
 /// Longer strings and binary values go to the side list.
 const VALUE_BYTES: usize = 1024;
 const SIGN: u64 = 1 << 63;
@@ -48,8 +51,8 @@ impl ValueIndex {
     /// `None` unless it is a value index whose type is recorded, and known to this build.
     pub fn of(table: &Table, index: &Index) -> Option<Self> {
         let IndexKind::Value { value_type } = index.kind else { return None };
-        let field = Field::new(table, &index.target).ok()?;
-        let kind = match (field.column.ty, value_type) {
+        let field = Field::stored(table, &index.target).ok()?;
+        let kind = match (field.ty, value_type) {
             (ColumnType::Bool, _) | (ColumnType::Json, Some(ValueType::BOOL)) => Kind::Bool,
             (ColumnType::Int64, _) | (ColumnType::Json, Some(ValueType::INT64)) => Kind::Int,
             (ColumnType::Float64, _) | (ColumnType::Json, Some(ValueType::FLOAT64)) => Kind::Float,
@@ -60,12 +63,14 @@ impl ValueIndex {
             (ColumnType::Timestamp, _) => Kind::Timestamp,
             (ColumnType::Json | ColumnType::Vector { .. }, _) => return None,
         };
-        let key = SideKey { kind: SideKind::Value, index: index.id, variant: FORMAT << 32 | kind as u64 };
+        let has_json_numbers = field.ty == ColumnType::Json && matches!(kind, Kind::Int | Kind::Float);
+        let exact = if has_json_numbers && field.integers == Integers::Exact { EXACT_INTEGERS } else { 0 };
+        let key = SideKey { kind: SideKind::Value, index: index.id, variant: FORMAT << 32 | exact | kind as u64 };
         Some(Self { key, field, kind })
     }
 
     pub fn column_type(&self) -> ColumnType {
-        self.field.column.ty
+        self.field.ty
     }
 
     /// Sorts the values that `admit` takes, and lays them out with `bytes`.

@@ -3,6 +3,7 @@
 //! Invariant: the bounds hold for every stored row, so they hold for whichever of them are visible. A row is
 //! hidden by a bitmap and not by a later row, so skipping a block can never bring an old value back.
 
+use lockstep_filter::json::Integers;
 use lockstep_filter::{Cells, Scalar, Zone, after_prefix};
 use lockstep_model::{Blob, Column, ColumnId, ColumnType, Corrupt, IndexId, Value, codec};
 use serde::{Deserialize, Serialize};
@@ -69,7 +70,7 @@ impl SideIndex for ZoneMaps {
 impl Bounds {
     fn of(source: &Source, block: usize, column: &Column) -> Result<Self, Corrupt> {
         let array = source.column(block, column)?;
-        let cells = Cells::new(&array, column.ty);
+        let cells = Cells::new(&array, column.ty, Integers::Exact);
         let values = (0..array.len()).map(|place| cells.get(place, &[])).filter(|value| !value.is_null());
         let extremes = match column.ty {
             ColumnType::StringList => {

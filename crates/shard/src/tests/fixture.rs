@@ -8,8 +8,8 @@ use bytes::Bytes;
 use lockstep_env::Env;
 use lockstep_env::files::{FileSystem, MemoryFiles};
 use lockstep_model::{
-    Applied, ColumnSpec, ColumnType, Command, Moment, Op, OpResult, Params, Position, RequestId, ShardTime, ShardWrite,
-    Stamp, Table, TableChange, TableId, TableSpec, Value,
+    Applied, ColumnSpec, ColumnType, Command, FeatureLevel, Moment, Op, OpResult, Params, Position, RequestId,
+    ShardTime, ShardWrite, Stamp, Table, TableChange, TableId, TableSpec, Value,
 };
 
 use crate::{Checkpoint, Mark, Reader, Resources, Settings, Shard, StorageError};
@@ -41,7 +41,8 @@ impl Fixture {
     }
 
     pub fn with_settings(spec: &TableSpec, settings: Settings) -> Self {
-        let (table, files) = (Table::create(TableId(1), "t", spec, 1).unwrap(), MemoryFiles::default());
+        let table = Table { level: FeatureLevel::NEWEST, ..Table::create(TableId(1), "t", spec, 1).unwrap() };
+        let files = MemoryFiles::default();
         let shard = open(&files, &settings).unwrap();
         let (now, applied) = Default::default();
         let mut fixture = Self { shard, table: table.clone(), files, settings, now, applied, log: Vec::new() };

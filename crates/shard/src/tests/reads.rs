@@ -31,7 +31,7 @@ pub fn search(reader: &Reader, ranking: Ranking, filter: Option<&str>, limit: us
         _ => vec![SortKey { target: None, descending: matches!(ranking, Ranking::Text { .. }) }],
     };
     let filter = filter.map(|sql| FilterText { sql: sql.into(), params: Params::new() });
-    let search = Search { filter, ranking, order, after: None, limit, count: false, facets: Vec::new() };
+    let search = Search { filter, ranking, order, limit, ..Search::default() };
     let ShardReply::Hits(hits) = reader.read(&ShardRead::Search(Box::new(search))).unwrap() else { unreachable!() };
     let id = |key: &Key| i64::from_be_bytes(key.0[..].try_into().unwrap()) ^ i64::MIN;
     hits.hits.iter().map(|hit| (id(&hit.key), hit.score)).collect()

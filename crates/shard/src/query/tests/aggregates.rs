@@ -2,7 +2,7 @@
 
 use lockstep_model::{Code, ColumnType, Error, Value, codec, limits};
 
-use super::{Aggregation, Groups, groups};
+use super::{Groups, aggregation, groups};
 use crate::tests::Fixture;
 
 const COLUMNS: [(&str, ColumnType); 6] = [
@@ -39,7 +39,7 @@ fn example() -> Vec<Fixture> {
 /// The rows of the reply, as text.
 fn aggregate(shards: &[Fixture], sql: &str, group_by: &str, metrics: &str) -> Result<Vec<String>, Error> {
     let names = |list: &str| list.split_whitespace().map(String::from).collect::<Vec<_>>();
-    let aggregation = Aggregation::new(&shards[0].table, &names(group_by), &names(metrics))?;
+    let aggregation = aggregation(&shards[0].table, &names(group_by), &names(metrics))?;
     let mut merged = Groups::default();
     for shard in shards {
         merged.merge(codec::decode(&codec::encode(&groups(&shard.reader(), sql, &aggregation)?))?)?;
@@ -109,6 +109,6 @@ fn the_bound_on_groups_holds_within_a_shard_and_across_them() {
     let shards = shards(&[row(1, 0..limits::GROUPS), row(2, 0..1), row(3, limits::GROUPS..limits::GROUPS + 1)]);
     assert_eq!(aggregate(&shards, "id = 1", "tags", "").unwrap().len(), limits::GROUPS);
     assert_eq!(aggregate(&shards, "", "tags", "").unwrap_err().code, Code::TooLarge);
-    let aggregation = Aggregation::new(&shards[0].table, &["tags".into(), "id".into()], &[]).unwrap();
+    let aggregation = aggregation(&shards[0].table, &["tags".into(), "id".into()], &[]).unwrap();
     assert_eq!(Error::from(groups(&shards[0].reader(), "", &aggregation).unwrap_err()).code, Code::TooLarge);
 }

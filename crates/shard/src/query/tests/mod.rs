@@ -4,35 +4,47 @@ mod aggregates;
 mod model;
 mod work;
 
-use lockstep_model::{IndexKindSpec, IndexSpec, Params, Table, ValueType};
+use lockstep_model::{IndexKindSpec, IndexSpec, Params, Result, Table, ValueType, codec};
 
 use super::selector::Shortcuts;
-use super::{Aggregation, FilterText, Groups, Hits, Ranking, Search, ShardRead, ShardReply, SortKey};
+use super::{Aggregation, FilterText, Groups, Hits, Operand, Scope, Search, ShardRead, ShardReply, SortKey};
 use crate::{ReadError, Reader};
 
 fn filter(sql: &str) -> Option<FilterText> {
     (!sql.is_empty()).then(|| FilterText { sql: sql.to_owned(), params: Params::new() })
 }
 
+/// `None` for the score.
+fn operand(table: &Table, text: &str) -> Option<Operand> {
+    (text != "_score").then(|| Scope::new(table, &Params::new(), 0).operand(text, &[]).unwrap().operand)
+}
+
+fn aggregation(table: &Table, group_by: &[String], metrics: &[String]) -> Result<Aggregation> {
+    Aggregation::new(&mut Scope::new(table, &Params::new(), 0), group_by, metrics)
+}
+
 /// `order` has a `-` before each descending column.
 fn scan(table: &Table, sql: &str, order: &[&str], limit: usize) -> Search {
     let sort_key = |name: &&str| SortKey {
-        target: table.target(name.trim_start_matches('-')).ok(),
+        target: operand(table, name.trim_start_matches('-')),
         descending: name.starts_with('-'),
     };
     let order = order.iter().map(sort_key).collect();
-    Search { filter: filter(sql), ranking: Ranking::None, order, after: None, limit, count: false, facets: Vec::new() }
+    Search { filter: filter(sql), order, limit, ..Search::default() }
 }
 
 fn search(reader: &Reader, request: &Search, shortcuts: Shortcuts) -> Hits {
-    match reader.read_with(&ShardRead::Search(Box::new(request.clone())), shortcuts) {
+    let sent = codec::decode(&codec::encode(&ShardRead::Search(Box::new(request.clone())))).unwrap();
+    match reader.read_with(&sent, shortcuts) {
         Ok(ShardReply::Hits(hits)) => hits,
         other => panic!("{request:?} gave {other:?}"),
     }
 }
 
 fn groups(reader: &Reader, sql: &str, aggregation: &Aggregation) -> Result<Groups, ReadError> {
-    match reader.read(&ShardRead::Aggregate { filter: filter(sql), text: None, aggregation: aggregation.clone() })? {
+    let sent =
+        codec::encode(&ShardRead::Aggregate { filter: filter(sql), text: None, aggregation: aggregation.clone() });
+    match reader.read(&codec::decode(&sent)?)? {
         ShardReply::Groups(groups) => Ok(groups),
         other => panic!("an aggregate gave {other:?}"),
     }

@@ -3,13 +3,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use lockstep_filter::{Filter, json};
+use lockstep_filter::json::{self, Integers};
+use lockstep_filter::{Cells, Expression, Filter, Ranks, Scalar};
 use lockstep_model::{ColumnType, Key, Op, Params, Position, Table, TableChange, Target, Value, ValueType};
 use rand::prelude::*;
 
-use super::{Aggregation, ShardRead, ShardReply, Shortcuts, filter, groups, scan, search, value_index};
+use super::{ShardRead, ShardReply, Shortcuts, aggregation, filter, groups, operand, scan, search, value_index};
 use crate::Reader;
-use crate::query::{Hit, Search};
+use crate::query::{Collapse, Counts, Hit, Operand, Search};
 use crate::tests::Fixture;
 
 const COLUMNS: [(&str, ColumnType); 9] = [
@@ -39,8 +40,23 @@ fn word(rng: &mut StdRng) -> String {
 fn random_row(rng: &mut StdRng) -> Vec<Value> {
     let id = rng.random_range(0..30_i64);
     let text = format!("{:?}", word(rng).replace('\u{10FFFF}', "z"));
-    let inner =
-        ["1", "1.0", "-0.0", "2.5", "-3", "9007199254740993", "true", "null", "[1, 1.0, \"a\"]", "{}", &text, &text];
+    let inner = [
+        "1",
+        "1.0",
+        "-0.0",
+        "2.5",
+        "-3",
+        "9007199254740993",
+        "9223372036854775808",
+        "9223372036854775809",
+        "9223372036854775808.0",
+        "true",
+        "null",
+        "[1, 1.0, \"a\"]",
+        "{}",
+        &text,
+        &text,
+    ];
     let mut row = vec![
         id.into(),
         pick(rng, &["", "a"]).into(),
@@ -65,9 +81,23 @@ fn random_filter(rng: &mut StdRng, depth: u32) -> String {
         meta.p = true;ok;s LIKE 'a%';meta.p LIKE 'a_';array_has_any(tags, [@, @]);tags IS NULL;raw ~ x'ff';raw > x'ffff'";
     let leaf = pick(rng, &leaves.split(';').collect::<Vec<_>>());
     let fill = |next| match next {
-        '#' => {
-            pick(rng, &["0", "1", "1.0", "2.5", "-3", "7", "20", "9007199254740992", "9007199254740993", "NULL"]).into()
-        }
+        '#' => pick(
+            rng,
+            &[
+                "0",
+                "1",
+                "1.0",
+                "2.5",
+                "-3",
+                "7",
+                "20",
+                "9007199254740992",
+                "9007199254740993",
+                "9223372036854775808",
+                "NULL",
+            ],
+        )
+        .into(),
         '@' => format!("'{}'", word(rng)),
         '?' => pick(rng, &["id", "n", "x", "meta.p"]).into(),
         '~' => pick(rng, &["=", "!=", "<", "<=", ">", ">="]).into(),
@@ -138,47 +168,78 @@ fn matching(table: &Table, rows: &Rows, sql: &str) -> Rows {
     passing.map(|(_, (key, row))| (key.clone(), row.clone())).collect()
 }
 
-fn value_at(table: &Table, row: &[Value], target: &Target) -> Value {
-    let Value::Json(document) = cell(table, row, target) else { return cell(table, row, target).clone() };
-    match json::find(document, &target.path).and_then(json::elements) {
-        Some(elements) => Value::List(elements.map(|element| element.into_value()).collect()),
-        None => json::extract(document, &target.path).into_value(),
+fn value_at(table: &Table, row: &[Value], operand: &Operand) -> Value {
+    let as_list = |value: Scalar<'_>| match value.elements() {
+        Some(elements) => Value::List(elements.into_iter().map(Scalar::into_value).collect()),
+        None => value.into_value(),
+    };
+    match operand {
+        Operand::Stored(target) => match cell(table, row, target) {
+            Value::Json(document) => as_list(json::extract(document, &target.path, Integers::Exact)),
+            value => value.clone(),
+        },
+        Operand::Computed(text) => {
+            let expression = Expression::compile(table, &text.sql, &text.params, &[]).unwrap();
+            let array = |column: &lockstep_model::Column| {
+                let value = cell(table, row, &Target { column: column.id, path: Vec::new() });
+                (Value::to_array(column.ty, std::slice::from_ref(value)).unwrap(), column.ty)
+            };
+            let arrays: Vec<_> = expression.columns().iter().map(array).collect();
+            let cells: Vec<_> = arrays.iter().map(|(array, ty)| Cells::new(array, *ty, Integers::Exact)).collect();
+            as_list(expression.evaluate(&cells, 0, &Ranks::NONE))
+        }
+        Operand::Ranges { of, bounds } => {
+            let numbers =
+                elements(value_at(table, row, of)).into_iter().filter(|value| Scalar::from(value).as_float().is_some());
+            let ranges = numbers.filter_map(|value| bounds.iter().rposition(|bound| *bound <= value));
+            Value::List(ranges.map(|range| Value::Int(range as i64)).collect())
+        }
     }
 }
 
-fn facet(table: &Table, rows: &Rows, target: &Target) -> Vec<(Value, u64)> {
-    let mut counts = BTreeMap::new();
-    for row in rows.values() {
-        let distinct: BTreeSet<Value> = match value_at(table, row, target) {
-            Value::List(elements) => elements.into_iter().collect(),
-            Value::Null => BTreeSet::new(),
-            value => [value].into(),
-        };
-        distinct.into_iter().for_each(|value| *counts.entry(value).or_default() += 1);
+fn elements(value: Value) -> BTreeSet<Value> {
+    match value {
+        Value::List(elements) => elements.into_iter().collect(),
+        Value::Null => BTreeSet::new(),
+        value => [value].into(),
     }
-    counts.into_iter().collect()
+}
+
+fn facet(table: &Table, rows: &Rows, operand: &Operand) -> Counts {
+    rows.values().flat_map(|row| elements(value_at(table, row, operand))).map(|value| (value, 1)).collect()
 }
 
 /// Checks every page of `request`, and gives them as text, in which −0.0 and `1.0` would show.
 fn check_pages(reader: &Reader, mut request: Search, shortcuts: Shortcuts, matches: &Rows, case: &str) -> String {
     let table = reader.table();
     let hit = |(key, row): (&Key, &Vec<Value>)| {
-        let rank = request.order.iter().map(|by| value_at(table, row, by.target.as_ref().unwrap())).collect();
-        Hit { key: key.clone(), rank, score: None }
+        let score = request.score.as_ref().and_then(|score| Scalar::from(&value_at(table, row, score)).as_float());
+        let by =
+            request.order.iter().map(|by| by.target.as_ref()).chain(request.collapse.iter().map(|it| Some(&it.by)));
+        let rank = by.map(|by| by.map_or(score.map_or(Value::Null, Value::Float), |by| value_at(table, row, by)));
+        Hit { key: key.clone(), rank: rank.collect(), score }
     };
     let mut sorted: Vec<Hit> = matches.iter().map(hit).collect();
     sorted.sort_by(|a, b| a.cmp_by(b, &request.order));
+    let (all, mut groups) = (sorted.len() as u64, Counts::default());
+    if let Some(Collapse { rows, .. }) = request.collapse {
+        sorted.retain(|hit| {
+            groups.add(hit.rank.last().unwrap().clone(), 1);
+            groups.of(hit.rank.last().unwrap()) <= rows as u64
+        });
+    }
     let facets: Vec<_> = request.facets.iter().map(|target| facet(table, matches, target)).collect();
     let (mut left, mut pages) = (&sorted[..], String::new());
     loop {
         let page = search(reader, &request, shortcuts);
         assert_eq!(page.hits, left.split_off(..request.limit.min(left.len())).unwrap(), "{case}");
         assert_eq!(page.more, !left.is_empty(), "{case}");
-        assert_eq!(page.total, if request.count { sorted.len() as u64 } else { 0 }, "{case}");
+        assert_eq!(page.total, if request.count { all } else { 0 }, "{case}");
+        assert!(page.groups == groups || !request.count, "{case}");
         assert_eq!(page.facets, facets, "{case}");
         assert!(page.work.blocks_read <= page.work.blocks && page.work.rows_read <= reader.rows(), "{case}");
         pages += &format!("{:?}", (&page.hits, &page.facets));
-        if !page.more {
+        if !page.more || request.collapse.is_some() {
             return pages;
         }
         request.after = page.hits.last().cloned();
@@ -204,8 +265,35 @@ fn check_export(reader: &Reader, sql: &str, max_bytes: usize, matches: &Rows, ca
 
 #[test]
 fn no_layout_zone_map_or_index_changes_an_answer() {
-    const SORTS: [&str; 12] = ["-id", "part", "n", "-n", "x", "-x", "s", "-s", "ok", "-raw", "meta.p", "-meta.p"];
-    const METRICS: [&str; 7] = ["count(*)", "sum(x)", "avg(n)", "min(x)", "max(meta.p)", "min(meta.p)", "sum(meta.p)"];
+    const SORTS: [&str; 15] = [
+        "-id",
+        "part",
+        "n",
+        "-n",
+        "x",
+        "-x",
+        "s",
+        "-s",
+        "ok",
+        "-raw",
+        "meta.p",
+        "-meta.p",
+        "x * n",
+        "-coalesce(meta.p, s)",
+        "(meta.p[*])",
+    ];
+    const METRICS: [&str; 10] = [
+        "count(*)",
+        "sum(x)",
+        "avg(n)",
+        "min(x)",
+        "max(meta.p)",
+        "min(meta.p)",
+        "sum(meta.p)",
+        "count(distinct meta.p)",
+        "sum(x * n)",
+        "min(0 * x)",
+    ];
     for seed in 0..30 {
         let rng = &mut StdRng::seed_from_u64(seed);
         let (replicas, history) = history(rng);
@@ -214,16 +302,26 @@ fn no_layout_zone_map_or_index_changes_an_answer() {
             let (position, rows) = history[3..].choose(rng).unwrap();
             let readers = replicas.each_ref().map(|replica| replica.shard.view().at(*position).unwrap());
             let sql = if rng.random_bool(0.9) { random_filter(rng, 2) } else { String::new() };
-            let order: Vec<_> = (0..rng.random_range(0..3)).map(|_| pick(rng, &SORTS)).collect();
-            let grouped = pick(rng, &["x", "s", "tags", "meta.p"]);
+            let mut order: Vec<_> = (0..rng.random_range(0..3)).map(|_| pick(rng, &SORTS)).collect();
+            let score = rng.random_bool(0.2).then(|| pick(rng, &["n * x", "ln(n)", "meta.p + 0"]));
+            order.extend(score.map(|_| "-_score"));
+            let grouped = pick(rng, &["x", "s", "tags", "meta.p", "n % 3", "(meta.p[*])"]);
             let mut request =
                 Search { count: rng.random_bool(0.3), ..scan(table, &sql, &order, rng.random_range(2..20)) };
-            request.facets.extend(table.target(grouped).ok().filter(|_| rng.random_bool(0.3)));
+            let ranges =
+                Operand::Ranges { of: operand(table, "meta.p").unwrap().into(), bounds: vec![0.into(), 2.5.into()] };
+            request
+                .facets
+                .extend([operand(table, grouped).unwrap(), ranges].into_iter().filter(|_| rng.random_bool(0.3)));
+            request.score = score.and_then(|score| operand(table, score));
+            request.collapse = rng.random_bool(0.3).then(|| Collapse {
+                by: operand(table, pick(rng, &["n", "s", "meta.p", "id / 4"])).unwrap(),
+                rows: rng.random_range(1..4),
+            });
 
             let (matches, case) = (matching(table, rows, &sql), format!("seed {seed}: {sql} by {order:?}"));
             let obvious = check_pages(&readers[1], request.clone(), Shortcuts::None, &matches, &case);
-            let aggregation =
-                Aggregation::new(table, &[grouped.into(), "ok".into()], &METRICS.map(Into::into)).unwrap();
+            let aggregation = aggregation(table, &[grouped.into(), "ok".into()], &METRICS.map(Into::into)).unwrap();
             let [first, second] = readers.each_ref().map(|reader| {
                 assert_eq!(check_pages(reader, request.clone(), Shortcuts::All, &matches, &case), obvious, "{case}");
                 (aggregation.finish(groups(reader, &sql, &aggregation).unwrap()).unwrap(), digest(reader))

@@ -4,7 +4,8 @@ use std::borrow::Cow;
 
 use arrow_array::Array;
 use arrow_array::cast::AsArray;
-use lockstep_filter::{Scalar, json};
+use lockstep_filter::Scalar;
+use lockstep_filter::json::{self, Integers};
 use lockstep_model::{Analyzer, Blob, Corrupt, Index, IndexKind};
 use lockstep_text::{IndexBuilder, TextIndex};
 
@@ -54,8 +55,8 @@ impl<'a> Postings<'a> {
 
 fn json_strings<'a>(document: &'a str, path: &[String], out: &mut Vec<Cow<'a, str>>) {
     let string = |scalar| if let Scalar::String(text) = scalar { Some(text) } else { None };
-    match json::extract(document, path) {
-        Scalar::Json(value) => out.extend(json::elements(value).into_iter().flatten().filter_map(string)),
+    match json::extract(document, path, Integers::Exact) {
+        array @ Scalar::Json(..) => _ = array.for_each_element(|element| out.extend(string(element))),
         scalar => out.extend(string(scalar)),
     }
 }

@@ -139,7 +139,7 @@ fn a_brief_search_builds_no_large_index_and_gives_the_usual_hits() {
         after: None,
         limit: 10,
         count: false,
-        facets: Vec::new(),
+        ..Search::default()
     };
     let hits = |reply| if let ShardReply::Hits(page) = reply { page.hits } else { panic!("not a page") };
     assert!(reader.search_if_brief(&search).unwrap().is_none());

@@ -101,7 +101,7 @@ impl Query {
             after: None,
             limit: self.k,
             count: false,
-            facets: Vec::new(),
+            ..Search::default()
         }
     }
 
