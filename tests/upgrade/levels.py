@@ -8,9 +8,11 @@ import shutil
 from pathlib import Path
 
 import last_release
-from harness import Cluster, Node, Table, eventually
+from harness import Cluster, Node, Table, eventually, text_index
 from mixed_cluster import MixedCluster
 from operating import filled, members, refusal, refused_start, restart
+
+TEXTS = {"id": "int64", "body": "string"}
 
 
 class Gate:
@@ -73,6 +75,32 @@ class NewBackups(Gate):
         assert Table(self.cluster.nodes[0], "newer").ids() == list(range(300))
 
 
+class NaturalAnalyzer(Gate):
+    """An old node could not read such an index from the catalog, in a new table or in one that it already holds."""
+
+    def __init__(self, cluster: MixedCluster) -> None:
+        super().__init__(cluster)
+        cluster.create(TEXTS, name="unindexed").upsert([{"id": 1, "body": "crème brûlée"}])
+
+    def create(self, through: Node) -> None:
+        columns = [{"name": name, "type": kind} for name, kind in TEXTS.items()]
+        through.call("PUT", "/v1/tables/natural", {"columns": columns, "key": ["id"], "indexes": [text_index(analyzer="natural")]})
+
+    def add(self, through: Node) -> None:
+        Table(through, "unindexed").call("POST", "/indexes", text_index(analyzer="natural"))
+
+    def while_mixed(self) -> None:
+        old, new = self.cluster.one_of_each_build()
+        for request in (self.create, self.add):
+            assert "unknown analyzer" in refusal(request, old).message
+            assert "feature level" in refusal(request, new).message
+
+    def once_upgraded(self) -> None:
+        self.create(self.cluster.nodes[0])
+        self.add(self.cluster.nodes[0])
+        assert Table(self.cluster.nodes[0], "unindexed").ids(text={"query": "creme"}) == [1]
+
+
 class OldBinary(Gate):
     """The old binary can neither join nor open an upgraded directory, which it leaves as it is."""
 
@@ -95,4 +123,4 @@ def contents(folder: Path) -> dict[Path, bytes | None]:
     return {path: path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}
 
 
-GATES = [Level, NewBackups, OldBinary]
+GATES = [Level, NewBackups, NaturalAnalyzer, OldBinary]

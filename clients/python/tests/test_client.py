@@ -122,6 +122,13 @@ def test_a_search_page(client):
     assert list(table.aggregate("count(*)", group_by="brand")) == [{"brand": "a", "count(*)": 2}, {"brand": "b", "count(*)": 1}]
 
 
+def test_a_natural_index_keeps_its_language(client):
+    table = create(client, {"id": "int64", "body": "string"}, indexes=[lockstep.TextIndex("body", analyzer="natural", language="german")])
+    table.upsert({"id": [1, 2], "body": ["ein Spiel", "eine Spüle"]})
+    assert [(index["analyzer"], index["language"]) for index in table.describe()["indexes"]] == [("natural", "german")]
+    assert [row["id"] for row in table.query(text="Spiele")] == [1]
+
+
 @pytest.mark.parametrize("row, named", [({"id": 1.5}, "id"), ({"id": "1"}, "id"), ({"id": 1, "s": 5}, '"s"'), ({"id": 1, "emb": [1]}, "emb"),
                                         ({"id": 1, "tag": []}, "tags"), ({"id": 2**63}, "id"), ({"id": 1, "meta": float("nan")}, "meta"),
                                         ({"id": 1, "at": "31/05/2024"}, "at"), ({"id": True}, "id")])  # fmt: skip

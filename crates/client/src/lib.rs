@@ -41,9 +41,9 @@ pub use connection::{Client, Options};
 pub use lockstep_model::{
     AggregateReply, AggregateRequest, Analyzer, BackupInfo, ClusterStatus, Code, CodebookInfo, ColumnSpec, ColumnType,
     Consistency, ContainsRequest, Error, Event, Facet, FacetCounts, GetReply, GetRequest, Highlight, IndexKindSpec,
-    IndexSpec, IndexStatus, Metric, NodeState, NodeStatus, Op, OpResult, Operator, OrderBy, Outcome, Params, Position,
-    QueryReply, QueryRequest, ReadOptions, ReplicaDigest, ReplicaLayout, Result, ScanChunk, ScanRequest, ShardId,
-    ShardPlan, ShardVerdict, SnapshotInfo, TableChange, TableDescription, TableSpec, TableSummary, TableWarning,
-    TextQuery, Value, ValueType, VectorQuery, Verdict, VerifyReport, Work, WriteReply, WriteRequest,
+    IndexSpec, IndexStatus, Language, Metric, NodeState, NodeStatus, Op, OpResult, Operator, OrderBy, Outcome, Params,
+    Position, QueryReply, QueryRequest, ReadOptions, ReplicaDigest, ReplicaLayout, Result, ScanChunk, ScanRequest,
+    ShardId, ShardPlan, ShardVerdict, SnapshotInfo, TableChange, TableDescription, TableSpec, TableSummary,
+    TableWarning, TextQuery, Value, ValueType, VectorQuery, Verdict, VerifyReport, Work, WriteReply, WriteRequest,
 };
 pub use rows::{Pages, Scan};

@@ -1,5 +1,6 @@
 //! Lockstep's vocabulary: schemas, values, keys, requests, errors and limits. Nothing here does I/O.
 
+mod analyzer;
 mod blob;
 pub mod codec;
 mod command;
@@ -19,6 +20,7 @@ pub mod timestamp;
 mod value;
 mod write;
 
+pub use analyzer::{Analyzer, Language, analyzer_in};
 pub use blob::{Blob, Corrupt, PAGE_BYTES, page_checksums};
 pub use command::*;
 pub use definition::*;

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use arrow_schema::{DataType, Field, FieldRef, TimeUnit};
 use serde::{Deserialize, Serialize};
 
-use crate::{ColumnId, Error, FeatureLevel, IndexId, Result, SchemaVersion, ShardId, TableId, nearest_hint, quoted};
+use crate::{
+    Analyzer, ColumnId, Error, FeatureLevel, IndexId, Result, SchemaVersion, ShardId, TableId, nearest_hint, quoted,
+};
 
 pub const VERSION_COLUMN: &str = "_version";
 pub const SCORE_COLUMN: &str = "_score";
@@ -109,15 +111,6 @@ pub struct CodebookInfo {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Analyzer {
-    #[default]
-    Standard,
-    English,
-    Keyword,
-    KeywordLowercase,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Metric {
     L2,
     #[default]
@@ -162,7 +155,6 @@ macro_rules! named {
     };
 }
 
-named!(Analyzer, "analyzer", Standard "standard", English "english", Keyword "keyword", KeywordLowercase "keyword_lowercase");
 named!(Metric, "metric", L2 "l2", Cosine "cosine", Dot "dot");
 named!(ValueType, "value type", BOOL "bool", INT64 "int64", FLOAT64 "float64", STRING "string");
 

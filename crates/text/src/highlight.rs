@@ -1,12 +1,13 @@
 //! Picks the passage of a text that best shows why it matched.
 //!
-//! Invariant: a snippet is a plain substring, and each of its ranges is one whole matching token.
+//! Invariant: a snippet is a plain substring, and each of its ranges is one whole matching token or, under `natural`,
+//! a run of them with nothing in between.
 
 use std::ops::Range;
 
 use lockstep_model::{Analyzer, Result};
 
-use crate::analysis::{Splitter, term_of};
+use crate::analysis::{Splitter, is_natural, is_stacked, term_of};
 use crate::query::{Field, Query, Syntax};
 
 /// The length that a snippet aims for, in code points. Only a longer matching token stretches it.
@@ -24,11 +25,12 @@ pub struct Highlighter {
     query: Query,
 }
 
-struct Token {
+/// A token that one of the query's terms accepts.
+struct Match {
+    position: u32,
+    term: usize,
     /// In code points.
     span: Range<usize>,
-    /// The query's exact term and its prefix that accept the token, if they do.
-    terms: [Option<u16>; 2],
 }
 
 impl Highlighter {
@@ -39,8 +41,8 @@ impl Highlighter {
 
     /// The passage with the most distinct query terms, or the opening of a text that has none.
     pub fn snippet(&self, text: &str) -> Snippet {
-        let tokens = self.tokens(text);
-        let matches = self.matches(&tokens);
+        let (words, candidates) = self.read(text);
+        let matches = self.matches(&candidates);
         let length = text.chars().count();
         let core = self.densest(&matches);
         let lead = SNIPPET_CHARS.saturating_sub(core.len()) / 3;
@@ -48,10 +50,10 @@ impl Highlighter {
         let mut end = (start + SNIPPET_CHARS).clamp(core.end, length);
         // Cut between tokens, unless one token fills the whole snippet.
         if start > 0 {
-            start = tokens.iter().map(|token| token.span.start).find(|&at| at >= start).unwrap_or(start);
+            start = words.iter().map(|word| word.start).find(|&at| at >= start).unwrap_or(start).min(core.start);
         }
         if end < length {
-            end = tokens.iter().map(|token| token.span.end).rfind(|&at| at <= end && at > start).unwrap_or(end);
+            end = words.iter().map(|word| word.end).rfind(|&at| at <= end && at > start).unwrap_or(end).max(core.end);
         }
         let inside = matches.iter().filter(|token| start <= token.span.start && token.span.end <= end);
         Snippet {
@@ -60,47 +62,62 @@ impl Highlighter {
         }
     }
 
-    /// One token per position, stop words included.
-    fn tokens(&self, text: &str) -> Vec<Token> {
-        let (mut tokens, mut bytes, mut chars) = (Vec::new(), 0, 0);
+    /// The span of each word, stop words included, and the tokens that some term accepts, by position.
+    fn read(&self, text: &str) -> (Vec<Range<usize>>, Vec<Match>) {
+        let (mut words, mut candidates, mut bytes, mut chars) = (Vec::new(), Vec::new(), 0, 0);
         Splitter::new(self.analyzer).split(text, |word, span| {
-            let start = chars + text[bytes..span.start].chars().count();
-            (bytes, chars) = (span.end, start + text[span].chars().count());
-            let term = term_of(self.analyzer, word);
-            let mut accepting = (0..).zip(self.query.terms(0)).filter_map(|(number, wanted)| {
-                term.as_ref().is_some_and(|term| wanted.accepts(term)).then_some(number)
-            });
-            tokens.push(Token { span: start..chars, terms: [accepting.next(), accepting.next()] });
+            (bytes, chars) = (span.start, chars + text[bytes..span.start].chars().count());
+            let (position, span) = (words.len() as u32, chars..chars + text[span].chars().count());
+            if let Some(token) = term_of(self.analyzer, word) {
+                let accepting = self.query.terms(0).iter().enumerate().filter(|(_, wanted)| wanted.accepts(&token));
+                candidates.extend(accepting.map(|(term, _)| Match { position, term, span: span.clone() }));
+            }
+            if !is_stacked(self.analyzer, word.as_bytes()) {
+                words.push(span);
+            }
         });
-        tokens
+        (words, candidates)
     }
 
-    /// The words of a phrase match only where the whole phrase does.
-    fn matches<'a>(&self, tokens: &'a [Token]) -> Vec<&'a Token> {
-        let mut matched = vec![false; tokens.len()];
-        for first in (0..tokens.len()).filter(|&at| tokens[at].terms[0].is_some()) {
-            for clause in &self.query.clauses {
-                let places = clause.slots.iter().map(|slot| (first + slot.offset as usize, Some(slot.term as u16)));
-                if places.clone().all(|(at, term)| tokens.get(at).is_some_and(|token| token.terms.contains(&term))) {
-                    places.for_each(|(at, _)| matched[at] = true);
+    /// The words of a phrase match only where the whole phrase does. Matches that overlap become one.
+    fn matches(&self, candidates: &[Match]) -> Vec<Match> {
+        let find = |position: u32, term: usize| {
+            let from = candidates.partition_point(|other| other.position < position);
+            let mut there = candidates[from..].iter().take_while(|other| other.position == position);
+            there.position(|other| other.term == term).map(|at| from + at)
+        };
+        let mut matched = vec![false; candidates.len()];
+        for first in candidates {
+            for clause in self.query.clauses.iter().filter(|clause| clause.slots[0].term == first.term) {
+                let places = clause.slots.iter().map(|slot| find(first.position + slot.offset, slot.term));
+                if places.clone().all(|place| place.is_some()) {
+                    places.flatten().for_each(|place| matched[place] = true);
                 }
             }
         }
-        tokens.iter().zip(matched).filter_map(|(token, matched)| matched.then_some(token)).collect()
+        // Under `natural`, the characters of one Chinese word are tokens that touch.
+        let reach = usize::from(is_natural(self.analyzer));
+        let mut matches: Vec<Match> = Vec::new();
+        for (next, _) in candidates.iter().zip(matched).filter(|&(_, matched)| matched) {
+            match matches.last_mut().filter(|last| next.span.start < last.span.end + reach) {
+                Some(last) => last.span.end = last.span.end.max(next.span.end),
+                None => matches.push(Match { span: next.span.clone(), ..*next }),
+            }
+        }
+        matches
     }
 
     /// The earliest run of matches that fits a snippet and has the most distinct terms, then the most matches.
-    fn densest(&self, matches: &[&Token]) -> Range<usize> {
-        let term = |token: &Token| usize::from(token.terms[0].unwrap_or(0));
+    fn densest(&self, matches: &[Match]) -> Range<usize> {
         let mut counts = vec![0; self.query.terms(0).len()];
         let (mut first, mut distinct) = (0, 0);
         let (mut best, mut best_merit) = (0..0, (0, 0));
         for (last, token) in matches.iter().enumerate() {
-            distinct += usize::from(counts[term(token)] == 0);
-            counts[term(token)] += 1;
+            distinct += usize::from(counts[token.term] == 0);
+            counts[token.term] += 1;
             while first < last && token.span.end - matches[first].span.start > SNIPPET_CHARS {
-                counts[term(matches[first])] -= 1;
-                distinct -= usize::from(counts[term(matches[first])] == 0);
+                counts[matches[first].term] -= 1;
+                distinct -= usize::from(counts[matches[first].term] == 0);
                 first += 1;
             }
             if (distinct, last - first) > best_merit {
@@ -129,6 +146,14 @@ mod tests {
     fn the_words_of_a_phrase_are_marked_only_together() {
         let highlighter = Highlighter::new("\"state of art\"", false, Analyzer::English).unwrap();
         assert_eq!(marked(&highlighter.snippet("Art, state; States of arts")), ["States", "arts"]);
+    }
+
+    #[test]
+    fn stems_compounds_and_unspaced_words_are_marked_once() {
+        let analyzer = Analyzer::Natural { language: Some(lockstep_model::Language::English) };
+        let highlighter = Highlighter::new("tablet x-ray quill 京都 gtk+", false, analyzer).unwrap();
+        let snippet = highlighter.snippet("Tablets, an X-ray, a ray, mara.quill@x.org, 東京都, GTK+ and gtk");
+        assert_eq!(marked(&snippet), ["Tablets", "X-ray", "quill", "京都", "GTK+"]);
     }
 
     #[test]

@@ -8,7 +8,8 @@ use std::ops::Range;
 
 use lockstep_model::{Analyzer, Error, Result, limits};
 
-use crate::analysis::{Splitter, is_keyword, prefix_of, term_of};
+use crate::analysis::natural::{QueryWord, query_words, whole_of};
+use crate::analysis::{Splitter, is_keyword, is_natural, prefix_of, stem_of, term_of};
 
 /// Keeps the sum of every term's score far inside `f32`.
 const MAX_WEIGHT: f64 = 1e18;
@@ -112,14 +113,16 @@ impl Query {
 
     /// One group for each word or phrase: the clauses that cover it. A keyword clause covers all the words that it
     /// was made from. A stop word of any field is not required, since that field may hold it and cannot tell.
+    /// Where analyzers cut the text differently, the shorter words are the ones required.
     fn groups(&self, spans: &[Range<usize>], mut settled: HashSet<Range<usize>>) -> Vec<Vec<usize>> {
         let only_keywords = self.fields.iter().all(|field| is_keyword(field.analyzer));
+        let is_word = |&clause: &usize| only_keywords || !is_keyword(self.fields[self.clauses[clause].field].analyzer);
+        let words = || (0..spans.len()).filter(is_word).map(|clause| &spans[clause]);
+        let covers = |outer: &Range<usize>, inner: &Range<usize>| outer.start <= inner.start && inner.end <= outer.end;
         let mut groups = Vec::new();
-        for (clause, span) in self.clauses.iter().zip(spans) {
-            if (only_keywords || !is_keyword(self.fields[clause.field].analyzer)) && !settled.contains(span) {
-                let covers = |&other: &usize| spans[other].start <= span.start && span.end <= spans[other].end;
-                groups.push((0..spans.len()).filter(covers).collect());
-                settled.insert(span.clone());
+        for span in words() {
+            if settled.insert(span.clone()) && !words().any(|other| other != span && covers(span, other)) {
+                groups.push((0..spans.len()).filter(|&other| covers(&spans[other], span)).collect());
             }
         }
         groups
@@ -163,6 +166,9 @@ struct Unit {
 }
 
 fn analyze(text: &str, parts: &[Part], analyzer: Analyzer, prefix: bool) -> Result<Vec<Unit>> {
+    if is_natural(analyzer) {
+        return analyze_naturally(text, parts, analyzer, prefix);
+    }
     let mut splitter = Splitter::new(analyzer);
     let (mut units, mut terms) = (Vec::<Unit>::new(), 0);
     let mut last_word = (String::new(), 0);
@@ -188,7 +194,7 @@ fn analyze(text: &str, parts: &[Part], analyzer: Analyzer, prefix: bool) -> Resu
         });
     }
     if terms > limits::QUERY_TERMS {
-        return Err(Error::invalid_argument(format!("text.query has more than {} terms", limits::QUERY_TERMS)));
+        return Err(too_many_terms());
     }
     let (word, position) = last_word;
     let start = prefix_of(analyzer, &word).into_owned();
@@ -198,4 +204,72 @@ fn analyze(text: &str, parts: &[Part], analyzer: Analyzer, prefix: bool) -> Resu
         unit.terms.push((Term::Prefix { start, stem }, position));
     }
     Ok(units)
+}
+
+/// Outside quotes, a word is looked for as written, by its stem and as a whole compound. Each adds to the score.
+fn analyze_naturally(text: &str, parts: &[Part], analyzer: Analyzer, prefix: bool) -> Result<Vec<Unit>> {
+    let (mut units, mut words) = (Vec::new(), Vec::new());
+    let mut budget = limits::QUERY_TERMS;
+    for part in parts {
+        let written = &text[part.span.clone()];
+        spend(&mut budget, analyzer, written)?;
+        if part.quoted {
+            words.push((part, QueryWord { span: 0..written.len(), whole: None, is_last: true }));
+        } else {
+            query_words(written, |word| words.push((part, word)));
+        }
+    }
+    for (number, (part, word)) in words.iter().enumerate() {
+        let written = &text[part.span.clone()];
+        let tokens = tokens(analyzer, &written[word.span.clone()]);
+        let continues =
+            words[..number].last().is_some_and(|(its, last)| its.span == part.span && last.whole == word.whole);
+        let span = part.span.start + word.span.start..part.span.start + word.span.end;
+        let mut push = |terms: Vec<(Term, u32)>| {
+            if !terms.is_empty() {
+                units.push(Unit { span: span.clone(), terms });
+            }
+        };
+        push(as_written(analyzer, &tokens, prefix && word.is_last && number + 1 == words.len()));
+        if !part.quoted {
+            push(as_stems(analyzer, &tokens));
+        }
+        if let Some(whole) = word.whole.clone().filter(|_| !continues) {
+            push(vec![(Term::Exact(whole_of(&written[whole])), 0)]);
+        }
+    }
+    Ok(units)
+}
+
+/// Takes the words of `text` out of those that a query may still have.
+fn spend(budget: &mut usize, analyzer: Analyzer, text: &str) -> Result<()> {
+    let mut words = 0;
+    Splitter::new(analyzer).split_query(text, |_, _| words += 1);
+    *budget = budget.checked_sub(words).ok_or_else(too_many_terms)?;
+    Ok(())
+}
+
+fn too_many_terms() -> Error {
+    Error::invalid_argument(format!("text.query has more than {} terms", limits::QUERY_TERMS))
+}
+
+/// The word at each position of `text`.
+fn tokens(analyzer: Analyzer, text: &str) -> Vec<String> {
+    let mut tokens = Vec::new();
+    Splitter::new(analyzer).split_query(text, |token, _| tokens.push(token.to_owned()));
+    tokens
+}
+
+/// The terms of `tokens`, each with its position.
+fn as_written(analyzer: Analyzer, tokens: &[String], unfinished: bool) -> Vec<(Term, u32)> {
+    let term = |(token, position): (&String, u32)| match unfinished && position as usize + 1 == tokens.len() {
+        true => Some((Term::Prefix { start: prefix_of(analyzer, token).into_owned(), stem: None }, position)),
+        false => Some((Term::Exact(term_of(analyzer, token)?.into_owned()), position)),
+    };
+    tokens.iter().zip(0..).filter_map(term).collect()
+}
+
+/// Empty unless the analyzer keeps stems beside words.
+fn as_stems(analyzer: Analyzer, tokens: &[String]) -> Vec<(Term, u32)> {
+    tokens.iter().filter_map(|token| stem_of(analyzer, token)).map(Term::Exact).zip(0..).collect()
 }

@@ -1,12 +1,20 @@
 //! Holds the index and its searches equal to reading every row's text.
 
-use lockstep_model::{Analyzer, Blob, Code, Corrupt, RowMask};
+use lockstep_model::{Analyzer, Blob, Code, Corrupt, Language, RowMask};
 use rand::prelude::*;
 
-use crate::analysis::{Splitter, term_of};
+use crate::analysis::{Splitter, is_stacked, term_of};
 use crate::*;
 
-const ANALYZERS: [Analyzer; 4] = [Analyzer::Standard, Analyzer::English, Analyzer::Keyword, Analyzer::KeywordLowercase];
+const NATURAL: Analyzer = Analyzer::Natural { language: Some(Language::English) };
+const ANALYZERS: [Analyzer; 6] = [
+    Analyzer::Standard,
+    Analyzer::English,
+    Analyzer::Keyword,
+    Analyzer::KeywordLowercase,
+    NATURAL,
+    Analyzer::Natural { language: None },
+];
 
 fn encode(mut builder: IndexBuilder, texts: &[impl AsRef<str>]) -> Vec<u8> {
     texts.iter().for_each(|text| builder.push_row([text]));
@@ -23,6 +31,8 @@ fn word(rng: &mut StdRng) -> String {
         2 => "the".into(),
         4 => "running".into(),
         5 => "Run".into(),
+        7 => "w1-w3".into(),
+        9 => "the-running".into(),
         number if number > 120 => format!("wordthatislong{number}"),
         number => format!("w{number}"),
     }
@@ -47,13 +57,22 @@ fn mask(rng: &mut StdRng, rows: usize) -> RowMask {
     RowMask::from_rows(rows, (0..rows as u32).filter(|_| rng.random_bool(share)))
 }
 
-/// A row's term at each position.
-type Tokens = Vec<Option<String>>;
+/// A row's terms at each position: those that are stacked, then the word's unless it is a stop word.
+type Tokens = Vec<Vec<String>>;
 
 fn tokens(analyzer: Analyzer, text: &str) -> Tokens {
-    let mut tokens = Vec::new();
-    Splitter::new(analyzer).split(text, |word, _| tokens.push(term_of(analyzer, word).map(String::from)));
+    let (mut tokens, mut here) = (Vec::new(), Vec::new());
+    Splitter::new(analyzer).split(text, |word, _| {
+        here.extend(term_of(analyzer, word).map(String::from));
+        if !is_stacked(analyzer, word.as_bytes()) {
+            tokens.push(std::mem::take(&mut here));
+        }
+    });
     tokens
+}
+
+fn length(tokens: &Tokens) -> usize {
+    tokens.iter().filter(|here| !here.is_empty()).count()
 }
 
 fn frequency(tokens: &Tokens, term: &Term) -> usize {
@@ -67,13 +86,15 @@ fn read_every_row(scorer: &Scorer, rows: &[Vec<Tokens>], allowed: &RowMask) -> V
         let (mut score, mut matched) = (0.0, Vec::new());
         for (number, clause) in query.clauses.iter().enumerate() {
             let (tokens, terms) = (&rows[clause.field][row as usize], query.terms(clause.field));
-            let holds = |at: usize, term: &Term| matches!(tokens.get(at), Some(Some(token)) if term.accepts(token));
+            let holds = |at: usize, term: &Term| {
+                tokens.get(at).is_some_and(|here| here.iter().any(|token| term.accepts(token)))
+            };
             if (0..tokens.len())
                 .any(|at| clause.slots.iter().all(|slot| holds(at + slot.offset as usize, &terms[slot.term])))
             {
                 matched.push(number);
                 for slot in &clause.slots {
-                    let (frequency, length) = (frequency(tokens, &terms[slot.term]), tokens.iter().flatten().count());
+                    let (frequency, length) = (frequency(tokens, &terms[slot.term]), length(tokens));
                     score += scorer.terms[clause.field][slot.term].score(frequency as f32, length as f32);
                 }
             }
@@ -86,12 +107,12 @@ fn read_every_row(scorer: &Scorer, rows: &[Vec<Tokens>], allowed: &RowMask) -> V
 
 #[test]
 fn searches_and_counts_equal_reading_every_row() {
-    for seed in 0..24 {
+    for seed in 0..32 {
         let rng = &mut StdRng::seed_from_u64(seed);
         let size = if seed == 0 { 9000 } else { *[1, 40, 128, 256, 700, 1500].choose(rng).unwrap() };
         let (mut fields, mut indexes, mut rows) = (Vec::new(), Vec::new(), Vec::<Vec<Tokens>>::new());
         for _ in 0..rng.random_range(1..=2) {
-            let (analyzer, texts) = (ANALYZERS[*[0, 0, 0, 1, 1, 2, 3].choose(rng).unwrap()], texts(rng, size));
+            let (analyzer, texts) = (ANALYZERS[*[0, 0, 0, 1, 1, 2, 3, 4, 4, 5].choose(rng).unwrap()], texts(rng, size));
             fields.push(Field { analyzer, weight: *[1.0, 1.0, 1.0, 2.5, 0.0].choose(rng).unwrap() });
             indexes.push(index(analyzer, &texts));
             rows.push(texts.iter().map(|text| tokens(analyzer, text)).collect());
@@ -221,6 +242,42 @@ fn query_text_means_what_the_reference_says() {
     ] {
         assert_eq!(matching(&fields, text, syntax), expected, "{text}");
     }
+}
+
+#[test]
+fn natural_finds_words_whole_by_their_parts_and_by_their_stems() {
+    let (or, and) = (Syntax::default(), Syntax { require_all: true, prefix: false });
+    let prefix = Syntax { require_all: true, prefix: true };
+    let texts = [
+        "mara.quill@birchmill.example",
+        "tom@elm.example l'horloge",
+        "vitamin A tablets",
+        "a vitamin tablet for C++ and Notepad++",
+        "ワイヤレスイヤホン 東京都",
+        "organization of C notepad",
+    ];
+    let (body, other) = (index(NATURAL, &texts), index(Analyzer::Standard, &[""; 6]));
+    for (text, syntax, expected) in [
+        ("quill", or, &[0][..]),
+        ("tom@elm.example", or, &[1]),
+        ("d'horloge example", and, &[1]),
+        ("\"vitamin a\"", or, &[2]),
+        ("\"vitamin tablets\"", or, &[]),
+        ("vitamins tablet", and, &[2, 3]),
+        ("c++", or, &[3]),
+        ("c", or, &[5]),
+        ("notepad", or, &[3, 5]),
+        ("notepad++", or, &[3]),
+        ("イヤホン 京都", and, &[4]),
+        ("都京", and, &[4]),
+        ("\"都京\"", and, &[]),
+        ("organizat", prefix, &[5]),
+        ("mara.quill@bi", prefix, &[0]),
+        ("notepad+", prefix, &[3]),
+    ] {
+        assert_eq!(matching(&[(NATURAL, &body), (Analyzer::Standard, &other)], text, syntax), expected, "{text}");
+    }
+    assert_eq!(index(NATURAL, &["x-rays of cats"]).tokens(), 4);
 }
 
 #[test]

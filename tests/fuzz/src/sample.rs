@@ -6,8 +6,8 @@ use std::{fs, iter};
 use arrow_array::RecordBatch;
 use lockstep_env::Env;
 use lockstep_model::{
-    Analyzer, Applied, ColumnSpec, ColumnType, Command, IndexKindSpec, IndexSpec, Metric, Op, Params, RequestId,
-    ShardWrite, SnapshotId, Table, TableId, TableSpec, Value,
+    Analyzer, Applied, ColumnSpec, ColumnType, Command, IndexKindSpec, IndexSpec, Language, Metric, Op, Params,
+    RequestId, ShardWrite, SnapshotId, Table, TableId, TableSpec, Value,
 };
 use lockstep_shard::{Mark, Resources, Settings, Shard, StorageError};
 use tempfile::TempDir;
@@ -99,11 +99,12 @@ fn table() -> Table {
         ("n", value),
         ("s", value),
         ("tags", value),
+        ("meta", IndexKindSpec::Text { analyzer: Some(Analyzer::Natural { language: Some(Language::English) }) }),
     ];
     let indexes = indexes.iter().enumerate().map(|(number, &(column, kind))| IndexSpec {
         name: format!("i{number}"),
         column: column.into(),
-        path: None,
+        path: (column == "meta").then(|| "note".into()),
         kind,
     });
     let spec = TableSpec {
@@ -128,7 +129,12 @@ fn cell(column: &str, id: i64) -> Value {
         "raw" => Value::Binary(vec![id as u8; id as usize % 3]),
         "at" => Value::Timestamp(id * 86_400_000_000),
         "tags" => Value::List(pick(&["a", "a,b", "red dog,İ", ""]).split_terminator(',').map(Value::from).collect()),
-        "meta" => Value::Json(pick(&[r#"{"p":1}"#, r#"{"p":"a","q":{"r":2.5}}"#, r#"{"p":[1,"a"]}"#, "true"])),
+        "meta" => Value::Json(pick(&[
+            r#"{"p":1,"note":"Running dogs' x-ray: l'café C++ 日本語 🚀"}"#,
+            r#"{"p":"a","q":{"r":2.5}}"#,
+            r#"{"p":[1,"a"],"note":["dog run","red dog"]}"#,
+            "true",
+        ])),
         _ => Value::List(vec![(id as f64).into(), ((id * 5 % 11) as f64).into()]),
     }
 }

@@ -242,7 +242,7 @@ fn orders() -> impl Iterator<Item = Search> {
 }
 
 fn highlighted(text: TextQuery) -> ShardRead {
-    let highlight = Some(HighlightSpec { text, indexes: vec![index(1), index(2)] });
+    let highlight = Some(HighlightSpec { text, indexes: vec![index(1), index(2), index(6)] });
     ShardRead::Fetch { keys: keys(), columns: columns().collect(), highlight }
 }
 

@@ -30,7 +30,9 @@ class TextIndex:
 
     column: str
     _: KW_ONLY
-    analyzer: Literal["standard", "english", "keyword", "keyword_lowercase"] | None = None
+    analyzer: Literal["standard", "english", "keyword", "keyword_lowercase", "natural"] | None = None
+    language: str | None = None
+    """For `natural`: adds the stems of a language, such as "english" or "german"."""
     path: str | None = None
     name: str | None = None
 
@@ -89,7 +91,7 @@ def index_message(index: Index) -> pb.Index:
     message = pb.Index(name=name, column=index.column, path=path)
     match index:
         case TextIndex():
-            message.text.CopyFrom(pb.TextIndex(analyzer=enum_value(pb.Analyzer, index.analyzer)))
+            message.text.CopyFrom(pb.TextIndex(analyzer=enum_value(pb.Analyzer, index.analyzer), language=index.language))
         case VectorIndex():
             message.vector.CopyFrom(pb.VectorIndex(metric=enum_value(pb.Metric, index.metric)))
         case ValueIndex():

@@ -81,6 +81,8 @@ struct Index<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     analyzer: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    language: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     metric: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     value_type: Option<&'static str>,
@@ -99,7 +101,10 @@ impl<'a> Index<'a> {
     fn of(spec: &'a IndexSpec) -> Self {
         let index = Self { name: &spec.name, column: &spec.column, path: spec.path.as_deref(), ..Self::default() };
         match spec.kind {
-            IndexKindSpec::Text { analyzer } => Self { kind: "text", analyzer: analyzer.map(|it| it.name()), ..index },
+            IndexKindSpec::Text { analyzer } => {
+                let language = analyzer.and_then(|it| it.language()).map(|it| it.name());
+                Self { kind: "text", analyzer: analyzer.map(|it| it.name()), language, ..index }
+            }
             IndexKindSpec::Vector { metric } => Self { kind: "vector", metric: metric.map(|it| it.name()), ..index },
             IndexKindSpec::Value { value_type } => {
                 Self { kind: "value", value_type: value_type.map(|it| it.name()), ..index }

@@ -6,7 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use clap::{Args, Subcommand, ValueEnum};
 use lockstep_client::Client;
-use lockstep_model::{Analyzer, ColumnSpec, IndexKindSpec, IndexSpec, Metric, TableChange, TableSpec, ValueType};
+use lockstep_model::{
+    Analyzer, ColumnSpec, IndexKindSpec, IndexSpec, Language, Metric, TableChange, TableSpec, ValueType, analyzer_in,
+};
 use lockstep_proto::json;
 
 use super::Group;
@@ -162,7 +164,7 @@ pub(super) async fn column(client: &Client, group: Group<ColumnCommand>, _: Outp
 #[derive(Subcommand)]
 #[command(after_help = "\
 Examples:
-  lockstep index create notes text body --analyzer english
+  lockstep index create notes text body --analyzer natural --language english
   lockstep index create notes vector emb --metric l2 --wait
   lockstep index create notes value meta --path price")]
 pub enum IndexCommand {
@@ -185,9 +187,12 @@ pub struct IndexArgs {
     /// [default: the column's name]
     #[arg(long)]
     name: Option<String>,
-    /// For text: standard, english, keyword or keyword_lowercase [default: standard]
+    /// For text: standard, natural, english, keyword or keyword_lowercase [default: standard]
     #[arg(long)]
     analyzer: Option<Analyzer>,
+    /// For the natural analyzer: also match other forms of a word, in english, german, french and more
+    #[arg(long)]
+    language: Option<Language>,
     /// For vectors: cosine, l2 or dot [default: cosine]
     #[arg(long)]
     metric: Option<Metric>,
@@ -218,7 +223,7 @@ pub(super) async fn index(client: &Client, group: Group<IndexCommand>, output: O
 
 async fn create_index(client: &Client, args: IndexArgs) -> Result<()> {
     let IndexArgs { table, column, path, .. } = args;
-    let kind = match (args.kind, args.analyzer, args.metric, args.value_type) {
+    let kind = match (args.kind, analyzer_in(args.analyzer, args.language)?, args.metric, args.value_type) {
         (IndexKind::Text, analyzer, None, None) => IndexKindSpec::Text { analyzer },
         (IndexKind::Vector, None, metric, None) => IndexKindSpec::Vector { metric },
         (IndexKind::Value, None, None, value_type) => IndexKindSpec::Value { value_type },

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use lockstep_model::{Analyzer, ColumnSpec, Metric};
+use lockstep_model::{Analyzer, ColumnSpec, Language, Metric};
 
 use super::change::Marker;
 use crate::commands::definition::parse_column;
@@ -13,7 +13,7 @@ use crate::spelling::{DateOrder, DecimalMark, Style};
 #[derive(Debug, Default, clap::Parser)]
 #[command(after_help = "\
 Examples:
-  lockstep load products products.csv --key sku --text title,description
+  lockstep load products products.csv --key sku --search title,description --language english
   lockstep load passages part-*.parquet --key doc,chunk --vector embedding
   lockstep load products changes.jsonl --sequence updated_at --delete-when op=delete
   kcat -C -t shop.products | lockstep load products - --debezium --sequence lsn")]
@@ -44,7 +44,13 @@ pub struct LoadArgs {
     /// The columns that identify a row [default: id]
     #[arg(long, value_name = "COL,COL", value_delimiter = ',', help_heading = "The table")]
     pub key: Vec<String>,
-    /// Columns or JSON paths to index for text search
+    /// Columns or JSON paths to index for what people type, with the natural analyzer
+    #[arg(long, value_name = "COL,COL", value_delimiter = ',', help_heading = "The table")]
+    pub search: Vec<String>,
+    /// For --search: also match other forms of a word, in english, german, french and more
+    #[arg(long, requires = "search", help_heading = "The table")]
+    pub language: Option<Language>,
+    /// Columns or JSON paths to index for text search, with --analyzer
     #[arg(long, value_name = "COL,COL", value_delimiter = ',', help_heading = "The table")]
     pub text: Vec<String>,
     /// Lists of numbers to store and index as vectors
@@ -53,7 +59,7 @@ pub struct LoadArgs {
     /// A column's type, in place of the inferred one, as in zip=string or emb=vector(384)
     #[arg(long = "type", value_name = "COL=TYPE", value_parser = parse_column, help_heading = "The table")]
     pub types: Vec<ColumnSpec>,
-    /// For --text: standard, english, keyword or keyword_lowercase [default: standard]
+    /// For --text: standard, natural, english, keyword or keyword_lowercase [default: standard]
     #[arg(long, help_heading = "The table")]
     pub analyzer: Option<Analyzer>,
     /// For --vector: cosine, l2 or dot [default: cosine]

@@ -1,7 +1,7 @@
 //! Makes a new table's definition from surveys of its files, or checks the flags against an existing table.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use lockstep_model::{ColumnSpec, ColumnType, IndexKindSpec, IndexSpec, TableSpec, nearest_hint, quoted};
+use lockstep_model::{Analyzer, ColumnSpec, ColumnType, IndexKindSpec, IndexSpec, TableSpec, nearest_hint, quoted};
 
 use super::LoadArgs;
 use super::evidence::Types;
@@ -53,7 +53,8 @@ pub fn new_table(args: &LoadArgs, surveys: &[Survey], exported: Option<TableSpec
     let vectors = resolve_all("--vector", &args.vector, names())?;
     let stated = args.types.iter().map(|column| Ok((resolve("--type", &column.name, names())?, column.ty)));
     let stated = stated.collect::<Result<Vec<_>>>()?;
-    let texts: Vec<_> = args.text.iter().filter_map(|name| resolve("--text", name, names()).ok()).collect();
+    let texts: Vec<_> =
+        args.text.iter().chain(&args.search).filter_map(|name| resolve("--text", name, names()).ok()).collect();
 
     spec.columns.clear();
     for &(name, types) in &found {
@@ -116,19 +117,29 @@ pub fn check_existing(args: &LoadArgs, spec: &TableSpec) -> Result<()> {
     Ok(())
 }
 
-/// The indexes that `--text` and `--vector` ask for and `spec` lacks.
+/// The indexes that `--search`, `--text` and `--vector` ask for and `spec` lacks.
 pub fn missing_indexes(args: &LoadArgs, spec: &TableSpec) -> Result<Vec<IndexSpec>> {
     let names = || spec.columns.iter().map(|column| column.name.as_str());
+    let natural = IndexKindSpec::Text { analyzer: Some(Analyzer::Natural { language: args.language }) };
+    let searches = args.search.iter().map(|name| ("--search", name, natural));
     let texts = args.text.iter().map(|name| ("--text", name, IndexKindSpec::Text { analyzer: args.analyzer }));
     let vectors = args.vector.iter().map(|name| ("--vector", name, IndexKindSpec::Vector { metric: args.metric }));
     let mut missing: Vec<IndexSpec> = Vec::new();
-    for (flag, name, kind) in texts.chain(vectors) {
+    for (flag, name, kind) in searches.chain(texts).chain(vectors) {
         let (column, path) = match (resolve(flag, name, names()), name.split_once('.')) {
             (Err(_), Some((column, path))) => (resolve(flag, column, names())?, Some(path.to_owned())),
             (column, _) => (column?, None),
         };
         let existing = || spec.indexes.iter().chain(&missing);
-        if !existing().any(|index| is_alike(index, &column, path.as_deref(), kind)) {
+        let alike = existing().find(|index| is_alike(index, &column, path.as_deref(), kind));
+        if let Some(other) = alike.filter(|index| kind == natural && index.kind != kind) {
+            bail!(
+                "{flag}: {} has the text index {}, with another analyzer or language; drop it with `lockstep index drop`",
+                quoted(name),
+                quoted(&other.name)
+            );
+        }
+        if alike.is_none() {
             let name = default_index_name(&column, path.as_deref(), &existing().collect::<Vec<_>>());
             missing.push(IndexSpec { name, column, path, kind });
         }

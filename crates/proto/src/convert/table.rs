@@ -1,14 +1,13 @@
 //! Table definitions, changes and descriptions.
 
 use lockstep_model::{
-    ColumnSpec, ColumnType, Error, IndexKindSpec, IndexSpec, IndexStatus, ReplicaLayout, Result, ShardId, TableChange,
-    TableDescription, TableSpec, ValueType, quoted,
+    Analyzer, ColumnSpec, ColumnType, Error, IndexKindSpec, IndexSpec, IndexStatus, ReplicaLayout, Result, ShardId,
+    TableChange, TableDescription, TableSpec, ValueType, analyzer_in, quoted,
 };
 
 use super::{all, enum_pair, known, missing, struct_pair, try_all};
 use crate::v1::{self, alter_table_request::Change, index::Kind};
 
-enum_pair!(Analyzer, Standard, English, Keyword, KeywordLowercase);
 enum_pair!(Metric, L2, Cosine, Dot);
 struct_pair!(CodebookInfo, Codebook, epoch, cells, trained_rows, rows_written);
 struct_pair!(TableSummary, TableSummary, name, aliases);
@@ -42,12 +41,35 @@ impl TryFrom<v1::Column> for ColumnSpec {
     }
 }
 
+fn wire_text_index(analyzer: Option<Analyzer>) -> v1::TextIndex {
+    let language = analyzer.and_then(Analyzer::language).map(|language| language.name().to_owned());
+    let analyzer = match analyzer {
+        None => v1::Analyzer::Unspecified,
+        Some(Analyzer::Standard) => v1::Analyzer::Standard,
+        Some(Analyzer::English) => v1::Analyzer::English,
+        Some(Analyzer::Keyword) => v1::Analyzer::Keyword,
+        Some(Analyzer::KeywordLowercase) => v1::Analyzer::KeywordLowercase,
+        Some(Analyzer::Natural { .. }) => v1::Analyzer::Natural,
+    };
+    v1::TextIndex { analyzer: analyzer.into(), language }
+}
+
+fn model_analyzer(index: v1::TextIndex) -> Result<Option<Analyzer>> {
+    let analyzer = match known("analyzer", index.analyzer)? {
+        v1::Analyzer::Unspecified => None,
+        v1::Analyzer::Standard => Some(Analyzer::Standard),
+        v1::Analyzer::English => Some(Analyzer::English),
+        v1::Analyzer::Keyword => Some(Analyzer::Keyword),
+        v1::Analyzer::KeywordLowercase => Some(Analyzer::KeywordLowercase),
+        v1::Analyzer::Natural => Some(Analyzer::Natural { language: None }),
+    };
+    analyzer_in(analyzer, index.language.as_deref().map(str::parse).transpose()?)
+}
+
 impl From<IndexSpec> for v1::Index {
     fn from(index: IndexSpec) -> Self {
         let kind = match index.kind {
-            IndexKindSpec::Text { analyzer } => {
-                Kind::Text(v1::TextIndex { analyzer: analyzer.map(v1::Analyzer::from).unwrap_or_default().into() })
-            }
+            IndexKindSpec::Text { analyzer } => Kind::Text(wire_text_index(analyzer)),
             IndexKindSpec::Vector { metric } => {
                 Kind::Vector(v1::VectorIndex { metric: metric.map(v1::Metric::from).unwrap_or_default().into() })
             }
@@ -65,7 +87,7 @@ impl TryFrom<v1::Index> for IndexSpec {
     /// A value type passes through as a number, so that one recorded by a newer build can still be described.
     fn try_from(index: v1::Index) -> Result<Self> {
         let kind = match index.kind.ok_or_else(|| missing("an index's kind"))? {
-            Kind::Text(text) => IndexKindSpec::Text { analyzer: v1::Analyzer::stated("analyzer", text.analyzer)? },
+            Kind::Text(text) => IndexKindSpec::Text { analyzer: model_analyzer(text)? },
             Kind::Vector(vector) => IndexKindSpec::Vector { metric: v1::Metric::stated("metric", vector.metric)? },
             Kind::Value(v1::ValueIndex { value_type }) => {
                 IndexKindSpec::Value { value_type: (value_type != 0).then(|| ValueType(value_type.cast_unsigned())) }

@@ -95,8 +95,11 @@ pub struct Index {
     /// A place inside a `json` column, such as `a.b`.
     path: Option<String>,
     /// For a text index. Default: `standard`.
-    #[schemars(extend("enum" = ["standard", "english", "keyword", "keyword_lowercase", null]))]
+    #[schemars(extend("enum" = ["standard", "english", "keyword", "keyword_lowercase", "natural", null]))]
     analyzer: Option<String>,
+    /// For the `natural` analyzer: adds the stems of this language.
+    #[schemars(extend("enum" = language_names()))]
+    language: Option<String>,
     /// For a vector index. Default: `cosine`.
     #[schemars(extend("enum" = ["l2", "cosine", "dot", null]))]
     metric: Option<String>,
@@ -105,12 +108,16 @@ pub struct Index {
     value_type: Option<String>,
 }
 
+fn language_names() -> Vec<Option<&'static str>> {
+    model::Language::ALL.iter().map(|language| Some(language.name())).chain([None]).collect()
+}
+
 impl Index {
     fn kind(&self) -> Result<IndexKindSpec> {
-        match (self.kind, self.analyzer.as_deref(), self.metric.as_deref(), self.value_type.as_deref()) {
-            (IndexKind::Text, name, None, None) => {
-                Ok(IndexKindSpec::Text { analyzer: name.map(str::parse).transpose()? })
-            }
+        let analyzer = self.analyzer.as_deref().map(str::parse).transpose()?;
+        let analyzer = model::analyzer_in(analyzer, self.language.as_deref().map(str::parse).transpose()?)?;
+        match (self.kind, analyzer, self.metric.as_deref(), self.value_type.as_deref()) {
+            (IndexKind::Text, analyzer, None, None) => Ok(IndexKindSpec::Text { analyzer }),
             (IndexKind::Vector, None, name, None) => {
                 Ok(IndexKindSpec::Vector { metric: name.map(str::parse).transpose()? })
             }
@@ -191,9 +198,18 @@ struct IndexDescription {
 #[derive(Debug, Serialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 enum IndexDetails {
-    Text { analyzer: Option<&'static str> },
-    Vector { metric: Option<&'static str>, codebook: Option<Codebook> },
-    Value { value_type: Option<&'static str> },
+    Text {
+        analyzer: Option<&'static str>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        language: Option<&'static str>,
+    },
+    Vector {
+        metric: Option<&'static str>,
+        codebook: Option<Codebook>,
+    },
+    Value {
+        value_type: Option<&'static str>,
+    },
 }
 
 /// Without one, an index's searches are exact.
@@ -224,7 +240,10 @@ struct ReplicaLayout {
 fn describe_index((index, status): (IndexSpec, model::IndexStatus)) -> IndexDescription {
     let codebook = |model::CodebookInfo { epoch, cells, trained_rows, .. }| Codebook { epoch, cells, trained_rows };
     let details = match index.kind {
-        IndexKindSpec::Text { analyzer } => IndexDetails::Text { analyzer: analyzer.map(model::Analyzer::name) },
+        IndexKindSpec::Text { analyzer } => IndexDetails::Text {
+            analyzer: analyzer.map(model::Analyzer::name),
+            language: analyzer.and_then(model::Analyzer::language).map(model::Language::name),
+        },
         IndexKindSpec::Vector { metric } => {
             IndexDetails::Vector { metric: metric.map(model::Metric::name), codebook: status.codebook.map(codebook) }
         }

@@ -37,7 +37,7 @@ function indexes(table) {
   return grid("Indexes", [
     ["Name", (index) => index.name],
     ["On", (index) => [index.column, index.path].filter(Boolean).join(".")],
-    ["Kind", (index) => [index.kind, index.analyzer ?? index.metric ?? index.value_type].filter(Boolean).join(", ")],
+    ["Kind", (index) => [index.kind, index.analyzer ?? index.metric ?? index.value_type, index.language].filter(Boolean).join(", ")],
     ["State", (index) => index.state],
   ], table.indexes);
 }

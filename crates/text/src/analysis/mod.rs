@@ -1,10 +1,12 @@
 //! Turns text into terms, in two steps: [`Splitter`] finds and normalises words, and [`term_of`] makes a term
 //! of each. The second step depends on the word alone, so an indexer takes it once per distinct word.
 //!
-//! Invariant: any change to the terms that a text gives changes [`VERSION`], which every index records.
+//! Invariant: any change to the terms that a text gives changes [`VERSION`], which every index records, or the
+//! analyzer's [`own_version`].
 
 mod ascii;
 mod english;
+pub(crate) mod natural;
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -24,6 +26,20 @@ pub(crate) const VERSION: [u8; 4] = [
     unicode_segmentation::UNICODE_VERSION.0 as u8,
 ];
 
+/// The version of the rules that one analyzer does not share with the others.
+pub(crate) fn own_version(analyzer: Analyzer) -> u16 {
+    if is_natural(analyzer) { natural::VERSION } else { 0 }
+}
+
+pub(crate) fn is_natural(analyzer: Analyzer) -> bool {
+    matches!(analyzer, Analyzer::Natural { .. })
+}
+
+/// Whether a word or term shares the position of the next one, and so adds nothing to the length of its field.
+pub(crate) fn is_stacked(analyzer: Analyzer, token: &[u8]) -> bool {
+    is_natural(analyzer) && natural::is_stacked(token)
+}
+
 /// Whether the analyzer takes a whole value as one word.
 pub(crate) fn is_keyword(analyzer: Analyzer) -> bool {
     matches!(analyzer, Analyzer::Keyword | Analyzer::KeywordLowercase)
@@ -33,6 +49,7 @@ pub(crate) fn is_keyword(analyzer: Analyzer) -> bool {
 pub(crate) fn term_of(analyzer: Analyzer, word: &str) -> Option<Cow<'_, str>> {
     match analyzer {
         Analyzer::English => english::term_of(word),
+        Analyzer::Natural { language } => Some(natural::term_of(language, word)),
         _ => Some(word.into()),
     }
 }
@@ -41,8 +58,14 @@ pub(crate) fn term_of(analyzer: Analyzer, word: &str) -> Option<Cow<'_, str>> {
 pub(crate) fn prefix_of(analyzer: Analyzer, word: &str) -> Cow<'_, str> {
     match analyzer {
         Analyzer::English => english::fold(word),
+        Analyzer::Natural { language } => natural::term_of(language, word),
         _ => word.into(),
     }
+}
+
+/// The term that a word of a query shares with its other forms, if the analyzer keeps stems beside words.
+pub(crate) fn stem_of(analyzer: Analyzer, word: &str) -> Option<String> {
+    analyzer.language().map(|language| natural::stem_of(language, word))
 }
 
 pub(crate) struct Splitter {
@@ -62,6 +85,15 @@ impl Splitter {
             Analyzer::Keyword => emit(text, 0..text.len()),
             Analyzer::KeywordLowercase => emit(&text.to_lowercase(), 0..text.len()),
             Analyzer::Standard | Analyzer::English => self.split_words(text, emit),
+            Analyzer::Natural { language } => natural::split(text, language.is_some(), &mut self.scratch, emit),
+        }
+    }
+
+    /// As [`Splitter::split`], with exactly one word for each position.
+    pub fn split_query(&mut self, text: &str, emit: impl FnMut(&str, Range<usize>)) {
+        match self.analyzer {
+            Analyzer::Natural { .. } => natural::split_query(text, &mut self.scratch, emit),
+            _ => self.split(text, emit),
         }
     }
 

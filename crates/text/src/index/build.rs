@@ -10,7 +10,7 @@ use super::dictionary::head;
 use super::postings::{Lengths, ListWriter};
 use super::writer::IndexWriter;
 use super::{MergeInput, TextIndex, merge};
-use crate::analysis::{Splitter, term_of};
+use crate::analysis::{Splitter, is_stacked, term_of};
 
 /// A batch takes twelve bytes a word while it is inverted.
 const BATCH_WORDS: usize = 2 << 20;
@@ -42,7 +42,7 @@ impl IndexBuilder {
     /// Adds the next row. It has no value if it is NULL, and several if it is a list.
     pub fn push_row(&mut self, values: impl IntoIterator<Item = impl AsRef<str>>) {
         if self.batch.stream.len() >= self.batch_words {
-            self.sealed.push(std::mem::take(&mut self.batch).invert());
+            self.sealed.push(std::mem::take(&mut self.batch).invert(self.analyzer));
         }
         let Batch { vocabulary, stream, row_ends } = &mut self.batch;
         for (number, value) in values.into_iter().enumerate() {
@@ -56,7 +56,7 @@ impl IndexBuilder {
 
     /// The bytes that [`TextIndex::open`] reads.
     pub fn finish(mut self) -> Result<Vec<u8>, Corrupt> {
-        let last = self.batch.invert();
+        let last = self.batch.invert(self.analyzer);
         if self.sealed.is_empty() {
             return Ok(last);
         }
@@ -82,8 +82,10 @@ struct Batch {
 }
 
 impl Batch {
-    fn invert(self) -> Vec<u8> {
+    fn invert(self, analyzer: Analyzer) -> Vec<u8> {
         let (terms, term_of_word) = self.vocabulary.sorted_terms();
+        // Stacked terms sort before all others.
+        let stacked = terms.partition_point(|term| is_stacked(analyzer, term)) as u32;
         let mut stream = self.stream;
         // First each term's count, then its next free place, and at last the end of its occurrences.
         let mut places = vec![0u32; terms.len()];
@@ -102,6 +104,9 @@ impl Batch {
                 if let Some(place) = places.get_mut(term as usize) {
                     occurrences[*place as usize] = (row, position);
                     *place += 1;
+                    if term < stacked {
+                        continue;
+                    }
                     length += 1;
                 }
                 position = position.saturating_add(if term == BORDER { BORDER_POSITIONS } else { 1 });

@@ -24,7 +24,7 @@ mod writer;
 
 use std::borrow::Cow;
 
-use lockstep_model::{Blob, Corrupt};
+use lockstep_model::{Analyzer, Blob, Corrupt};
 
 pub use self::build::IndexBuilder;
 pub use self::count::Holders;
@@ -58,8 +58,13 @@ pub struct TextIndex {
 }
 
 impl TextIndex {
-    /// The format and the analysis together. An index of another version must be built again.
-    pub const VERSION: u64 = (FORMAT_VERSION as u64) << 32 | u32::from_le_bytes(analysis::VERSION) as u64;
+    /// The format, and the analysis that all analyzers share.
+    const VERSION: u64 = (FORMAT_VERSION as u64) << 32 | u32::from_le_bytes(analysis::VERSION) as u64;
+
+    /// An index that was built under another version must be built again.
+    pub fn version(analyzer: Analyzer) -> u64 {
+        u64::from(analysis::own_version(analyzer)) << 48 | Self::VERSION
+    }
 
     /// Reads the footer and nothing else.
     pub fn open(blob: &Blob) -> Result<Self, Corrupt> {

@@ -13,7 +13,8 @@ use futures::future::{join_all, try_join_all};
 use lockstep_catalog::{Assignment, Catalog, Change, NewTable, Planner, TableRecord, has_majority};
 use lockstep_env::Env;
 use lockstep_model::{
-    Code, Command, Error, EventKind, Result, Table, TableChange, TableId, TableSpec, TableSummary, check_name, quoted,
+    Analyzer, Code, Command, Error, EventKind, FeatureLevel, IndexKindSpec, IndexSpec, Result, Table, TableChange,
+    TableId, TableSpec, TableSummary, check_name, quoted,
 };
 
 use super::inference::TypeInference;
@@ -42,6 +43,7 @@ impl Tables {
         let mut catalog = self.metadata.refresh().await?;
         if catalog.resolve(name).is_err() {
             let table = Table::create(TableId::default(), name, &spec, catalog.staying().count() as u32)?;
+            spec.indexes.iter().try_for_each(|index| self.check_level(index))?;
             let assignments = self.place(&catalog, &table)?;
             let new = NewTable { table, token_salt: self.env.random(), era: 0, assignments, restored_by: None };
             catalog = match self.metadata.commit(Change::CreateTable(Box::new(new))).await {
@@ -68,9 +70,22 @@ impl Tables {
 
     pub async fn alter_table(&self, name: &str, change: TableChange) -> Result<()> {
         let (table, what) = (self.metadata.current_record(name).await?.table.clone(), describe_change(&change));
+        if let TableChange::AddIndex(index) = &change {
+            self.check_level(index)?;
+        }
         self.metadata.commit(Change::AlterTable { table: table.id, change }).await?;
         self.record(format!("table {}: {what}", quoted(&table.name)));
         self.announce(table.id).await
+    }
+
+    /// Refuses an index that a node of an older build could not read from the catalog.
+    fn check_level(&self, index: &IndexSpec) -> Result<()> {
+        match index.kind {
+            IndexKindSpec::Text { analyzer: Some(Analyzer::Natural { .. }) } => {
+                self.metadata.check_level(FeatureLevel::SECOND, "the analyzer \"natural\"")
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Drops the table's aliases with it.

@@ -64,7 +64,7 @@ impl SideIndex for Postings<'_> {
     type Open = TextIndex;
 
     fn key(&self) -> SideKey {
-        SideKey { kind: SideKind::Text, index: self.index.id, variant: TextIndex::VERSION }
+        SideKey { kind: SideKind::Text, index: self.index.id, variant: TextIndex::version(self.analyzer) }
     }
 
     fn build(&self, source: &Source) -> Result<Vec<u8>, ReadError> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_model::{Analyzer, Code, ColumnType, IndexKindSpec, IndexSpec, TableChange, TableSpec, Value};
+use lockstep_model::{Analyzer, Code, ColumnType, IndexKindSpec, IndexSpec, Language, TableChange, TableSpec, Value};
 use rand::prelude::*;
 
 use super::*;
@@ -22,6 +22,10 @@ fn spec() -> TableSpec {
         text_index("body", None, Analyzer::Standard),
         text_index("meta", Some("a.title"), Analyzer::English),
         text_index("tags", None, Analyzer::Keyword),
+        IndexSpec {
+            name: "note".into(),
+            ..text_index("meta", Some("note"), Analyzer::Natural { language: Some(Language::English) })
+        },
     ];
     TableSpec { indexes, ..Fixture::spec(&[("id", Int64), ("body", String), ("meta", Json), ("tags", StringList)]) }
 }
@@ -31,7 +35,11 @@ fn words(rng: &mut StdRng, most: usize) -> Vec<String> {
 }
 
 fn random_row(rng: &mut StdRng, id: i64) -> Vec<Value> {
-    let meta = format!(r#"{{"a": {{"title": "{}"}}}}"#, words(rng, 3).join(" the "));
+    let meta = format!(
+        r#"{{"a": {{"title": "{}"}}, "note": "{}"}}"#,
+        words(rng, 3).join(" the "),
+        words(rng, 4).join(["-", " "].choose(rng).unwrap())
+    );
     let list = words(rng, 2).into_iter().map(Value::String).collect();
     let cells = [Value::String(words(rng, 5).join(" ")), Value::Json(meta), Value::List(list)];
     [Value::Int(id)]

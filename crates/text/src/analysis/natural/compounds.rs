@@ -1,0 +1,257 @@
+//! Finds the words of a text, and the *compounds* that they form.
+//!
+//! A compound is words joined by punctuation, such as `x-ray` or an e-mail address, or the characters that make one
+//! dictionary word in a script without spaces. A word that stands alone is a compound of one.
+
+use std::ops::Range;
+
+use icu_properties::props::{
+    ExtendedPictographic, GeneralCategory, GeneralCategoryGroup, Ideographic, LineBreak, RegionalIndicator, Script,
+    WordBreak,
+};
+use icu_properties::{CodePointMapData, CodePointSetData};
+use icu_segmenter::{GraphemeClusterSegmenter, WordSegmenter};
+
+use super::LONGEST_WHOLE;
+use super::folding::{is_invisible, plain_sign};
+
+/// What may stand between two words of a compound. Longer ones come first.
+const JOINERS: [&str; 18] =
+    ["://", "::", "__", "-", "'", ".", "_", "@", "/", "\\", ":", "&", "+", "#", "=", "·", "״", "⁄"];
+/// What may open one, as in `.NET` and `#rust`.
+const SIGILS: [char; 4] = ['.', '#', '@', '$'];
+/// A part of a compound with fewer letters means little by itself.
+const SHORTEST_FREE_PART: usize = 3;
+
+pub(super) struct Word {
+    /// A single letter includes its symbols, since `C++` is not a kind of `C`.
+    pub letters: Range<usize>,
+    /// Past the symbols that follow the letters.
+    end: usize,
+}
+
+impl Word {
+    fn plain(letters: Range<usize>) -> Self {
+        Self { end: letters.end, letters }
+    }
+
+    fn span(&self) -> Range<usize> {
+        self.letters.start..self.end
+    }
+
+    /// The span of a name such as `notepad++`, which `notepad` finds too.
+    pub fn name(&self) -> Option<Range<usize>> {
+        (self.end > self.letters.end).then(|| self.span())
+    }
+}
+
+pub(super) struct Compound<'a> {
+    span: Range<usize>,
+    /// At least one.
+    pub words: &'a [Word],
+}
+
+impl Compound<'_> {
+    /// Its span, if it is more than its first word and short enough to be a token.
+    pub fn whole(&self) -> Option<Range<usize>> {
+        (self.span != self.words[0].span() && self.span.len() <= LONGEST_WHOLE).then(|| self.span.clone())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Class {
+    /// A letter or digit of a script that has spaces.
+    Letter,
+    Unspaced,
+    Emoji,
+    /// Belongs to the character before it.
+    Mark,
+    Other,
+}
+
+#[inline]
+pub(super) fn class(c: char) -> Class {
+    match c {
+        _ if c.is_ascii_alphanumeric() => Class::Letter,
+        _ if c.is_ascii() => Class::Other,
+        _ => class_by_properties(c),
+    }
+}
+
+pub(super) fn class_by_properties(c: char) -> Class {
+    let category = CodePointMapData::<GeneralCategory>::new().get(c);
+    // Half-width kana have their voicing marks as letters.
+    if GeneralCategoryGroup::Mark.contains(category) || is_invisible(c) || matches!(c, 'ﾞ' | 'ﾟ') {
+        Class::Mark
+    } else if plain_sign(c) == '\'' || matches!(c, '©' | '®' | '™') {
+        Class::Other
+    } else if GeneralCategoryGroup::Letter.contains(category) || GeneralCategoryGroup::Number.contains(category) {
+        if category != GeneralCategory::DecimalNumber && is_unspaced(c) { Class::Unspaced } else { Class::Letter }
+    } else if CodePointSetData::new::<ExtendedPictographic>().contains(c)
+        || CodePointSetData::new::<RegionalIndicator>().contains(c)
+    {
+        Class::Emoji
+    } else {
+        Class::Other
+    }
+}
+
+fn is_unspaced(c: char) -> bool {
+    let scripts = [Script::Han, Script::Hiragana, Script::Bopomofo, Script::Yi, Script::Javanese, Script::Balinese];
+    scripts.contains(&CodePointMapData::<Script>::new().get(c))
+        || CodePointSetData::new::<Ideographic>().contains(c)
+        || CodePointMapData::<WordBreak>::new().get(c) == WordBreak::Katakana
+        // Thai, Lao, Khmer, Burmese and their kin.
+        || CodePointMapData::<LineBreak>::new().get(c) == LineBreak::ComplexContext
+}
+
+pub(super) fn for_each(text: &str, mut visit: impl FnMut(Compound)) {
+    let (mut words, mut done) = (Vec::new(), 0);
+    loop {
+        let start = skip(text, done, |class| matches!(class, Class::Other | Class::Mark));
+        words.clear();
+        done = match class_at(text, start) {
+            Class::Letter => {
+                let end = joined_words(text, start, &mut words);
+                visit(Compound { span: start - sigil(&text[done..start], done == 0)..end, words: &words });
+                end
+            }
+            Class::Unspaced => dictionary_words(text, start, &mut words, &mut visit),
+            Class::Emoji => {
+                let mut ends = GraphemeClusterSegmenter::new().segment_str(&text[start..]);
+                let end = ends.find(|&end| end > 0).map_or(text.len(), |end| start + end);
+                visit(Compound { span: start..end, words: &[Word::plain(start..end)] });
+                end
+            }
+            Class::Mark | Class::Other => return,
+        };
+    }
+}
+
+fn class_at(text: &str, at: usize) -> Class {
+    text[at..].chars().next().map_or(Class::Other, class)
+}
+
+#[inline]
+fn skip(text: &str, from: usize, passes: impl Fn(Class) -> bool) -> usize {
+    text[from..].find(|c| !passes(class(c))).map_or(text.len(), |length| from + length)
+}
+
+/// Where `signs` end, if they are written at `from` in any of their forms.
+fn after_signs(text: &str, from: usize, signs: &str) -> Option<usize> {
+    let mut rest = text[from..].chars();
+    signs.chars().all(|sign| rest.next().map(plain_sign) == Some(sign)).then(|| text.len() - rest.as_str().len())
+}
+
+/// The bytes of the sigil that ends the gap before a word. A full stop after another word is none.
+fn sigil(gap: &str, opens_text: bool) -> usize {
+    let mut before = gap.chars().rev();
+    let sigil = before.next().filter(|&c| SIGILS.contains(&plain_sign(c)));
+    sigil.filter(|_| before.next().map_or(opens_text, |c| c.is_whitespace() || c == '(')).map_or(0, char::len_utf8)
+}
+
+/// Reads the words of the compound at `start`, and gives its end.
+fn joined_words(text: &str, mut start: usize, words: &mut Vec<Word>) -> usize {
+    loop {
+        let letters = start..skip(text, start, |class| matches!(class, Class::Letter | Class::Mark));
+        if text.as_bytes().get(letters.end).is_none_or(u8::is_ascii_whitespace) {
+            words.push(Word::plain(letters.clone()));
+            return letters.end;
+        }
+        let word = with_symbols(text, letters);
+        let end = word.end;
+        words.push(word);
+        let is_digit = |c: Option<char>| c.is_some_and(|c| c.is_ascii_digit());
+        let in_number =
+            |&next: &usize| is_digit(text[..end].chars().next_back()) && is_digit(text[next..].chars().next());
+        let next = JOINERS.iter().find_map(|joiner| after_signs(text, end, joiner));
+        start = next.or_else(|| after_signs(text, end, ",").filter(in_number)).unwrap_or(end);
+        if class_at(text, start) != Class::Letter {
+            return end;
+        }
+    }
+}
+
+/// Takes in the `++`, `+` or `#` that makes a name. In `a+b` and `issue#7` the sign joins two words instead.
+fn with_symbols(text: &str, letters: Range<usize>) -> Word {
+    let written = &text[letters.clone()];
+    let is_single = written.chars().nth(1).is_none();
+    let ends_word = |&end: &usize| class_at(text, end) != Class::Letter;
+    let end = after_signs(text, letters.end, "++")
+        .or_else(|| after_signs(text, letters.end, "+").filter(ends_word))
+        .or_else(|| after_signs(text, letters.end, "#").filter(|end| is_single || ends_word(end)));
+    match end.filter(|_| written.starts_with(|c| !is_number(c))) {
+        Some(end) if is_single => Word::plain(letters.start..end),
+        Some(end) => Word { letters, end },
+        None => Word::plain(letters),
+    }
+}
+
+fn is_number(c: char) -> bool {
+    GeneralCategoryGroup::Number.contains(CodePointMapData::<GeneralCategory>::new().get(c))
+}
+
+/// Visits the compounds of the run of unspaced characters at `start`, and gives its end.
+fn dictionary_words(text: &str, start: usize, words: &mut Vec<Word>, visit: &mut impl FnMut(Compound)) -> usize {
+    let end = skip(text, start, |class| matches!(class, Class::Unspaced | Class::Mark));
+    // ICU's other segmenter, the LSTM, computes in floats, which could differ between machines.
+    let cuts = WordSegmenter::new_dictionary(Default::default()).segment_str(&text[start..end]);
+    let mut at = start;
+    for cut in cuts.map(|cut| end.min(start + cut)).chain([end]) {
+        let first = at;
+        while at < cut {
+            let next = skip(text, text.ceil_char_boundary(at + 1), |class| class == Class::Mark);
+            words.push(Word::plain(at..next));
+            at = next;
+        }
+        if first < at {
+            visit(Compound { span: first..at, words });
+            words.clear();
+        }
+    }
+    end
+}
+
+/// What a query looks for as one word: a compound, whose words must then be side by side, or a free part of one.
+pub(crate) struct QueryWord {
+    pub span: Range<usize>,
+    /// The compound that it is, or is a part of, if that is a token.
+    pub whole: Option<Range<usize>>,
+    /// Nothing of its compound follows it, so it may be unfinished.
+    pub is_last: bool,
+}
+
+pub(crate) fn query_words(text: &str, mut emit: impl FnMut(QueryWord)) {
+    for_each(text, |compound| {
+        let mut emit = |span: Range<usize>| {
+            emit(QueryWord { is_last: span.end == compound.span.end, whole: compound.whole(), span })
+        };
+        match free_parts(text, compound.words) {
+            Some(parts) => parts.into_iter().for_each(emit),
+            None => emit(compound.words[0].letters.start..compound.span.end),
+        }
+    });
+}
+
+/// The parts that mean something apart, if the compound is prose: both of `text-based`, and `horloge` of `l'horloge`.
+/// `x-ray`, `node.js` and `inv-2024` are not prose.
+fn free_parts(text: &str, words: &[Word]) -> Option<Vec<Range<usize>>> {
+    let joiners: Vec<String> = words
+        .windows(2)
+        .map(|pair| text[pair[0].end..pair[1].letters.start].chars().map(plain_sign).collect())
+        .collect();
+    if !joiners.iter().all(|joiner| matches!(joiner.as_str(), "-" | "/" | "'")) {
+        return None;
+    }
+    let mut parts = Vec::new();
+    for (number, word) in words.iter().enumerate() {
+        let letters = &text[word.letters.clone()];
+        let mut beside = joiners[number.saturating_sub(1)..joiners.len().min(number + 1)].iter();
+        if letters.chars().count() >= SHORTEST_FREE_PART && !letters.contains(is_number) {
+            parts.push(word.span());
+        } else if !beside.any(|joiner| joiner == "'") {
+            return None;
+        }
+    }
+    (!parts.is_empty()).then_some(parts)
+}

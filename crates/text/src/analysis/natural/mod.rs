@@ -1,0 +1,115 @@
+//! The `natural` analyzer.
+//!
+//! A *word* takes one position: a run of letters and digits, an emoji, or one character of a script without spaces.
+//! Other tokens are *stacked* on a word's position, and add nothing to the length of the field. Each kind begins with
+//! a byte that no word has, so it has a stretch of the dictionary to itself.
+//!
+//! | token | for `Mara's C++ notes` | serves |
+//! |---|---|---|
+//! | word | `mara`, `s`, `c++`, `notes` | phrases, prefixes and typos |
+//! | [`STEM`], given a language | `mara`, `s`, `c++`, `note` | other forms of a word |
+//! | [`WHOLE`] | `mara's` | ranking a [compound](compounds) above its words found apart |
+//! | [`VALUE`] | a hash of the text in lower case | finding the field that equals a query |
+//!
+//! Invariant: a text's words do not depend on the text around it. A dictionary only chooses the compounds, so when
+//! it cuts a query otherwise than a row, the row loses rank and is still found.
+
+mod compounds;
+mod folding;
+mod stemming;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Cow;
+use std::fmt::Write;
+use std::ops::Range;
+
+use lockstep_model::Language;
+use xxhash_rust::xxh3::Xxh3Default;
+
+pub(crate) use self::compounds::{QueryWord, query_words};
+
+/// Raise this when a rule in this module changes, or a crate under it.
+pub(super) const VERSION: u16 = 1;
+
+const STEM: char = '\u{1}';
+const WHOLE: char = '\u{2}';
+const VALUE: char = '\u{3}';
+
+/// Nobody types a longer compound, and its words are still found.
+const LONGEST_WHOLE: usize = 256;
+
+pub(super) fn is_stacked(token: &[u8]) -> bool {
+    token.first().is_some_and(|&first| first <= VALUE as u8)
+}
+
+/// Gives stacked tokens before the word that they stand on. Spans begin in ascending order.
+pub(super) fn split(text: &str, stems: bool, token: &mut String, mut emit: impl FnMut(&str, Range<usize>)) {
+    spell_value(text, token);
+    emit(token, 0..0);
+    compounds::for_each(text, |compound| {
+        if let Some(span) = compound.whole() {
+            emit(spell(WHOLE, &text[span.clone()], token), span);
+        }
+        for word in compound.words {
+            if let Some(span) = word.name() {
+                emit(spell(WHOLE, &text[span.clone()], token), span);
+            }
+            spell(STEM, &text[word.letters.clone()], token);
+            if stems {
+                emit(token, word.letters.clone());
+            }
+            emit(&token[1..], word.letters.clone());
+        }
+    });
+}
+
+/// Gives one token for each position: the one that tells most about it.
+pub(super) fn split_query(text: &str, token: &mut String, mut emit: impl FnMut(&str, Range<usize>)) {
+    compounds::for_each(text, |compound| {
+        for word in compound.words {
+            match word.name() {
+                Some(span) => emit(spell(WHOLE, &text[span.clone()], token), span),
+                None => emit(&spell(STEM, &text[word.letters.clone()], token)[1..], word.letters.clone()),
+            }
+        }
+    });
+}
+
+/// Tokens keep their accents up to here, because stemmers need them.
+pub(super) fn term_of(language: Option<Language>, token: &str) -> Cow<'_, str> {
+    match token.strip_prefix(STEM).zip(language) {
+        Some((word, language)) => stem_of(language, word).into(),
+        None => folding::without_accents(token),
+    }
+}
+
+/// The term for the stem of a token from [`split_query`]. A name such as `gtk+` has no other forms.
+pub(super) fn stem_of(language: Language, word: &str) -> String {
+    match is_stacked(word.as_bytes()) {
+        true => folding::without_accents(word).into_owned(),
+        false => format!("{STEM}{}", folding::without_accents(&stemming::stem(language, word))),
+    }
+}
+
+/// The term for a compound.
+pub(crate) fn whole_of(compound: &str) -> String {
+    folding::without_accents(spell(WHOLE, compound, &mut String::new())).into_owned()
+}
+
+fn spell<'a>(kind: char, text: &str, token: &'a mut String) -> &'a str {
+    token.clear();
+    token.push(kind);
+    folding::push_lower_case(text, token);
+    token
+}
+
+fn spell_value(text: &str, token: &mut String) {
+    let mut hash = Xxh3Default::new();
+    for piece in spell(VALUE, text, token)[1..].replace('ı', "i").split_whitespace() {
+        hash.update(piece.as_bytes());
+        hash.update(b" ");
+    }
+    token.truncate(1);
+    write!(token, "{:016x}", hash.digest()).expect("a string takes any text");
+}
