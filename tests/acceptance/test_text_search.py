@@ -4,9 +4,12 @@ import json
 
 import pytest
 
-from harness import Table
+import model
+from harness import Table, text_index
 from operating import refusal
-from searching import assert_finds, corpus, natural_index
+from searching import assert_finds, corpus, natural_index, search
+
+both_modes = pytest.mark.parametrize("mode", ["bm25", "search"])
 
 
 @pytest.mark.parametrize(("texts", "expected"), [
@@ -22,16 +25,120 @@ from searching import assert_finds, corpus, natural_index
     (["red kettle", "kettle in red"], {'"red kettle"': [1]}),
 ])
 def test_words_are_found_as_a_reader_sees_them(cluster, texts, expected):
-    assert_finds(corpus(cluster, texts), expected)
+    table = corpus(cluster, texts)
+    assert_finds(table, expected, mode="bm25")
+    assert_finds(table, expected, mode="search")
 
 
-def test_a_language_adds_stems_and_loses_nothing(cluster):
+def test_signs_and_any_quotes(cluster):
+    assert_finds(corpus(cluster, ["emacs editor", "vim editor", "x-ray editor", "editor of vim"]), {
+        "editor -emacs": [2, 3, 4], "editor +vim": [2, 4], 'editor -"vim editor"': [1, 3, 4], "x-ray": [3], "“vim editor”": [2]})
+
+
+@pytest.mark.parametrize(("texts", "query", "first"), [
+    (["senior C developer", "senior C# developer", "senior C++ developer"], "C++", 3),
+    (["senior C++ developer", "senior C# developer", "senior C developer"], "C", 3),
+    (["首都東京", "京都の古い寺を歩く"], "京都", 2),
+    (["git git hooks for git", "git tools", "Git"], "git", 3),
+    (["editor for any text", "text editor for any"], "text editor", 2),
+    (["a plain battle", *["a plain bottle"] * 20], "bottle", 2),
+    (["the libreoffice suite", "an unrelated row"], "libre office", 1),
+])
+def test_the_row_that_was_meant_comes_first(cluster, texts, query, first):
+    assert search(corpus(cluster, texts), query)[0] == first
+
+
+@both_modes
+def test_a_language_adds_stems_and_loses_nothing(cluster, mode):
     english = corpus(cluster, ["vitamin A tablets", "vitamin D tablets", "to be or not to be", "organization chart"], "english")
-    assert_finds(english, {'"vitamin A"': [1], '"to be or not to be"': [3], "tablet": [1, 2]})
-    assert_finds(english, {"organization"[:length]: [4] for length in range(3, 13)}, prefix=True)
-    assert_finds(english, {"tablet d": [2]}, operator="and")
-    assert english.rows(text={"query": "tablet"}, highlight={})[0]["_highlights"]["body"]["matches"] == [[10, 17]]
-    assert corpus(cluster, ["ein Spiel dort", "zwei Spiele dort"], "german").ids(text={"query": "Spiele"}) == [2, 1]
+    assert_finds(english, {'"vitamin A"': [1], '"to be or not to be"': [3], "tablet": [1, 2]}, mode=mode)
+    assert_finds(english, {"organization"[:length]: [4] for length in range(3, 13)}, prefix=True, mode=mode)
+    assert_finds(english, {"tablet d": [2]}, operator="and", mode=mode)
+    assert english.rows(text={"query": "tablet", "mode": mode}, highlight={})[0]["_highlights"]["body"]["matches"] == [[10, 17]]
+    assert search(corpus(cluster, ["ein Spiel dort", "zwei Spiele dort"], "german"), "Spiele", typos=False, mode=mode) == [2, 1]
+
+
+def test_a_finished_word_outranks_those_that_continue_it(cluster):
+    assert search(corpus(cluster, ["red carpet", "red cardigan", "red car"]), "car", prefix=True)[0] == 3
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_typos(cluster, shards):
+    table = corpus(cluster, ["firefox browser", "postgresql server", "order 123456", "cat food"], shards=shards)
+    found = {query: search(table, query) for query in ("firefx", "fierfox", "postgersqll", "123457", "cut", '"firefx browser"')}
+    assert found == {"firefx": [1], "fierfox": [1], "postgersqll": [2], "123457": [], "cut": [], '"firefx browser"': []}
+    text = {"query": "firefx sevrer", "mode": "search"}
+    page = table.query(text=text, count=True, highlight={}, order_by=[{"column": "id"}])
+    assert (page["total"], [row["_highlights"]["body"]["matches"] for row in page["rows"]]) == (2, [[[0, 7]], [[11, 17]]])
+    assert table.call("POST", "/aggregate", {"text": text, "metrics": ["count(*)"]})["rows"] == [{"count(*)": 2}]
+
+
+def test_hidden_rows_and_shards_never_move_an_expansion(cluster, rng):
+    def sentence():
+        return " ".join("".join(rng.choices("abc", k=rng.randint(5, 9))) for _ in range(rng.randint(1, 6)))
+
+    def answers(table, **request):
+        return [[(row["id"], row["_score"]) for row in table.rows(text=text, limit=20, **request)] for text in queries]
+
+    def counts(table):
+        return [table.call("POST", "/aggregate", {"text": text, "metrics": ["count(*)"]})["rows"][0]["count(*)"] for text in queries]
+
+    columns = {"id": "int64", "body": "string"}
+    table = cluster.create(columns, indexes=[natural_index(language="english")], shards=5, auto_compact=False, history_seconds=0)
+    visible = model.churn(table, rng, lambda key: {"id": key, "body": sentence()})
+    fresh = cluster.create(columns, indexes=[natural_index(language="english")], shards=1)
+    fresh.upsert(visible.values())
+    queries = [{"query": sentence(), "mode": "search", "prefix": rng.random() < 0.5} for _ in range(15)]
+    expected = answers(fresh)
+    assert all(expected)
+    assert counts(table) == counts(fresh) == [table.query(text=text, count=True)["total"] for text in queries]
+    for label, replica in cluster.layouts(table):
+        assert answers(table, replica=replica) == expected, label
+
+
+def test_a_tree_of_text_queries(cluster, rng):
+    table = cluster.create({"id": "int64", "body": "string"}, indexes=[text_index()], shards=3)
+    bodies = {key: row["body"] for key, row in model.churn(table, rng, lambda key: {"id": key, "body": model.sentence(rng)}).items()}
+    must, should, must_not = (dict(model.bm25(bodies, word)) for word in ("w3", "w10", "w20"))
+    text = {"must": [{"query": "w3"}], "should": [{"query": "w10", "boost": 2}], "must_not": [{"query": "w20"}]}
+    scores = {key: score + 2 * should.get(key, 0) for key, score in must.items() if key not in must_not}
+    first = table.query(text=text, limit=15, count=True)
+    rows = first["rows"] + table.rows(text=text, limit=15, cursor=first["cursor"])
+    model.assert_top([(row["id"], row["_score"]) for row in rows], sorted(scores.items(), key=lambda hit: (-hit[1], hit[0])), 30)
+    assert first["total"] == len(scores)
+
+
+def test_each_part_highlights_its_own_columns(cluster):
+    table = cluster.create({"id": "int64", "a": "string", "b": "string", "c": "string"}, indexes=[natural_index(name) for name in "abc"])
+    table.upsert([{"id": 1, "a": "red pan", "b": "red pan", "c": "red pan"}])
+    [row] = table.rows(text={"should": [{"query": "red", "columns": ["a"]}, {"query": "pan", "columns": ["b"]}]}, highlight={})
+    assert {name: snippet["matches"] for name, snippet in row["_highlights"].items()} == {"a": [[0, 3]], "b": [[4, 7]]}
+
+
+@pytest.mark.parametrize(("text", "cause"), [
+    ({"must": []}, "missing field `query`"),
+    ({"query": "a", "mode": "fuzzy"}, "`bm25` or `search`"),
+    ({"query": "a", "should": [{"query": "b"}]}, 'text: "query" cannot stand beside'),
+    ({"should": [{"query": "a"}, {"query": "b", "columns": ["bdy"]}]}, 'text.should[1]: unknown column "bdy"'),
+    ({"must": [{"query": "a"}] * 300}, "at most 256 text objects"),
+])
+def test_a_bad_text_object_is_refused(cluster, text, cause):
+    error = refusal(corpus(cluster, ["a"]).query, text=text)
+    assert (error.code, cause in error.message) == ("invalid_argument", True), error.message
+
+
+def test_the_command_line_searches(cluster):
+    table = corpus(cluster, ["steel kettle", "glass kettle", "steel pan"])
+
+    def ids(command, *arguments):
+        done = table.node.cli(command, table.name, *arguments)
+        assert done.returncode == 0, done.stderr
+        return [json.loads(line)["id"] for line in done.stdout.splitlines()]
+
+    assert ids("search", "glass", "ketle") == ids("query", "--text", "glass ketle", "--mode", "search") == [2, 1]
+    assert ids("search", "-steel ketle", "--highlight") == ids("search", "ketle", "--filter", "id > 1") == [2]
+    assert ids("search", "ketle", "--no-typos") == ids("query", "--text", "ketle", "--mode", "search", "--no-typos") == []
+    assert ids("query", "--text-json", '{"must": [{"query": "steel"}], "must_not": [{"query": "pan"}]}', "--highlight") == [1]
 
 
 @pytest.mark.parametrize(("index", "cause"), [

@@ -101,6 +101,26 @@ class NaturalAnalyzer(Gate):
         assert Table(self.cluster.nodes[0], "unindexed").ids(text={"query": "creme"}) == [1]
 
 
+class TextQueries(Gate):
+    """An old replica would skip the new fields of a text query, and so answer another one."""
+
+    QUERIES = ({"query": "ketle", "mode": "search"}, {"should": [{"query": "kettle"}]}, {"query": "kettle", "boost": 2})
+
+    def __init__(self, cluster: MixedCluster) -> None:
+        super().__init__(cluster)
+        cluster.create(TEXTS, name="kettles", indexes=[text_index()]).upsert([{"id": 1, "body": "steel kettle"}])
+
+    def while_mixed(self) -> None:
+        table = Table(self.cluster.running(self.cluster.new)[0], "kettles")
+        for text in self.QUERIES:
+            assert "feature level" in refusal(table.ids, text=text).message
+            assert "feature level" in refusal(table.call, "POST", "/aggregate", {"text": text, "metrics": ["count(*)"]}).message
+        assert table.ids(text={"query": "kettle", "mode": "bm25"}) == [1]
+
+    def once_upgraded(self) -> None:
+        assert [Table(self.cluster.nodes[0], "kettles").ids(text=text) for text in self.QUERIES] == [[1]] * 3
+
+
 class OldBinary(Gate):
     """The old binary can neither join nor open an upgraded directory, which it leaves as it is."""
 
@@ -123,4 +143,4 @@ def contents(folder: Path) -> dict[Path, bytes | None]:
     return {path: path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}
 
 
-GATES = [Level, NewBackups, NaturalAnalyzer, OldBinary]
+GATES = [Level, NewBackups, NaturalAnalyzer, TextQueries, OldBinary]

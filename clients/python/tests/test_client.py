@@ -129,6 +129,18 @@ def test_a_natural_index_keeps_its_language(client):
     assert [row["id"] for row in table.query(text="Spiele")] == [1]
 
 
+def test_search_mode_and_a_tree(client):
+    table = create(client, {"id": "int64", "body": "string"}, indexes=[lockstep.TextIndex("body", analyzer="natural")])
+    table.upsert({"id": [1, 2, 3], "body": ["steel kettle", "glass kettle", "steel glass pan"]})
+
+    def ids(*query, **options):
+        return [row["id"] for row in table.query(text=lockstep.Text(*query, **options))]
+
+    assert (ids("ketle -glass", mode="search"), ids("ketle", mode="search", typos=False)) == ([1], [])
+    assert ids(should=["steel", lockstep.Text("glass", boost=3)], must_not="pan") == [2, 1]
+    assert ids(must=["steel"], should=["glass", "pan"], minimum_should_match=2) == [3]
+
+
 @pytest.mark.parametrize("row, named", [({"id": 1.5}, "id"), ({"id": "1"}, "id"), ({"id": 1, "s": 5}, '"s"'), ({"id": 1, "emb": [1]}, "emb"),
                                         ({"id": 1, "tag": []}, "tags"), ({"id": 2**63}, "id"), ({"id": 1, "meta": float("nan")}, "meta"),
                                         ({"id": 1, "at": "31/05/2024"}, "at"), ({"id": True}, "id")])  # fmt: skip

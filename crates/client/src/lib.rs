@@ -44,6 +44,7 @@ pub use lockstep_model::{
     IndexSpec, IndexStatus, Language, Metric, NodeState, NodeStatus, Op, OpResult, Operator, OrderBy, Outcome, Params,
     Position, QueryReply, QueryRequest, ReadOptions, ReplicaDigest, ReplicaLayout, Result, ScanChunk, ScanRequest,
     ShardId, ShardPlan, ShardVerdict, SnapshotInfo, TableChange, TableDescription, TableSpec, TableSummary,
-    TableWarning, TextQuery, Value, ValueType, VectorQuery, Verdict, VerifyReport, Work, WriteReply, WriteRequest,
+    TableWarning, TextMode, TextQuery, Value, ValueType, VectorQuery, Verdict, VerifyReport, Work, WriteReply,
+    WriteRequest,
 };
 pub use rows::{Pages, Scan};

@@ -18,6 +18,14 @@ pub const JSON_DEPTH: usize = 128;
 pub const FILTER_DEPTH: usize = 64;
 pub const FILTER_BYTES: usize = 1 << 20;
 pub const QUERY_TERMS: usize = 1024;
+/// The most text objects in the tree of one query, and how deep they may nest.
+pub const TEXT_OBJECTS: usize = 256;
+pub const TEXT_DEPTH: usize = 16;
+/// Only this many words of a query may have typos, or be run together or apart.
+pub const TYPO_WORDS: usize = 32;
+/// For a word and a field, how many of the nearest tokens are counted, and how many of those are then searched for.
+pub const TYPO_CANDIDATES: usize = 256;
+pub const TYPO_EXPANSIONS: usize = 32;
 pub const GROUPS: usize = 100_000;
 pub const NAME_BYTES: usize = 128;
 pub const COLUMNS: usize = 1024;

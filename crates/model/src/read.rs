@@ -72,6 +72,8 @@ pub struct QueryRequest {
     pub options: ReadOptions,
 }
 
+/// Either a `query` with its options, or the lists `must`, `should` and `must_not`.
+// A field that the first release lacked is left out when it has its default, so that cursors and peers see the same bytes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TextQuery {
     pub query: String,
@@ -80,6 +82,38 @@ pub struct TextQuery {
     pub operator: Operator,
     pub weights: BTreeMap<String, f64>,
     pub prefix: bool,
+    #[serde(default, skip_serializing_if = "TextMode::is_default")]
+    pub mode: TextMode,
+    /// Whether words may have typos, or be run together or apart. Default: in [`TextMode::Search`] they may.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub typos: Option<bool>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub must: Vec<TextQuery>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub should: Vec<TextQuery>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub must_not: Vec<TextQuery>,
+    /// Default: 0 if there is a `must`, else 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub minimum_should_match: Option<u32>,
+    /// Multiplies the score.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub boost: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TextMode {
+    /// The words as they are, ranked by BM25.
+    #[default]
+    Bm25,
+    /// For what a person types into a box: exact matches first, typos, `-word` and `+word`.
+    Search,
+}
+
+impl TextMode {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,10 +5,12 @@
 
 use std::ops::Range;
 
-use lockstep_model::{Analyzer, Result};
+use lockstep_model::{Analyzer, Result, TextQuery};
 
 use crate::analysis::{Splitter, is_natural, is_stacked, term_of};
-use crate::query::{Field, Query, Syntax};
+use crate::query::Slot;
+use crate::query::spelling::Terms;
+use crate::{Field, Term, Tree, Typos};
 
 /// The length that a snippet aims for, in code points. Only a longer matching token stretches it.
 const SNIPPET_CHARS: usize = 240;
@@ -22,7 +24,11 @@ pub struct Snippet {
 
 pub struct Highlighter {
     analyzer: Analyzer,
-    query: Query,
+    terms: Vec<Term>,
+    /// Numbered after `terms`.
+    typos: Vec<Typos>,
+    /// A single word is a phrase of one.
+    phrases: Vec<Vec<Slot>>,
 }
 
 /// A token that one of the query's terms accepts.
@@ -34,9 +40,20 @@ struct Match {
 }
 
 impl Highlighter {
-    pub fn new(query: &str, prefix: bool, analyzer: Analyzer) -> Result<Self> {
-        let query = Query::parse(query, Syntax { require_all: false, prefix }, &[Field { analyzer, weight: 1.0 }])?;
-        Ok(Self { analyzer, query })
+    /// Marks the words of those parts of `text` that `applies` is true of.
+    pub fn new(text: &TextQuery, analyzer: Analyzer, applies: impl Fn(&TextQuery) -> bool) -> Result<Self> {
+        let tree =
+            Tree::parse(text, |part| Ok(Vec::from_iter(applies(part).then_some(Field { analyzer, weight: 1.0 }))))?;
+        let (mut terms, mut typos, mut phrases) = (Terms::default(), Vec::new(), Vec::<Vec<Slot>>::new());
+        for field in 0..tree.fields() {
+            let Some(own) = tree.phrases(field) else { continue };
+            let mut slot = |slot: &Slot| Slot { term: terms.number(tree.terms(field)[slot.term].clone()), ..*slot };
+            phrases.extend(own.into_iter().map(|phrase| phrase.iter().map(&mut slot).collect()));
+            typos.extend_from_slice(tree.typos(field));
+        }
+        let terms = terms.into_list();
+        phrases.extend((terms.len()..terms.len() + typos.len()).map(|term| vec![Slot { term, offset: 0 }]));
+        Ok(Self { analyzer, terms, typos, phrases })
     }
 
     /// The passage with the most distinct query terms, or the opening of a text that has none.
@@ -68,8 +85,10 @@ impl Highlighter {
         Splitter::new(self.analyzer).split(text, |word, span| {
             (bytes, chars) = (span.start, chars + text[bytes..span.start].chars().count());
             let (position, span) = (words.len() as u32, chars..chars + text[span].chars().count());
-            if let Some(token) = term_of(self.analyzer, word) {
-                let accepting = self.query.terms(0).iter().enumerate().filter(|(_, wanted)| wanted.accepts(&token));
+            if let Some(token) = term_of(self.analyzer, word).filter(|_| !span.is_empty()) {
+                let verdicts = self.terms.iter().map(|term| term.accepts(&token));
+                let verdicts = verdicts.chain(self.typos.iter().map(|typos| typos.accepts(&token)));
+                let accepting = verdicts.enumerate().filter(|&(_, accepts)| accepts);
                 candidates.extend(accepting.map(|(term, _)| Match { position, term, span: span.clone() }));
             }
             if !is_stacked(self.analyzer, word.as_bytes()) {
@@ -88,8 +107,8 @@ impl Highlighter {
         };
         let mut matched = vec![false; candidates.len()];
         for first in candidates {
-            for clause in self.query.clauses.iter().filter(|clause| clause.slots[0].term == first.term) {
-                let places = clause.slots.iter().map(|slot| find(first.position + slot.offset, slot.term));
+            for phrase in self.phrases.iter().filter(|phrase| phrase[0].term == first.term) {
+                let places = phrase.iter().map(|slot| find(first.position + slot.offset, slot.term));
                 if places.clone().all(|place| place.is_some()) {
                     places.flatten().for_each(|place| matched[place] = true);
                 }
@@ -109,7 +128,7 @@ impl Highlighter {
 
     /// The earliest run of matches that fits a snippet and has the most distinct terms, then the most matches.
     fn densest(&self, matches: &[Match]) -> Range<usize> {
-        let mut counts = vec![0; self.query.terms(0).len()];
+        let mut counts = vec![0; self.terms.len() + self.typos.len()];
         let (mut first, mut distinct) = (0, 0);
         let (mut best, mut best_merit) = (0..0, (0, 0));
         for (last, token) in matches.iter().enumerate() {
@@ -132,39 +151,60 @@ impl Highlighter {
 mod tests {
     use super::*;
 
+    fn highlighter(query: &str, prefix: bool, analyzer: Analyzer) -> Highlighter {
+        Highlighter::new(&TextQuery { query: query.into(), prefix, ..TextQuery::default() }, analyzer, |_| true)
+            .unwrap()
+    }
+
     fn marked(snippet: &Snippet) -> Vec<String> {
         snippet.matches.iter().map(|span| snippet.text.chars().take(span.end).skip(span.start).collect()).collect()
     }
 
     #[test]
     fn ranges_are_whole_tokens_in_code_points() {
-        let snippet = Highlighter::new("zoë run", true, Analyzer::Standard).unwrap().snippet("«Zoë» 😀 on the runway.");
+        let snippet = highlighter("zoë run", true, Analyzer::Standard).snippet("«Zoë» 😀 on the runway.");
         assert_eq!(snippet, Snippet { text: "«Zoë» 😀 on the runway.".into(), matches: vec![1..4, 15..21] });
     }
 
     #[test]
     fn the_words_of_a_phrase_are_marked_only_together() {
-        let highlighter = Highlighter::new("\"state of art\"", false, Analyzer::English).unwrap();
+        let highlighter = highlighter("\"state of art\"", false, Analyzer::English);
         assert_eq!(marked(&highlighter.snippet("Art, state; States of arts")), ["States", "arts"]);
     }
 
     #[test]
     fn stems_compounds_and_unspaced_words_are_marked_once() {
         let analyzer = Analyzer::Natural { language: Some(lockstep_model::Language::English) };
-        let highlighter = Highlighter::new("tablet x-ray quill 京都 gtk+", false, analyzer).unwrap();
+        let highlighter = highlighter("tablet x-ray quill 京都 gtk+", false, analyzer);
         let snippet = highlighter.snippet("Tablets, an X-ray, a ray, mara.quill@x.org, 東京都, GTK+ and gtk");
         assert_eq!(marked(&snippet), ["Tablets", "X-ray", "quill", "京都", "GTK+"]);
+    }
+
+    #[test]
+    fn typos_and_joined_words_are_marked_and_what_is_excluded_is_not() {
+        let part = |query: &str| TextQuery {
+            query: query.into(),
+            mode: lockstep_model::TextMode::Search,
+            ..TextQuery::default()
+        };
+        let text = TextQuery {
+            must: vec![part("firefx libre office -emacs")],
+            must_not: vec![part("vim")],
+            ..TextQuery::default()
+        };
+        let highlighter = Highlighter::new(&text, Analyzer::Natural { language: None }, |_| true).unwrap();
+        assert_eq!(marked(&highlighter.snippet("Firefox, LibreOffice, Emacs and Vim")), ["Firefox", "LibreOffice"]);
     }
 
     #[test]
     fn a_long_text_gives_the_passage_with_the_most_terms() {
         let filler = "lorem ipsüm ".repeat(100);
         let text = format!("raft raft raft {filler} raft keeps a log {filler}");
-        let snippet = Highlighter::new("log raft", false, Analyzer::Standard).unwrap().snippet(&text);
+        let snippet = highlighter("log raft", false, Analyzer::Standard).snippet(&text);
         assert_eq!(marked(&snippet), ["raft", "log"]);
         assert!(snippet.text.chars().count() <= SNIPPET_CHARS && text.contains(&format!(" {} ", snippet.text)));
 
-        let unmatched = Highlighter::new("paxos", false, Analyzer::Standard).unwrap().snippet(&text);
+        let unmatched = highlighter("paxos", false, Analyzer::Standard).snippet(&text);
         assert!(unmatched.matches.is_empty() && unmatched.text.starts_with("raft raft"));
     }
 }

@@ -1,9 +1,9 @@
 //! Full-text search over one source: a run of rows, numbered from zero in key order.
 //!
 //! An [`IndexBuilder`] or [`merge`] writes the bytes of an index, and [`TextIndex`] reads them in place.
-//! A search takes two rounds. The first counts, in every source of the table, what a [`Query`] needs
-//! ([`Holders`]). The second ranks each source under the totals
-//! ([`Scorer`], [`Searcher`]).
+//! A request becomes a [`Tree`], whose leaves are in `bm25` mode (`query`, `search`) or in `search_mode`.
+//! A search takes two rounds. The first counts, in every source of the table, what the tree needs
+//! ([`Holders`], [`Candidates`]). The second ranks each source under the totals ([`TreeScorer`], [`TreeSearcher`]).
 //!
 //! Invariant: a row's score depends on its text, the query and those totals, and on nothing else. Pruning,
 //! the block a row falls in and the source that holds it change the cost alone.
@@ -13,10 +13,16 @@ mod highlight;
 mod index;
 mod query;
 mod search;
+mod search_mode;
 #[cfg(test)]
 mod tests;
+mod tree;
+mod typos;
 
 pub use highlight::{Highlighter, Snippet};
 pub use index::{DROPPED, Holders, IndexBuilder, MergeInput, TextIndex, Thinned, merge};
-pub use query::{Field, Query, Syntax, Term};
-pub use search::{After, FieldStatistics, Hit, Scorer, Searcher, TopK};
+use query::Syntax;
+pub use query::{Field, Term};
+pub use search::{After, FieldStatistics, Hit, TopK};
+pub use tree::{Tree, TreeScorer, TreeSearcher, feature_level, matches_by_statistics, scoring_parts};
+pub use typos::{Candidates, Typos};

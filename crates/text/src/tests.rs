@@ -4,10 +4,12 @@ use lockstep_model::{Analyzer, Blob, Code, Corrupt, Language, RowMask};
 use rand::prelude::*;
 
 use crate::analysis::{Splitter, is_stacked, term_of};
+use crate::query::Query;
+use crate::search::{Scorer, Searcher};
 use crate::*;
 
-const NATURAL: Analyzer = Analyzer::Natural { language: Some(Language::English) };
-const ANALYZERS: [Analyzer; 6] = [
+pub(crate) const NATURAL: Analyzer = Analyzer::Natural { language: Some(Language::English) };
+pub(crate) const ANALYZERS: [Analyzer; 6] = [
     Analyzer::Standard,
     Analyzer::English,
     Analyzer::Keyword,
@@ -21,7 +23,7 @@ fn encode(mut builder: IndexBuilder, texts: &[impl AsRef<str>]) -> Vec<u8> {
     builder.finish().unwrap()
 }
 
-fn index(analyzer: Analyzer, texts: &[impl AsRef<str>]) -> TextIndex {
+pub(crate) fn index(analyzer: Analyzer, texts: &[impl AsRef<str>]) -> TextIndex {
     TextIndex::open(&Blob::in_memory(encode(IndexBuilder::new(analyzer), texts))).unwrap()
 }
 
@@ -38,12 +40,12 @@ fn word(rng: &mut StdRng) -> String {
     }
 }
 
-fn texts(rng: &mut StdRng, rows: usize) -> Vec<String> {
+pub(crate) fn texts(rng: &mut StdRng, rows: usize) -> Vec<String> {
     let longest = *[2, 6, 20].choose(rng).unwrap();
     (0..rows).map(|_| (0..rng.random_range(0..=longest)).map(|_| word(rng)).collect::<Vec<_>>().join(" ")).collect()
 }
 
-fn query_text(rng: &mut StdRng) -> String {
+pub(crate) fn query_text(rng: &mut StdRng) -> String {
     let unit = |rng: &mut StdRng| match rng.random_range(0..8) {
         0 => format!("\"{} {}\"", word(rng), word(rng)),
         1 => format!("\"{} the {}\"", word(rng), word(rng)),
@@ -52,15 +54,15 @@ fn query_text(rng: &mut StdRng) -> String {
     (0..rng.random_range(1..6)).map(|_| unit(rng)).collect::<Vec<_>>().join(" ")
 }
 
-fn mask(rng: &mut StdRng, rows: usize) -> RowMask {
+pub(crate) fn mask(rng: &mut StdRng, rows: usize) -> RowMask {
     let share = *[1.0, 0.7, 0.7, 0.02].choose(rng).unwrap();
     RowMask::from_rows(rows, (0..rows as u32).filter(|_| rng.random_bool(share)))
 }
 
 /// A row's terms at each position: those that are stacked, then the word's unless it is a stop word.
-type Tokens = Vec<Vec<String>>;
+pub(crate) type Tokens = Vec<Vec<String>>;
 
-fn tokens(analyzer: Analyzer, text: &str) -> Tokens {
+pub(crate) fn tokens(analyzer: Analyzer, text: &str) -> Tokens {
     let (mut tokens, mut here) = (Vec::new(), Vec::new());
     Splitter::new(analyzer).split(text, |word, _| {
         here.extend(term_of(analyzer, word).map(String::from));
@@ -71,7 +73,7 @@ fn tokens(analyzer: Analyzer, text: &str) -> Tokens {
     tokens
 }
 
-fn length(tokens: &Tokens) -> usize {
+pub(crate) fn length(tokens: &Tokens) -> usize {
     tokens.iter().filter(|here| !here.is_empty()).count()
 }
 
@@ -141,9 +143,10 @@ fn searches_and_counts_equal_reading_every_row() {
                 .map(|(index, counts)| FieldStatistics {
                     tokens: index.tokens_in(allowed.rows()).unwrap(),
                     rows_with_term: counts,
+                    typos: &[],
                 })
                 .collect();
-            let scorer = Scorer::new(&query, allowed.count() as u64, &statistics).unwrap();
+            let scorer = Scorer::new(&query, allowed.count() as u64, &statistics);
             let mut searcher = Searcher::new(&query, &indexes.iter().collect::<Vec<_>>(), &allowed).unwrap();
             let mut kept = mask(rng, size);
             kept.union(&allowed);
@@ -196,7 +199,7 @@ fn a_score_follows_the_published_formula() {
     let index = index(Analyzer::English, &["the raft of a raft log", "log"]);
     let query =
         Query::parse("raft raft", Syntax::default(), &[Field { analyzer: Analyzer::English, weight: 3.0 }]).unwrap();
-    let scorer = Scorer::new(&query, 10, &[FieldStatistics { tokens: 50, rows_with_term: &[4] }]).unwrap();
+    let scorer = Scorer::new(&query, 10, &[FieldStatistics { tokens: 50, rows_with_term: &[4], typos: &[] }]);
     let hits = Searcher::new(&query, &[&index], &RowMask::all(2)).unwrap().score_all(&scorer).unwrap();
     let term = (1.0f64 + 6.5 / 4.5).ln() * 2.2 * 2.0 / (2.0 + 1.2 * (0.25 + 0.75 * 3.0 / 5.0));
     assert!(
@@ -309,7 +312,7 @@ fn malformed_bytes_are_reported_without_a_panic() {
     let sound = encode(IndexBuilder::new(Analyzer::Standard), &texts);
     let fields = [Field { analyzer: Analyzer::Standard, weight: 1.0 }];
     let query = Query::parse("a b1 c7 \"b2 a\" \"a c\"", Syntax { require_all: false, prefix: true }, &fields).unwrap();
-    let scorer = Scorer::new(&query, 600, &[FieldStatistics { tokens: 2400, rows_with_term: &[9; 5] }]).unwrap();
+    let scorer = Scorer::new(&query, 600, &[FieldStatistics { tokens: 2400, rows_with_term: &[9; 5], typos: &[] }]);
     let (all, rows) = (RowMask::all(600), (0..600).collect::<Vec<_>>());
     let exercise = |bytes: Vec<u8>| -> Result<Vec<u8>, Corrupt> {
         let index = TextIndex::open(&Blob::in_memory(bytes))?;
@@ -317,6 +320,8 @@ fn malformed_bytes_are_reported_without_a_panic() {
             index.holders(term)?.count_in(&all)?;
             index.holders(term)?.count_among(&[3, 300, 599])?;
         }
+        index.candidates(&Typos::of("cabin", true).unwrap(), |_| Ok(1))?;
+        index.holders(&query.terms(0)[4])?.occurrences_in(&all)?;
         let searcher = Searcher::new(&query, &[&index], &all)?;
         searcher.top_k(&scorer, TopK { k: 5, floor: 0.0, after: None })?;
         searcher.score_all(&scorer)?;

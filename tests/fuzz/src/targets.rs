@@ -8,8 +8,8 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use lockstep_filter::Filter;
 use lockstep_model::{
-    ColumnId, Command, IndexId, Key, Op, Operator, Params, Position, ShardId, Target, TextQuery, Value, codec, ipc,
-    rows,
+    ColumnId, Command, IndexId, Key, Op, Operator, Params, Position, ShardId, Target, TextMode, TextQuery, Value,
+    codec, ipc, rows,
 };
 use lockstep_shard::query::{FilterText, HighlightSpec, Hit, Nearest, Ranking, Search, ShardRead, ShardReply, SortKey};
 use lockstep_shard::{ReadError, Reader, Shard, StorageError};
@@ -53,12 +53,35 @@ pub const FILTER: Check = Check {
 pub const QUERY_TEXT: Check = Check {
     name: "query-text",
     seeds: || {
-        ["0dog run", "1\"the running dog\" a", "2café fi", "3\"red do", "0日本語 İ 100% \"\""].map(Vec::from).into()
+        [
+            "0dog run",
+            "1\"the running dog\" a",
+            "2café fi",
+            "3\"red do",
+            "0日本語 İ 100% \"\"",
+            "4runing dogs -red",
+            "6+x-ray “red dog” reddog c+",
+            "<dog|red café|日本",
+            "8dog|run|a",
+        ]
+        .map(Vec::from)
+        .into()
     },
     run: |input| {
         let (Some((options, words)), reader) = (input.split_first(), latest()) else { return false };
         let operator = if options & 1 == 0 { Operator::Or } else { Operator::And };
-        let query = TextQuery { operator, prefix: options & 2 != 0, ..text(&String::from_utf8_lossy(words)) };
+        let mode = if options & 4 == 0 { TextMode::Bm25 } else { TextMode::Search };
+        let (part, words) = (
+            |words: &str| TextQuery { operator, mode, prefix: options & 2 != 0, ..text(words) },
+            String::from_utf8_lossy(words),
+        );
+        let query = if options & 8 == 0 {
+            part(&words)
+        } else {
+            let mut parts = words.split('|').map(part);
+            let (must, must_not) = (Vec::from_iter(parts.next()), Vec::from_iter(parts.next_back()));
+            TextQuery { must, must_not, should: parts.collect(), boost: Some(1.5), ..TextQuery::default() }
+        };
         let Ok(all) = hits(&reader, ranked(query.clone())) else { return false };
         let top = hits(&reader, Search { limit: 3, count: false, ..ranked(query.clone()) }).unwrap();
         assert_eq!(top, all[..all.len().min(3)], "{query:?}");

@@ -19,14 +19,22 @@ from .v1 import lockstep_pb2 as pb
 
 @dataclass(frozen=True)
 class Text:
-    """A text search with its options. Double quotes in `query` mark a phrase."""
+    """A `query` with its options, or else the parts `must`, `should` and `must_not`. Double quotes mark a phrase."""
 
-    query: str
+    query: str = ""
     _: KW_ONLY
     columns: Sequence[str] = ()
     operator: Literal["or", "and"] = "or"
     weights: Mapping[str, float] = field(default_factory=dict)
     prefix: bool = False
+    mode: Literal["bm25", "search"] = "bm25"
+    """`search` is for what a person types into a box: exact matches first, typos, `-word` and `+word`."""
+    typos: bool | None = None
+    must: "Sequence[str | Text]" = ()
+    should: "Sequence[str | Text]" = ()
+    must_not: "Sequence[str | Text]" = ()
+    minimum_should_match: int | None = None
+    boost: float | None = None
 
 
 @dataclass(frozen=True)
@@ -201,11 +209,25 @@ def _selected(names: Sequence[str] | None) -> pb.ColumnNames | None:
 
 
 def _text(text: str | Text | None) -> pb.TextQuery | None:
-    if text is None:
-        return None
+    return None if text is None else _text_part(text)
+
+
+def _text_part(text: str | Text) -> pb.TextQuery:
     text = Text(text) if isinstance(text, str) else text
-    operator = enum_value(pb.Operator, text.operator)
-    return pb.TextQuery(query=text.query, columns=listed(text.columns), operator=operator, weights=text.weights, prefix=text.prefix)
+    return pb.TextQuery(
+        query=text.query,
+        columns=listed(text.columns),
+        operator=enum_value(pb.Operator, text.operator),
+        weights=text.weights,
+        prefix=text.prefix,
+        mode=enum_value(pb.TextMode, text.mode),
+        typos=text.typos,
+        must=map(_text_part, listed(text.must)),
+        should=map(_text_part, listed(text.should)),
+        must_not=map(_text_part, listed(text.must_not)),
+        minimum_should_match=text.minimum_should_match,
+        boost=text.boost,
+    )
 
 
 def _near(near: ArrayLike | Near | None) -> pb.VectorQuery | None:

@@ -1,8 +1,8 @@
 //! The flags that several reading commands share.
 
 use clap::{Args, ValueEnum};
-use lockstep_model::{Consistency, Operator, Params, ReadOptions, TextQuery, Value};
-use lockstep_proto::json::Param;
+use lockstep_model::{Consistency, Operator, Params, ReadOptions, TextMode, TextQuery, Value};
+use lockstep_proto::json::{self, Param};
 
 use super::parse_pair;
 
@@ -65,8 +65,18 @@ fn parse_param(text: &str) -> Result<(String, Value), String> {
 #[command(next_help_heading = "Text search")]
 pub struct TextFlags {
     /// Words to rank by; double quotes mark a phrase
-    #[arg(long, value_name = "WORDS", allow_hyphen_values = true)]
+    #[arg(long, value_name = "WORDS", allow_hyphen_values = true, group = "any_text")]
     text: Option<String>,
+    /// A text object of the HTTP API, for must, should, must_not and boost
+    #[arg(long, value_name = "JSON", value_parser = parse_text, group = "any_text")]
+    #[arg(conflicts_with_all = ["mode", "no_typos", "text_columns", "operator", "weights", "prefix"])]
+    text_json: Option<TextQuery>,
+    /// search puts exact matches first, allows typos, and reads -word and +word
+    #[arg(long, default_value = "bm25", requires = "text")]
+    mode: Mode,
+    /// In search mode, allow no typos, and no words run together or apart
+    #[arg(long, requires = "text")]
+    no_typos: bool,
     /// Where to search [default: every column with a text index]
     #[arg(long, value_name = "COL,COL", value_delimiter = ',', requires = "text")]
     text_columns: Vec<String>,
@@ -87,13 +97,29 @@ enum Connective {
     And,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Mode {
+    Bm25,
+    Search,
+}
+
+fn parse_text(text: &str) -> Result<TextQuery, String> {
+    json::parse(text.as_bytes()).map(|json::Text(text)| text).map_err(|error| error.message)
+}
+
 impl TextFlags {
     pub fn into_query(self) -> Option<TextQuery> {
         let operator = match self.operator {
             Connective::Or => Operator::Or,
             Connective::And => Operator::And,
         };
-        let weights = self.weights.into_iter().collect();
-        Some(TextQuery { query: self.text?, columns: self.text_columns, operator, weights, prefix: self.prefix })
+        let mode = match self.mode {
+            Mode::Bm25 => TextMode::Bm25,
+            Mode::Search => TextMode::Search,
+        };
+        let Some(query) = self.text else { return self.text_json };
+        let (weights, typos) = (self.weights.into_iter().collect(), self.no_typos.then_some(false));
+        let (columns, prefix) = (self.text_columns, self.prefix);
+        Some(TextQuery { query, mode, typos, columns, operator, weights, prefix, ..TextQuery::default() })
     }
 }

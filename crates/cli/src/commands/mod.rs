@@ -8,6 +8,7 @@ mod flags;
 mod keyed;
 mod node;
 mod query;
+mod search;
 mod table;
 mod write;
 
@@ -32,7 +33,8 @@ use crate::{demo, load};
 Examples:
   lockstep demo
   lockstep serve
-  lockstep load notes notes.csv --key id --text body
+  lockstep load notes notes.csv --key id --search body
+  lockstep search notes raft log
   lockstep query notes --text 'raft log' --filter 'year >= 2020'"
 )]
 pub struct Cli {
@@ -48,7 +50,9 @@ enum Command {
     Demo(demo::DemoArgs),
     /// Load files into a table, creating it if it is missing
     Load(Box<Remote<load::LoadArgs>>),
-    /// Search or scan a table
+    /// Search a table for words, as a search box does
+    Search(Box<Remote<search::SearchArgs>>),
+    /// Search or scan a table, with every option
     Query(Box<Remote<query::QueryArgs>>),
     /// Count, sum and average rows, in groups
     Aggregate(Box<Remote<query::AggregateArgs>>),
@@ -134,6 +138,7 @@ impl Cli {
             Command::Serve(args) => node::serve(*args),
             Command::Demo(args) => block_on(demo::run(args)),
             Command::Load(remote) => remote.run(load::run),
+            Command::Search(remote) => remote.run(search::run),
             Command::Query(remote) => remote.run(query::query),
             Command::Aggregate(remote) => remote.run(query::aggregate),
             Command::Get(remote) => remote.run(keyed::get),

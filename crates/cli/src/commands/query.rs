@@ -47,7 +47,7 @@ pub struct QueryArgs {
     #[arg(long = "facet", value_name = "COL[:N]", value_delimiter = ',', value_parser = parse_facet)]
     facets: Vec<Facet>,
     /// Show where the words match [default: in the searched columns]
-    #[arg(long, value_name = "COL,COL", value_delimiter = ',', num_args = 0..=1, require_equals = true, requires = "text")]
+    #[arg(long, value_name = "COL,COL", value_delimiter = ',', num_args = 0..=1, require_equals = true, requires = "any_text")]
     highlight: Option<Vec<String>>,
     /// Also show the work done in each shard
     #[arg(long)]
@@ -137,7 +137,7 @@ pub async fn query(client: &Client, args: QueryArgs, output: Output) -> Result<(
     Ok(())
 }
 
-fn print_page(page: &QueryReply, is_first: bool, output: Output) -> Result<()> {
+pub(super) fn print_page(page: &QueryReply, is_first: bool, output: Output) -> Result<()> {
     let rows = Rows::new(&page.rows)?;
     let reply = json::QueryReply::new(page, &rows);
     match (output.format, &page.highlights) {

@@ -27,8 +27,14 @@ async fn run(attempt: Attempt, request: &AggregateRequest) -> Step<AggregateRepl
     if let Some(query) = &request.text {
         text::check(table, query)?;
     }
+    attempt.check_text_level(request.text.as_ref())?;
     let mut session = Session::open(attempt, &request.options).await?;
-    let read = ShardRead::Aggregate { filter, text: request.text.clone(), aggregation: aggregation.clone() };
+    let text_stats = match &request.text {
+        Some(query) if text::matches_by_statistics(query) => session.text_stats(query).await?,
+        _ => None,
+    };
+    let read =
+        ShardRead::Aggregate { filter, text: request.text.clone(), text_stats, aggregation: aggregation.clone() };
     let shares = session.ask_all(&shards, read, expecting!(Groups)).await?;
     let cost = if request.group_by.is_empty() { Cost::Rows(1) } else { Cost::Unbounded };
     let rows = env.compute(cost, || {

@@ -16,6 +16,7 @@ mod rerank;
 mod scan;
 mod session;
 mod split;
+mod text;
 pub mod token;
 mod verify;
 mod write;

@@ -91,7 +91,8 @@ impl Plan {
         let vector = vector.transpose().map_err(|error| error.at("vector"))?;
         let order = order(table, request).map_err(|error| error.at("order_by"))?;
         let facets = request.facets.iter().map(|one| facet(table, one).map_err(|error| error.at("facets")));
-        let searched = request.text.as_ref().map(|query| text_indexes(table, &query.columns)).transpose()?;
+        let searched =
+            request.text.as_ref().map(|query| text_indexes(table, &text::searched_columns(query))).transpose()?;
         let highlight = request.highlight.as_ref().map(|columns| highlight(table, columns, request.text.as_ref()));
         let identity = (&selection.filter, &selection.columns, &request.text, searched, &vector, &order);
         Ok(Self {
@@ -213,7 +214,8 @@ fn facet(table: &Table, facet: &Facet) -> Result<(Target, usize)> {
 
 fn highlight(table: &Table, columns: &[String], text: Option<&TextQuery>) -> Result<HighlightSpec> {
     let Some(text) = text else { return refuse("only a text query has matches to highlight") };
-    let indexes = text_indexes(table, if columns.is_empty() { &text.columns } else { columns })?;
+    let searched = text::searched_columns(text);
+    let indexes = text_indexes(table, if columns.is_empty() { &searched } else { columns })?;
     Ok(HighlightSpec { text: text.clone(), indexes })
 }
 

@@ -13,7 +13,6 @@ use lockstep_model::{
     ShardPlan, TextQuery, Value, Work,
 };
 use lockstep_shard::query::{Hit, Hits, Ranking, Search, ShardRead, SortKey};
-use lockstep_shard::search::text::TextStats;
 
 use super::Coordinator;
 use super::attempt::{Attempt, TableRef};
@@ -58,6 +57,7 @@ impl Coordinator {
 
 async fn run(attempt: Attempt, request: &QueryRequest) -> Step<QueryReply> {
     let plan = Plan::new(attempt.env(), &attempt.table, request)?;
+    attempt.check_text_level(request.text.as_ref())?;
     let issuer = attempt.issuer();
     let mut session = Session::open(attempt, &request.options).await?;
     // A cursor already stands past the offset.
@@ -121,16 +121,8 @@ impl Run<'_> {
         Ok(Page { rows, scores, next, total, facets })
     }
 
-    /// Gathers BM25's statistics from every shard, whatever the filter leaves of them.
     pub async fn text_ranking(&mut self, query: &TextQuery) -> Step<Ranking> {
-        let shards: Vec<ShardId> = self.session.table().shard_ids().collect();
-        if shards.len() == 1 {
-            return Ok(Ranking::Text { query: query.clone(), stats: None });
-        }
-        let shares = self.session.ask_all(&shards, ShardRead::TextStats(query.clone()), expecting!(TextStats)).await?;
-        let mut stats = TextStats::default();
-        shares.iter().for_each(|share| stats.add(share));
-        Ok(Ranking::Text { query: query.clone(), stats: Some(stats) })
+        Ok(Ranking::Text { query: query.clone(), stats: self.session.text_stats(query).await? })
     }
 
     /// A search for the first `limit` rows that pass the filter, and nothing else.

@@ -13,6 +13,7 @@ use crate::v1;
 
 enum_pair!(Consistency, Linearizable, Local);
 enum_pair!(Operator, Or, And);
+enum_pair!(TextMode, Bm25, Search);
 struct_pair!(VectorQuery, VectorQuery, column, near, k, exact, effort, overfetch);
 struct_pair!(OrderBy, OrderBy, column, descending);
 struct_pair!(Facet, Facet, column, limit);
@@ -88,17 +89,42 @@ impl TryFrom<v1::ContainsRequest> for ContainsRequest {
 }
 
 impl From<TextQuery> for v1::TextQuery {
-    fn from(TextQuery { query, columns, operator, weights, prefix }: TextQuery) -> Self {
-        Self { query, columns, operator: v1::Operator::from(operator).into(), weights, prefix }
+    fn from(text: TextQuery) -> Self {
+        Self {
+            query: text.query,
+            columns: text.columns,
+            operator: v1::Operator::from(text.operator).into(),
+            weights: text.weights,
+            prefix: text.prefix,
+            mode: v1::TextMode::from(text.mode).into(),
+            typos: text.typos,
+            must: all(text.must),
+            should: all(text.should),
+            must_not: all(text.must_not),
+            minimum_should_match: text.minimum_should_match,
+            boost: text.boost,
+        }
     }
 }
 
 impl TryFrom<v1::TextQuery> for TextQuery {
     type Error = Error;
 
-    fn try_from(v1::TextQuery { query, columns, operator, weights, prefix }: v1::TextQuery) -> Result<Self> {
-        let operator = v1::Operator::stated("operator", operator)?.unwrap_or_default();
-        Ok(Self { query, columns, operator, weights, prefix })
+    fn try_from(text: v1::TextQuery) -> Result<Self> {
+        Ok(Self {
+            query: text.query,
+            columns: text.columns,
+            operator: v1::Operator::stated("operator", text.operator)?.unwrap_or_default(),
+            weights: text.weights,
+            prefix: text.prefix,
+            mode: v1::TextMode::stated("mode", text.mode)?.unwrap_or_default(),
+            typos: text.typos,
+            must: try_all(text.must)?,
+            should: try_all(text.should)?,
+            must_not: try_all(text.must_not)?,
+            minimum_should_match: text.minimum_should_match,
+            boost: text.boost,
+        })
     }
 }
 

@@ -10,6 +10,7 @@ mod reader;
 mod row;
 mod status;
 mod table;
+mod text;
 mod write;
 
 use parse::{List, Object, Small};
@@ -19,6 +20,7 @@ pub use reader::RowReader;
 pub use row::{Cell, JsonValue, Row, Rows};
 pub use status::*;
 pub use table::*;
+pub use text::Text;
 pub use write::*;
 
 /// Gives a type that is read or written by hand its schema.

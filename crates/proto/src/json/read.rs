@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::write::{RawRow, bound};
-use super::{JsonValue, List, Object, Param, Row, RowReader, Rows, Small};
+use super::{JsonValue, List, Object, Param, Row, RowReader, Rows, Small, Text};
 
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -94,7 +94,7 @@ impl ContainsRequest<'_> {
 read_request!(
     /// With both `text` and `vector`, the two rankings are fused by reciprocal rank. Ties always go by key.
     QueryRequest {
-        text: Option<Object<TextQuery>>,
+        text: Option<Text>,
         vector: Option<Object<VectorQuery>>,
         /// A SQL boolean expression.
         filter: Option<String>,
@@ -121,32 +121,6 @@ read_request!(
         explain: bool,
     }
 );
-
-/// Ranks by BM25.
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct TextQuery {
-    /// Words; double quotes mark a phrase.
-    query: String,
-    /// Default: all that have a text index.
-    #[serde(default)]
-    columns: Vec<String>,
-    /// With `and`, each term is in some listed column. Default: `or`.
-    operator: Option<Operator>,
-    /// Multiplies a column's part of the score.
-    #[serde(default)]
-    weights: BTreeMap<String, f64>,
-    /// All tokens that start with the last word count as one term.
-    #[serde(default)]
-    prefix: bool,
-}
-
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-enum Operator {
-    Or,
-    And,
-}
 
 /// Finds the `k` nearest rows that pass the filter.
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -191,14 +165,6 @@ struct HighlightRequest {
     columns: Vec<String>,
 }
 
-fn text_query(Object(TextQuery { query, columns, operator, weights, prefix }): Object<TextQuery>) -> model::TextQuery {
-    let operator = match operator {
-        Some(Operator::And) => model::Operator::And,
-        Some(Operator::Or) | None => model::Operator::Or,
-    };
-    model::TextQuery { query, columns, operator, weights, prefix }
-}
-
 impl From<QueryRequest> for model::QueryRequest {
     fn from(request: QueryRequest) -> Self {
         let vector = |Object(VectorQuery { column, near, k, exact, effort, overfetch })| model::VectorQuery {
@@ -213,7 +179,7 @@ impl From<QueryRequest> for model::QueryRequest {
         let facet = |Object(Facet { column, limit })| model::Facet { column, limit };
         Self {
             options: request.options(),
-            text: request.text.map(text_query),
+            text: request.text.map(|Text(text)| text),
             vector: request.vector.map(vector),
             filter: request.filter,
             params: bound(request.params),
@@ -236,7 +202,7 @@ read_request!(AggregateRequest {
     #[serde(default)]
     params: BTreeMap<String, Param>,
     /// Aggregate only the rows that match.
-    text: Option<Object<TextQuery>>,
+    text: Option<Text>,
     #[serde(default)]
     group_by: Vec<String>,
     /// `count(*)`, or `count`, `sum`, `min`, `max` or `avg` of a column, as in `sum(price)`.
@@ -250,7 +216,7 @@ impl From<AggregateRequest> for model::AggregateRequest {
             options: request.options(),
             filter: request.filter,
             params: bound(request.params),
-            text: request.text.map(text_query),
+            text: request.text.map(|Text(text)| text),
             group_by: request.group_by,
             metrics: request.metrics,
         }

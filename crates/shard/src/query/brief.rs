@@ -3,7 +3,7 @@
 //! Invariant: an answer given here is the one that [`Reader::read`] gives. Any other search is declined early.
 
 use lockstep_filter::Filter;
-use lockstep_model::{TextQuery, Value};
+use lockstep_model::{TextMode, TextQuery, Value};
 
 use super::selector::{Selector, Shortcuts};
 use super::{FilterText, Ranking, Search, ShardReply, SortKey, search};
@@ -48,6 +48,8 @@ impl Reader {
 /// The first few hits for a few plain words. Anything else reads every posting of some term.
 fn prunes_well(request: &Search, text: &TextQuery) -> bool {
     let is_plain = text.query.len() <= MOST_QUERY_BYTES && !text.query.contains('"') && !text.prefix;
+    let is_one_query =
+        text.mode == TextMode::Bm25 && [&text.must, &text.should, &text.must_not].iter().all(|it| it.is_empty());
     let is_top = request.order == [SortKey { target: None, descending: true }] && request.after.is_none();
-    is_plain && is_top && request.limit <= MOST_TEXT_HITS && request.facets.is_empty()
+    is_plain && is_one_query && is_top && request.limit <= MOST_TEXT_HITS && request.facets.is_empty()
 }

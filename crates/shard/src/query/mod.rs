@@ -53,10 +53,10 @@ impl Reader {
             ShardRead::Values { keys, targets } => ShardReply::Values(rows::values(self, keys, targets)?),
             ShardRead::TextStats(query) => ShardReply::TextStats(TextSearch::new(self, query)?.stats()?),
             ShardRead::Search(request) => ShardReply::Hits(search::search(selector()?, request)?),
-            ShardRead::Aggregate { text, aggregation, .. } => {
+            ShardRead::Aggregate { text, text_stats, aggregation, .. } => {
                 let mut selector = selector()?;
                 if let Some(query) = text {
-                    search::keep_text_matches(&mut selector, &TextSearch::new(self, query)?)?;
+                    search::keep_matches_of(&mut selector, query, text_stats.as_ref())?;
                 }
                 ShardReply::Groups(aggregation.run(&mut selector)?)
             }

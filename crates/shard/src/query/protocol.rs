@@ -26,7 +26,14 @@ pub enum ShardRead {
     /// Gives [`ShardReply::Hits`].
     Search(Box<Search>),
     /// Gives [`ShardReply::Groups`].
-    Aggregate { filter: Option<FilterText>, text: Option<TextQuery>, aggregation: Aggregation },
+    Aggregate {
+        filter: Option<FilterText>,
+        text: Option<TextQuery>,
+        /// As in [`Ranking::Text`], but only if the statistics decide which rows match.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        text_stats: Option<TextStats>,
+        aggregation: Aggregation,
+    },
     /// The next matching rows in key order, about `max_bytes` of them but at least one. Gives [`ShardReply::Chunk`].
     Scan { filter: Option<FilterText>, columns: Vec<ColumnId>, after: Option<Key>, max_bytes: usize },
     /// How many visible rows hold each kind of value at a JSON path. Gives [`ShardReply::Census`].

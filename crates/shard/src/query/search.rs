@@ -7,7 +7,7 @@ use lockstep_model::{Key, TextQuery, Value};
 use super::key_order::KeyOrder;
 use super::selector::Selector;
 use super::{Hit, Hits, Nearest, Ranking, Search, SortKey, facets, top};
-use crate::search::text::{TextSearch, TextStats};
+use crate::search::text::{TextSearch, TextStats, matches_by_statistics};
 use crate::search::vector;
 use crate::{ReadError, Reader, RowAddress};
 
@@ -20,9 +20,23 @@ pub fn search(selector: Selector<'_>, request: &Search) -> Result<Hits, ReadErro
 }
 
 /// Narrows the selection to the rows that also match a text query.
-pub fn keep_text_matches(selector: &mut Selector<'_>, text: &TextSearch<'_>) -> Result<(), ReadError> {
+pub fn keep_matches_of(
+    selector: &mut Selector<'_>,
+    query: &TextQuery,
+    stats: Option<&TextStats>,
+) -> Result<(), ReadError> {
+    let text = TextSearch::new(selector.reader, query)?;
+    let stats = match stats {
+        Some(stats) => stats,
+        None if matches_by_statistics(query) => &text.stats()?,
+        None => &text.empty_stats(),
+    };
+    keep_text_matches(selector, &text, stats)
+}
+
+fn keep_text_matches(selector: &mut Selector<'_>, text: &TextSearch<'_>, stats: &TextStats) -> Result<(), ReadError> {
     let allowed = selector.resolve()?.into_iter().enumerate();
-    let matches = allowed.map(|(part, allowed)| text.matches(part, allowed)).collect::<Result<_, _>>()?;
+    let matches = allowed.map(|(part, allowed)| text.matches(stats, part, allowed)).collect::<Result<_, _>>()?;
     selector.replace(matches);
     Ok(())
 }
@@ -63,13 +77,13 @@ fn text(
         let after = request.after.as_ref().and_then(|hit| Some((hit.score?, &hit.key)));
         let best = text.top_k(stats, &selector.resolve()?, request.lookahead(), after)?;
         if request.count || !request.facets.is_empty() {
-            keep_text_matches(&mut selector, &text)?;
+            keep_text_matches(&mut selector, &text, stats)?;
         }
         (scored_hits(reader, best.hits.into_iter().map(|(row, score)| (row, score.into())))?, best.rows_read)
     } else {
         let allowed = selector.resolve()?.into_iter().enumerate();
         let scores = allowed.map(|(part, allowed)| text.scores(stats, part, allowed)).collect::<Result<Vec<_>, _>>()?;
-        keep_text_matches(&mut selector, &text)?;
+        keep_text_matches(&mut selector, &text, stats)?;
         let hits = top::top(&mut selector, Some(&scores), &request.order, request.after.as_ref(), request.lookahead())?;
         (hits, scores.iter().map(|part| part.len() as u64).sum())
     };

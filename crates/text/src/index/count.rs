@@ -10,8 +10,8 @@ use crate::Term;
 
 /// The rows of one index that hold a term.
 pub struct Holders<'a> {
-    index: &'a TextIndex,
-    entries: Vec<Entry>,
+    pub(super) index: &'a TextIndex,
+    pub(super) entries: Vec<Entry>,
 }
 
 impl TextIndex {

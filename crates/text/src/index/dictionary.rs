@@ -128,7 +128,7 @@ impl Dictionary {
         offset(number).map(|start| self.groups.read(start..offset(number + 1).unwrap_or(self.groups.len()))).transpose()
     }
 
-    fn malformed(&self) -> Corrupt {
+    pub fn malformed(&self) -> Corrupt {
         self.groups.corrupt("a text index has a malformed dictionary")
     }
 }
@@ -166,6 +166,21 @@ impl Terms<'_> {
             return self.enter(self.next_group);
         }
         self.read_term(self.entry.positions.end).ok_or_else(|| self.dictionary.malformed())
+    }
+
+    /// Moves on to the first term that is not below `term`.
+    pub fn skip_to(&mut self, term: &[u8]) -> Result<(), Corrupt> {
+        let next = self.dictionary.directory()?.get(self.next_group);
+        if next.is_some_and(|group| u64::from_le_bytes(group[0]) <= head(term)) {
+            let group = self.dictionary.group_for(term)?;
+            if group >= self.next_group {
+                self.enter(group)?;
+            }
+        }
+        while !self.exhausted && *self.term < *term {
+            self.advance()?;
+        }
+        Ok(())
     }
 
     fn enter(&mut self, group: usize) -> Result<(), Corrupt> {

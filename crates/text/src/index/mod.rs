@@ -16,9 +16,11 @@ mod count;
 mod cursor;
 mod dictionary;
 mod merge;
+mod occurrences;
 mod postings;
 mod prefix;
 mod thinned;
+mod typos;
 mod varint;
 mod writer;
 

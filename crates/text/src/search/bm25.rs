@@ -3,6 +3,7 @@
 //! Invariant: every step is one IEEE operation or `libm`'s logarithm, so the bits are the same on every CPU.
 //! Rust never fuses a multiply and an add by itself.
 
+use crate::Candidates;
 use crate::index::Peak;
 use crate::query::Query;
 
@@ -15,34 +16,32 @@ const FLAT: f32 = (K1 * (1.0 - B)) as f32;
 #[derive(Clone, Copy, Debug)]
 pub struct FieldStatistics<'a> {
     pub tokens: u64,
-    /// For each of [`Query::terms`], the rows that hold it.
+    /// For each of [`Tree::terms`](crate::Tree::terms), the rows that hold it.
     pub rows_with_term: &'a [u64],
+    /// One for each of [`Tree::typos`](crate::Tree::typos).
+    pub typos: &'a [Candidates],
 }
 
 /// A query and the table-wide statistics to rank it under.
-pub struct Scorer<'a> {
+pub(crate) struct Scorer<'a> {
     pub(crate) query: &'a Query,
     /// By field, then by term.
     pub(crate) terms: Vec<Vec<TermScorer>>,
 }
 
 impl<'a> Scorer<'a> {
-    /// `None` if the statistics do not have the query's fields and terms.
-    pub fn new(query: &'a Query, rows: u64, statistics: &[FieldStatistics]) -> Option<Self> {
-        let fits = |(field, counts): (usize, &FieldStatistics)| counts.rows_with_term.len() == query.terms(field).len();
-        if statistics.len() != query.fields.len() || !statistics.iter().enumerate().all(fits) {
-            return None;
-        }
+    /// `statistics` must have the query's fields and terms.
+    pub fn new(query: &'a Query, rows: u64, statistics: &[FieldStatistics]) -> Self {
         let terms = query.fields.iter().zip(statistics).map(|(field, counts)| {
-            let per_token = (K1 * B * rows as f64 / counts.tokens.max(1) as f64) as f32;
-            let scorer = |&holders: &u64| {
-                let idf = libm::log(1.0 + (rows.saturating_sub(holders) as f64 + 0.5) / (holders as f64 + 0.5));
-                TermScorer { ceiling: (field.weight.abs() * idf * (K1 + 1.0)) as f32, per_token }
-            };
+            let scorer = |&holders: &u64| TermScorer::new(field.weight, idf(rows, holders), rows, counts.tokens);
             counts.rows_with_term.iter().map(scorer).collect()
         });
-        Some(Self { query, terms: terms.collect() })
+        Self { query, terms: terms.collect() }
     }
+}
+
+pub(crate) fn idf(rows: u64, holders: u64) -> f64 {
+    libm::log(1.0 + (rows.saturating_sub(holders) as f64 + 0.5) / (holders as f64 + 0.5))
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -53,6 +52,12 @@ pub(crate) struct TermScorer {
 }
 
 impl TermScorer {
+    /// In a field that has `tokens` in all the `rows`.
+    pub fn new(weight: f64, idf: f64, rows: u64, tokens: u64) -> Self {
+        let per_token = (K1 * B * rows as f64 / tokens.max(1) as f64) as f32;
+        Self { ceiling: (weight.abs() * idf * (K1 + 1.0)) as f32, per_token }
+    }
+
     #[inline]
     pub fn score(self, frequency: f32, length: f32) -> f32 {
         self.ceiling * (frequency / (frequency + (FLAT + self.per_token * length)))

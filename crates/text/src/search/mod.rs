@@ -1,4 +1,4 @@
-//! Runs a query on one source.
+//! Runs a query in `bm25` mode on one source.
 //!
 //! Phrases and `and` are settled first, as masks ([`matching`]). What remains is a sum of terms, each counted
 //! in the rows of a mask, which is either computed for every match or pruned to the best few ([`top_k`]).
@@ -13,11 +13,13 @@ use std::borrow::Cow;
 
 use lockstep_model::{Corrupt, RowMask};
 
-use self::bm25::TermScorer;
-pub use self::bm25::{FieldStatistics, Scorer};
+pub use self::bm25::FieldStatistics;
+pub(crate) use self::bm25::{Scorer, TermScorer, idf};
 pub use self::top_k::{After, TopK};
+pub(crate) use self::top_k::{best_of, pruned_top_k};
 use crate::index::{END, Lengths, List};
-use crate::{Query, TextIndex, Thinned};
+use crate::query::Query;
+use crate::{TextIndex, Thinned};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Hit {
@@ -26,7 +28,7 @@ pub struct Hit {
 }
 
 /// A query bound to the indexes of one source, and to the rows of it that may match.
-pub struct Searcher<'a> {
+pub(crate) struct Searcher<'a> {
     query: &'a Query,
     /// By field.
     lengths: Vec<Lengths<'a>>,
@@ -36,14 +38,16 @@ pub struct Searcher<'a> {
     allowed: Cow<'a, RowMask>,
     /// By clause: for a phrase, the rows where it occurs.
     phrases: Vec<Option<RowMask>>,
+    /// Its terms may be ranked in more rows than `allowed`, so each carries that mask.
+    gated: bool,
 }
 
 /// One addend of the score.
-struct Addend<'a> {
+pub(crate) struct Addend<'a> {
     list: &'a List<'a>,
     lengths: Lengths<'a>,
     scorer: TermScorer,
-    /// The term counts only in these rows, where its phrase occurs.
+    /// The term counts only in these rows, where its phrase occurs and its part of a tree matches.
     gate: Option<&'a RowMask>,
 }
 
@@ -61,7 +65,7 @@ impl<'a> Searcher<'a> {
         }
         let lengths = indexes.iter().map(|index| index.lengths()).collect::<Result<_, _>>()?;
         let phrases = vec![None; query.clauses.len()];
-        let mut searcher = Self { query, lengths, lists, allowed: Cow::Borrowed(allowed), phrases };
+        let mut searcher = Self { query, lengths, lists, allowed: Cow::Borrowed(allowed), phrases, gated: false };
         searcher.settle_masks()?;
         Ok(searcher)
     }
@@ -81,36 +85,51 @@ impl<'a> Searcher<'a> {
         self.lists[field][term].iter_mut().for_each(|list| thinned.replace(list));
     }
 
+    /// Scores only `rows`, which must be matches, so that its terms can be ranked together with those of other queries.
+    pub fn count_only_in(&mut self, rows: RowMask) {
+        self.phrases.iter_mut().flatten().for_each(|phrase| phrase.intersect(&rows));
+        (self.allowed, self.gated) = (Cow::Owned(rows), true);
+    }
+
     /// Every match with its score, in row order.
     pub fn score_all(&self, scorer: &Scorer) -> Result<Vec<Hit>, Corrupt> {
         let mut sums = vec![0.0; self.allowed.universe()];
         let mut matched = RowMask::none(sums.len());
+        self.for_each_addend(scorer, |row, score| {
+            sums[row as usize] += score;
+            matched.insert(row);
+        })?;
+        Ok(matched.rows().map(|row| Hit { row, score: sums[row as usize] }).collect())
+    }
+
+    /// Calls `add` with each part of each match's score, a row's parts in the order that they are added.
+    pub fn for_each_addend(&self, scorer: &Scorer, mut add: impl FnMut(u32, f32)) -> Result<(), Corrupt> {
         for Addend { list, lengths, scorer, gate } in self.addends(scorer) {
             let mut cursor = list.cursor();
             while cursor.block_end() != END {
                 let (rows, repeats) = cursor.block_postings(0, END);
                 for (&row, &repeats) in rows.iter().zip(repeats) {
                     if self.allowed.contains(row) && gate.is_none_or(|gate| gate.contains(row)) {
-                        sums[row as usize] += scorer.score(repeats.wrapping_add(1) as f32, lengths.get(row) as f32);
-                        matched.insert(row);
+                        add(row, scorer.score(repeats.wrapping_add(1) as f32, lengths.get(row) as f32));
                     }
                 }
                 cursor.next_block();
             }
             cursor.check()?;
         }
-        Ok(matched.rows().map(|row| Hit { row, score: sums[row as usize] }).collect())
+        Ok(())
     }
 
     /// The terms that this source holds, in the order that they are added.
-    fn addends(&self, scorer: &Scorer) -> Vec<Addend<'_>> {
+    pub fn addends(&self, scorer: &Scorer) -> Vec<Addend<'_>> {
         debug_assert!(std::ptr::eq(self.query, scorer.query));
         let mut addends = Vec::with_capacity(self.query.clauses.len());
         for (clause, gate) in self.query.clauses.iter().zip(&self.phrases) {
             for slot in clause.slots.iter().filter(|_| gate.as_ref().is_none_or(RowMask::any)) {
                 if let Some(list) = &self.lists[clause.field][slot.term] {
                     let (lengths, scorer) = (self.lengths[clause.field], scorer.terms[clause.field][slot.term]);
-                    addends.push(Addend { list, lengths, scorer, gate: gate.as_ref() });
+                    let gate = gate.as_ref().or(self.gated.then_some(&self.allowed));
+                    addends.push(Addend { list, lengths, scorer, gate });
                 }
             }
         }

@@ -40,35 +40,47 @@ pub struct After {
 impl Searcher<'_> {
     /// The wanted rows, best first, and the number of rows that were scored in part or in full to find them.
     pub fn top_k(&self, scorer: &Scorer, wanted: TopK) -> Result<(Vec<Hit>, u64), Corrupt> {
-        let mut lanes: Vec<_> = self.addends(scorer).into_iter().map(Lane::new).collect();
-        if lanes.is_empty() || wanted.k == 0 {
-            return Ok((Vec::new(), 0));
-        }
-        let mut best = Best::new(wanted, lanes.len());
-        let mut by_ceiling: Vec<_> = (0..lanes.len()).collect();
-        by_ceiling.sort_unstable_by(|&a, &b| lanes[a].addend.scorer.ceiling.total_cmp(&lanes[b].addend.scorer.ceiling));
-        // On a later page a good row may belong to an earlier one, so it proves nothing. And a guess seldom
-        // beats the floor that another source has set.
-        if wanted.after.is_none() && wanted.floor == 0.0 {
-            let weightiest = by_ceiling.iter().rev().map(|&lane| &lanes[lane].addend);
-            let mut plentiful = weightiest.filter(|addend| addend.list.rows as usize >= wanted.k).take(PRIMING_TERMS);
-            best.raise_floor(plentiful.find_map(|addend| prime(addend, &self.allowed, wanted.k)).unwrap_or(0.0));
-        }
-
-        let mut window = Window::new(&self.allowed, lanes.len());
-        let (mut start, mut size) = (0, if wanted.floor > 0.0 { WINDOW as u32 } else { FIRST_WINDOW });
-        loop {
-            start = next_in(&self.allowed, first_contender(&mut lanes, &by_ceiling, best.cutoff, start));
-            if start == END {
-                break;
-            }
-            let end = start.saturating_add(size);
-            window.search(&mut lanes, start, end, &mut best);
-            (start, size) = (end, (WINDOW as u32).min(size * 2));
-        }
-        lanes.iter().try_for_each(|lane| lane.cursor.check())?;
-        Ok((best.into_hits(), window.examined))
+        pruned_top_k(self.addends(scorer), &self.allowed, wanted)
     }
+}
+
+/// As [`Searcher::top_k`], among rows that are already scored.
+pub(crate) fn best_of(hits: &[Hit], wanted: TopK) -> (Vec<Hit>, u64) {
+    let mut best = Best::new(wanted, 0);
+    hits.iter().for_each(|hit| best.offer(hit.row, hit.score));
+    (best.into_hits(), hits.len() as u64)
+}
+
+/// As [`Searcher::top_k`], for any sum of terms.
+pub(crate) fn pruned_top_k(addends: Vec<Addend>, allowed: &RowMask, wanted: TopK) -> Result<(Vec<Hit>, u64), Corrupt> {
+    let mut lanes: Vec<_> = addends.into_iter().map(Lane::new).collect();
+    if lanes.is_empty() || wanted.k == 0 {
+        return Ok((Vec::new(), 0));
+    }
+    let mut best = Best::new(wanted, lanes.len());
+    let mut by_ceiling: Vec<_> = (0..lanes.len()).collect();
+    by_ceiling.sort_unstable_by(|&a, &b| lanes[a].addend.scorer.ceiling.total_cmp(&lanes[b].addend.scorer.ceiling));
+    // On a later page a good row may belong to an earlier one, so it proves nothing. And a guess seldom
+    // beats the floor that another source has set.
+    if wanted.after.is_none() && wanted.floor == 0.0 {
+        let weightiest = by_ceiling.iter().rev().map(|&lane| &lanes[lane].addend);
+        let mut plentiful = weightiest.filter(|addend| addend.list.rows as usize >= wanted.k).take(PRIMING_TERMS);
+        best.raise_floor(plentiful.find_map(|addend| prime(addend, allowed, wanted.k)).unwrap_or(0.0));
+    }
+
+    let mut window = Window::new(allowed, lanes.len());
+    let (mut start, mut size) = (0, if wanted.floor > 0.0 { WINDOW as u32 } else { FIRST_WINDOW });
+    loop {
+        start = next_in(allowed, first_contender(&mut lanes, &by_ceiling, best.cutoff, start));
+        if start == END {
+            break;
+        }
+        let end = start.saturating_add(size);
+        window.search(&mut lanes, start, end, &mut best);
+        (start, size) = (end, (WINDOW as u32).min(size * 2));
+    }
+    lanes.iter().try_for_each(|lane| lane.cursor.check())?;
+    Ok((best.into_hits(), window.examined))
 }
 
 /// A score that `k` rows are known to reach: the `k`-th best that a term gives by itself.

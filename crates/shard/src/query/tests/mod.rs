@@ -32,7 +32,12 @@ fn search(reader: &Reader, request: &Search, shortcuts: Shortcuts) -> Hits {
 }
 
 fn groups(reader: &Reader, sql: &str, aggregation: &Aggregation) -> Result<Groups, ReadError> {
-    match reader.read(&ShardRead::Aggregate { filter: filter(sql), text: None, aggregation: aggregation.clone() })? {
+    match reader.read(&ShardRead::Aggregate {
+        filter: filter(sql),
+        text: None,
+        text_stats: None,
+        aggregation: aggregation.clone(),
+    })? {
         ShardReply::Groups(groups) => Ok(groups),
         other => panic!("an aggregate gave {other:?}"),
     }

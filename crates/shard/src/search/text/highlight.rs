@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use lockstep_model::{Corrupt, Error, Highlight, Table};
-use lockstep_text::Highlighter;
+use lockstep_model::{Corrupt, Error, Highlight, Table, TextQuery};
+use lockstep_text::{Highlighter, scoring_parts};
 
 use super::Postings;
 use crate::query::HighlightSpec;
@@ -19,7 +19,11 @@ impl<'a> Highlights<'a> {
         let field = |&id| {
             let postings = table.index_by_id(id).and_then(Postings::of);
             let postings = postings.ok_or_else(|| Error::invalid_argument("a highlighted column has no text index"))?;
-            let highlighter = Highlighter::new(&spec.text.query, spec.text.prefix, postings.analyzer)?;
+            let is_this = |name: &String| table.target(name).is_ok_and(|target| target == postings.index.target);
+            let searches = |part: &TextQuery| part.columns.is_empty() || part.columns.iter().any(is_this);
+            // A column that no part searches shows the words of them all.
+            let is_searched = scoring_parts(&spec.text).into_iter().any(searches);
+            let highlighter = Highlighter::new(&spec.text, postings.analyzer, |part| !is_searched || searches(part))?;
             Ok((table.target_name(&postings.index.target), postings, highlighter))
         };
         Ok(Self { fields: spec.indexes.iter().map(field).collect::<Result<_, Error>>()? })

@@ -12,8 +12,9 @@ mod thinning;
 
 use std::sync::Arc;
 
-use lockstep_model::{Error, Index, IndexKind, Key, Operator, RowMask, Table, TextQuery, quoted};
-use lockstep_text::{After, Field, Hit, Query, Scorer, Searcher, Syntax, TextIndex, TopK};
+use lockstep_model::{Error, Index, IndexKind, Key, RowMask, Table, TextQuery, quoted};
+use lockstep_text::{After, Field, Hit, TextIndex, TopK, Tree, TreeScorer, TreeSearcher, scoring_parts};
+pub use lockstep_text::{feature_level, matches_by_statistics};
 
 pub(crate) use self::highlight::Highlights;
 use self::index::Postings;
@@ -28,8 +29,28 @@ pub fn check(table: &Table, text: &TextQuery) -> Result<(), Error> {
     resolve(table, text).map(drop)
 }
 
-/// The searched indexes in the table's order, which is the order that their scores are added in, and the query.
-fn resolve<'a>(table: &'a Table, text: &TextQuery) -> Result<(Vec<Postings<'a>>, Query), Error> {
+/// The columns whose text can add to a score; empty if that is all with a text index.
+pub fn searched_columns(text: &TextQuery) -> Vec<String> {
+    let parts = scoring_parts(text);
+    if parts.iter().any(|part| part.columns.is_empty()) {
+        return Vec::new();
+    }
+    parts.into_iter().flat_map(|part| part.columns.clone()).collect()
+}
+
+/// The tree, and the index of each of its fields.
+fn resolve<'a>(table: &'a Table, text: &TextQuery) -> Result<(Vec<Postings<'a>>, Tree), Error> {
+    let mut all = Vec::new();
+    let tree = Tree::parse(text, |part| {
+        let (searched, fields) = fields_of(table, part)?;
+        all.extend(searched);
+        Ok(fields)
+    })?;
+    Ok((all, tree))
+}
+
+/// The indexes that one `query` searches, in the table's order, which is the order that their scores are added in.
+fn fields_of<'a>(table: &'a Table, text: &TextQuery) -> Result<(Vec<Postings<'a>>, Vec<Field>), Error> {
     let is_text = |index: &&Index| matches!(index.kind, IndexKind::Text { .. });
     let index_named = |name: &String| {
         let target = table.target(name)?;
@@ -54,15 +75,14 @@ fn resolve<'a>(table: &'a Table, text: &TextQuery) -> Result<(Vec<Postings<'a>>,
         };
         fields[field].weight = weight;
     }
-    let syntax = Syntax { require_all: text.operator == Operator::And, prefix: text.prefix };
-    Ok((searched, Query::parse(&text.query, syntax, &fields)?))
+    Ok((searched, fields))
 }
 
 /// A text query on one reader. A mask given to it must hold only visible rows.
 pub(crate) struct TextSearch<'a> {
     reader: &'a Reader,
     fields: Vec<Postings<'a>>,
-    query: Query,
+    tree: Tree,
     /// By part, then by field.
     indexes: Vec<Arc<TextIndex>>,
 }
@@ -78,7 +98,7 @@ pub(crate) struct Ranked {
 impl<'a> TextSearch<'a> {
     /// Builds any index that a source still lacks.
     pub fn new(reader: &'a Reader, text: &TextQuery) -> Result<Self, ReadError> {
-        let (fields, query) = resolve(reader.table(), text)?;
+        let (fields, tree) = resolve(reader.table(), text)?;
         let mut indexes = Vec::with_capacity(reader.parts().len() * fields.len());
         for part in reader.parts() {
             for postings in &fields {
@@ -89,21 +109,22 @@ impl<'a> TextSearch<'a> {
                 indexes.push(part.source().side(postings)?);
             }
         }
-        Ok(Self { reader, fields, query, indexes })
+        Ok(Self { reader, fields, tree, indexes })
     }
 
     pub fn index_names(&self) -> impl Iterator<Item = &str> {
-        self.fields.iter().map(|postings| postings.index.name.as_str())
+        let searched = |index: &&Index| self.fields.iter().any(|postings| postings.index.id == index.id);
+        self.reader.table().indexes.iter().filter(searched).map(|index| index.name.as_str())
     }
 
     /// The rows of `allowed`, a mask of one part, that match.
-    pub fn matches(&self, part: usize, allowed: &RowMask) -> Result<RowMask, ReadError> {
-        Ok(self.searcher(part, allowed)?.matches()?)
+    pub fn matches(&self, stats: &TextStats, part: usize, allowed: &RowMask) -> Result<RowMask, ReadError> {
+        Ok(self.searcher(&self.scorer(stats)?, part, allowed)?.matches()?)
     }
 
     /// The same rows in ascending order, each with its score.
     pub fn scores(&self, stats: &TextStats, part: usize, allowed: &RowMask) -> Result<Vec<Hit>, ReadError> {
-        Ok(self.searcher(part, allowed)?.score_all(&self.scorer(stats)?)?)
+        Ok(self.searcher(&self.scorer(stats)?, part, allowed)?.score_all()?)
     }
 
     /// The best `k` rows that rank after `after`. `allowed` has a mask for each part.
@@ -129,10 +150,10 @@ impl<'a> TextSearch<'a> {
                 None => None,
             };
             let floor = best.last().filter(|_| best.len() == k).map_or(0.0, |&(score, ..)| score);
-            let mut searcher = self.searcher(part, allowed[part])?;
+            let mut searcher = self.searcher(&scorer, part, allowed[part])?;
             let copies = self.thinned(&parts[part], &searcher)?;
             copies.iter().for_each(|(field, term, list)| searcher.use_thinned(*field, *term, list));
-            let (hits, examined) = searcher.top_k(&scorer, TopK { k, floor, after })?;
+            let (hits, examined) = searcher.top_k(TopK { k, floor, after })?;
             rows_read += examined;
             for Hit { row, score } in hits {
                 best.push((score, source.key(row)?, RowAddress { part: part as u32, row }));
@@ -147,13 +168,18 @@ impl<'a> TextSearch<'a> {
         &self.indexes[part * self.fields.len()..][..self.fields.len()]
     }
 
-    fn searcher<'b>(&'b self, part: usize, allowed: &'b RowMask) -> Result<Searcher<'b>, ReadError> {
+    fn searcher<'b>(
+        &'b self,
+        scorer: &'b TreeScorer<'b>,
+        part: usize,
+        allowed: &'b RowMask,
+    ) -> Result<TreeSearcher<'b>, ReadError> {
         self.reader.check_cancelled()?;
         let indexes: Vec<_> = self.indexes_of(part).iter().map(Arc::as_ref).collect();
-        Ok(Searcher::new(&self.query, &indexes, allowed)?)
+        Ok(TreeSearcher::new(scorer, &indexes, allowed)?)
     }
 
-    fn scorer(&self, stats: &TextStats) -> Result<Scorer<'_>, Error> {
-        stats.scorer(&self.query).ok_or_else(|| Error::unavailable("the nodes disagree on the terms of the text query"))
+    fn scorer(&self, stats: &TextStats) -> Result<TreeScorer<'_>, Error> {
+        stats.scorer(&self.tree).ok_or_else(|| Error::unavailable("the nodes disagree on the terms of the text query"))
     }
 }

@@ -1,4 +1,4 @@
-//! Counts what BM25 needs from one shard: rows, tokens and each term's `df`.
+//! Counts what a text query needs from one shard: rows, tokens, each term's `df`, and the candidates for typos.
 //!
 //! A source with no hidden row answers from its dictionary. For any other, a count is cached with the position
 //! that it was taken at, and moved to a reader's position by the rows that were hidden or written in between.
@@ -8,7 +8,7 @@
 use std::sync::Arc;
 
 use lockstep_model::{Corrupt, IndexId, Position};
-use lockstep_text::{FieldStatistics, Query, Scorer, Term, TextIndex};
+use lockstep_text::{Candidates, FieldStatistics, Term, TextIndex, Tree, TreeScorer};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +30,8 @@ pub struct TextStats {
 struct FieldCounts {
     tokens: u64,
     rows_with_term: Vec<u64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    typos: Vec<Candidates>,
 }
 
 impl TextStats {
@@ -41,30 +43,45 @@ impl TextStats {
             sum.tokens += other.tokens;
             sum.rows_with_term.resize(sum.rows_with_term.len().max(other.rows_with_term.len()), 0);
             sum.rows_with_term.iter_mut().zip(&other.rows_with_term).for_each(|(sum, other)| *sum += other);
+            sum.typos.resize_with(sum.typos.len().max(other.typos.len()), Candidates::default);
+            sum.typos.iter_mut().zip(&other.typos).for_each(|(sum, other)| sum.add(other));
         }
     }
 
-    pub(super) fn scorer<'a>(&self, query: &'a Query) -> Option<Scorer<'a>> {
-        let fields = self
-            .fields
-            .iter()
-            .map(|field| FieldStatistics { tokens: field.tokens, rows_with_term: &field.rows_with_term });
-        Scorer::new(query, self.rows, &fields.collect::<Vec<_>>())
+    pub(super) fn scorer<'a>(&self, tree: &'a Tree) -> Option<TreeScorer<'a>> {
+        let fields = self.fields.iter().map(|field| FieldStatistics {
+            tokens: field.tokens,
+            rows_with_term: &field.rows_with_term,
+            typos: &field.typos,
+        });
+        TreeScorer::new(tree, self.rows, &fields.collect::<Vec<_>>())
     }
 }
 
 impl TextSearch<'_> {
+    /// The statistics of a table with no rows, which serve to find matches unless they choose typos.
+    pub fn empty_stats(&self) -> TextStats {
+        let empty = |field| FieldCounts {
+            tokens: 0,
+            rows_with_term: vec![0; self.tree.terms(field).len()],
+            typos: vec![Candidates::default(); self.tree.typos(field).len()],
+        };
+        TextStats { rows: 0, fields: (0..self.fields.len()).map(empty).collect() }
+    }
+
     /// This shard's share of the statistics.
     pub fn stats(&self) -> Result<TextStats, ReadError> {
-        let empty = |field| FieldCounts { tokens: 0, rows_with_term: vec![0; self.query.terms(field).len()] };
-        let mut fields: Vec<_> = (0..self.fields.len()).map(empty).collect();
+        let mut fields = self.empty_stats().fields;
         for (number, part) in self.reader.parts().iter().enumerate() {
             for (field, (counts, index)) in fields.iter_mut().zip(self.indexes_of(number)).enumerate() {
                 self.reader.check_cancelled()?;
                 let counter = Counter { reader: self.reader, part, id: self.fields[field].index.id, index };
                 counts.tokens += counter.tokens()?;
-                for (count, term) in counts.rows_with_term.iter_mut().zip(self.query.terms(field)) {
+                for (count, term) in counts.rows_with_term.iter_mut().zip(self.tree.terms(field)) {
                     *count += counter.rows_with(term)?;
+                }
+                for (candidates, typos) in counts.typos.iter_mut().zip(self.tree.typos(field)) {
+                    candidates.add(&index.candidates(typos, |token| counter.rows_with(&Term::Exact(token.into())))?);
                 }
             }
         }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_model::{Analyzer, Code, ColumnType, IndexKindSpec, IndexSpec, Language, TableChange, TableSpec, Value};
+use lockstep_model::{
+    Analyzer, Code, ColumnType, IndexKindSpec, IndexSpec, Language, Operator, TableChange, TableSpec, TextMode, Value,
+};
 use rand::prelude::*;
 
 use super::*;
@@ -31,7 +33,11 @@ fn spec() -> TableSpec {
 }
 
 fn words(rng: &mut StdRng, most: usize) -> Vec<String> {
-    (0..rng.random_range(1..=most)).map(|_| format!("w{}", 30f64.powf(rng.random()) as u32)).collect()
+    // The rarer words are long enough for typos, and many are a typo away from each other.
+    let word = |number: u32| {
+        if number < 10 { format!("w{number}") } else { format!("w{number:b}").replace('0', "a").replace('1', "b") }
+    };
+    (0..rng.random_range(1..=most)).map(|_| word(30f64.powf(rng.random()) as u32)).collect()
 }
 
 fn random_row(rng: &mut StdRng, id: i64) -> Vec<Value> {
@@ -49,6 +55,15 @@ fn random_row(rng: &mut StdRng, id: i64) -> Vec<Value> {
 }
 
 fn random_query(rng: &mut StdRng) -> TextQuery {
+    if rng.random_bool(0.75) {
+        return random_leaf(rng);
+    }
+    let [must, should, must_not] =
+        [0..2, 1..4, 0..2].map(|count| (0..rng.random_range(count)).map(|_| random_leaf(rng)).collect());
+    TextQuery { must, should, must_not, boost: Some(1.5), ..TextQuery::default() }
+}
+
+fn random_leaf(rng: &mut StdRng) -> TextQuery {
     let query = words(rng, 3).join(" ");
     TextQuery {
         query: if rng.random_bool(0.2) { format!("\"{query}\"") } else { query },
@@ -56,6 +71,8 @@ fn random_query(rng: &mut StdRng) -> TextQuery {
         operator: if rng.random_bool(0.2) { Operator::And } else { Operator::Or },
         weights: [("body".into(), *[1.0, 2.5].choose(rng).unwrap())].into(),
         prefix: rng.random_bool(0.3),
+        mode: if rng.random() { TextMode::Search } else { TextMode::Bm25 },
+        ..TextQuery::default()
     }
 }
 
@@ -75,7 +92,7 @@ fn ranking(reader: &Reader, query: &TextQuery) -> Vec<(Key, f32)> {
     let (stats, mut ranking) = (search.stats().unwrap(), Vec::new());
     for (number, part) in reader.parts().iter().enumerate() {
         let hits = search.scores(&stats, number, part.mask()).unwrap();
-        assert!(search.matches(number, part.mask()).unwrap().rows().eq(hits.iter().map(|hit| hit.row)));
+        assert!(search.matches(&stats, number, part.mask()).unwrap().rows().eq(hits.iter().map(|hit| hit.row)));
         ranking
             .extend(hits.iter().map(|hit| keyed(reader, RowAddress { part: number as u32, row: hit.row }, hit.score)));
     }
@@ -103,7 +120,7 @@ fn hidden_rows_never_count_in_any_layout_or_at_any_position() {
     for seed in 0..6 {
         let rng = &mut StdRng::seed_from_u64(seed);
         // The same few queries throughout, so that cached counts are moved forwards and backwards.
-        let queries: Vec<_> = (0..4).map(|_| random_query(rng)).collect();
+        let queries: Vec<_> = (0..6).map(|_| random_query(rng)).collect();
         let (mut fixture, mut rows, mut history) = (Fixture::new(&spec(), 32), Rows::new(), Vec::new());
         for step in 0..20 {
             let count = if step == 0 { 300 } else { *[1, 3, 8, 60].choose(rng).unwrap() };
@@ -161,7 +178,7 @@ fn the_statistics_of_shards_add_up_to_those_of_the_table() {
     let rows: Rows = (0..90).map(|id| (id, random_row(rng, id))).collect();
     let (even, odd): (Rows, Rows) = rows.clone().into_iter().partition(|(id, _)| id % 2 == 0);
     let (whole, shards) = (holding(&rows), [holding(&even), Fixture::new(&spec(), 32).reader(), holding(&odd)]);
-    for query in (0..20).map(|_| random_query(rng)) {
+    for query in (0..60).map(|_| random_query(rng)) {
         let mut sum = TextStats::default();
         shards.iter().for_each(|shard| sum.add(&stats(shard, &query)));
         assert_eq!(sum, stats(&whole, &query), "{query:?}");

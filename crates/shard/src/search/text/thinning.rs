@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use lockstep_model::Position;
-use lockstep_text::{Searcher, Term, Thinned};
+use lockstep_text::{Term, Thinned, TreeSearcher};
 
 use super::TextSearch;
 use crate::{CacheKey, Part, ReadError};
@@ -40,14 +40,14 @@ impl TextSearch<'_> {
     pub(super) fn thinned(
         &self,
         part: &Part,
-        searcher: &Searcher<'_>,
+        searcher: &TreeSearcher<'_>,
     ) -> Result<Vec<(usize, usize, Arc<Thinned>)>, ReadError> {
         let mut copies = Vec::new();
         if !is_wasteful(part.source().rows(), part) {
             return Ok(copies);
         }
         for (field, postings) in self.fields.iter().enumerate() {
-            for (number, term) in self.query.terms(field).iter().enumerate() {
+            for (number, term) in self.tree.terms(field).iter().enumerate() {
                 if let Term::Exact(term) = term
                     && searcher.postings(field, number) >= FEWEST_POSTINGS
                 {
@@ -63,7 +63,7 @@ impl TextSearch<'_> {
         &self,
         key: CacheKey,
         part: &Part,
-        searcher: &Searcher<'_>,
+        searcher: &TreeSearcher<'_>,
         (field, term): (usize, usize),
     ) -> Result<Option<Arc<Thinned>>, ReadError> {
         let (cache, position) = (self.reader.cache(), self.reader.position());

@@ -187,7 +187,7 @@ fn with_symbols(text: &str, letters: Range<usize>) -> Word {
     }
 }
 
-fn is_number(c: char) -> bool {
+pub(crate) fn is_number(c: char) -> bool {
     GeneralCategoryGroup::Number.contains(CodePointMapData::<GeneralCategory>::new().get(c))
 }
 

@@ -27,7 +27,7 @@ use std::ops::Range;
 use lockstep_model::Language;
 use xxhash_rust::xxh3::Xxh3Default;
 
-pub(crate) use self::compounds::{QueryWord, query_words};
+pub(crate) use self::compounds::{QueryWord, is_number, query_words};
 
 /// Raise this when a rule in this module changes, or a crate under it.
 pub(super) const VERSION: u16 = 1;
@@ -35,12 +35,19 @@ pub(super) const VERSION: u16 = 1;
 const STEM: char = '\u{1}';
 const WHOLE: char = '\u{2}';
 const VALUE: char = '\u{3}';
+/// No word sorts before this, and every stacked token does.
+pub(crate) const FIRST_WORD: &[u8] = &[VALUE as u8 + 1];
 
 /// Nobody types a longer compound, and its words are still found.
 const LONGEST_WHOLE: usize = 256;
 
 pub(super) fn is_stacked(token: &[u8]) -> bool {
     token.first().is_some_and(|&first| first <= VALUE as u8)
+}
+
+/// The byte that marks a stacked token, if there is one, and the rest.
+pub(crate) fn split_kind(token: &str) -> (&str, &str) {
+    token.split_at(is_stacked(token.as_bytes()).into())
 }
 
 /// Gives stacked tokens before the word that they stand on. Spans begin in ascending order.
@@ -95,6 +102,13 @@ pub(super) fn stem_of(language: Language, word: &str) -> String {
 /// The term for a compound.
 pub(crate) fn whole_of(compound: &str) -> String {
     folding::without_accents(spell(WHOLE, compound, &mut String::new())).into_owned()
+}
+
+/// The term that a field has if it equals `text`, apart from case and spacing.
+pub(crate) fn value_of(text: &str) -> String {
+    let mut token = String::new();
+    spell_value(text, &mut token);
+    token
 }
 
 fn spell<'a>(kind: char, text: &str, token: &'a mut String) -> &'a str {

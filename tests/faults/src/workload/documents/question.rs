@@ -128,6 +128,14 @@ impl Question {
 
 impl Text {
     fn query(&self) -> TextQuery {
+        // A tree of single words means the same, so the longest questions are put that way.
+        if self.words.len() == 3 && self.matching != Matching::Phrase {
+            let parts = self.words.iter().map(|&word| Self { words: vec![word], ..*self }.query()).collect();
+            return match self.matching {
+                Matching::All => TextQuery { must: parts, ..Default::default() },
+                _ => TextQuery { should: parts, ..Default::default() },
+            };
+        }
         let words = self.words.join(" ");
         TextQuery {
             query: if self.matching == Matching::Phrase { format!("\"{words}\"") } else { words },

@@ -1,18 +1,21 @@
-//! Parses query text into the terms and phrases to look for in each searched field.
+//! Parses a query in `bm25` mode into the terms and phrases to look for in each searched field.
 //!
 //! Invariant: parsing is a pure function, so every shard derives the same terms in the same order, and
 //! statistics can travel as plain lists of numbers.
+
+pub(crate) mod spelling;
 
 use std::collections::HashSet;
 use std::ops::Range;
 
 use lockstep_model::{Analyzer, Error, Result, limits};
 
+use self::spelling::{Terms, as_stems, as_written, spend, tokens, too_many_terms};
 use crate::analysis::natural::{QueryWord, query_words, whole_of};
-use crate::analysis::{Splitter, is_keyword, is_natural, prefix_of, stem_of, term_of};
+use crate::analysis::{Splitter, is_keyword, is_natural, prefix_of, term_of};
 
 /// Keeps the sum of every term's score far inside `f32`.
-const MAX_WEIGHT: f64 = 1e18;
+pub(crate) const MAX_WEIGHT: f64 = 1e18;
 
 /// A searched column or JSON path.
 #[derive(Clone, Copy, Debug)]
@@ -22,7 +25,7 @@ pub struct Field {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Syntax {
+pub(crate) struct Syntax {
     /// Every word and phrase must be in some field, where otherwise one is enough.
     pub require_all: bool,
     /// The last word is unfinished.
@@ -65,7 +68,7 @@ pub(crate) struct Clause {
 }
 
 #[derive(Clone, Debug)]
-pub struct Query {
+pub(crate) struct Query {
     pub(crate) fields: Vec<Field>,
     /// The distinct terms of each field.
     terms: Vec<Vec<Term>>,
@@ -83,22 +86,18 @@ impl Query {
         // The bytes of `text` behind each clause, and behind each word or phrase that gave no term.
         let (mut spans, mut stopped) = (Vec::new(), HashSet::new());
         for (field, &Field { analyzer, weight }) in fields.iter().enumerate() {
-            if !(0.0..=MAX_WEIGHT).contains(&weight) {
-                return Err(Error::invalid_argument(format!(
-                    "text.weights: {weight} is not between 0 and {MAX_WEIGHT:e}"
-                )));
-            }
-            let mut terms = Vec::new();
+            check_weight(weight)?;
+            let mut terms = Terms::default();
             for unit in analyze(text, &parts, analyzer, syntax.prefix)? {
                 let Some(&(_, first)) = unit.terms.first() else {
                     stopped.insert(unit.span);
                     continue;
                 };
-                let slot = |(term, position)| Slot { term: intern(&mut terms, term), offset: position - first };
+                let slot = |(term, position)| Slot { term: terms.number(term), offset: position - first };
                 query.clauses.push(Clause { field, slots: unit.terms.into_iter().map(slot).collect() });
                 spans.push(unit.span);
             }
-            query.terms.push(terms);
+            query.terms.push(terms.into_list());
         }
         if syntax.require_all {
             query.required = query.groups(&spans, stopped);
@@ -129,11 +128,11 @@ impl Query {
     }
 }
 
-fn intern(terms: &mut Vec<Term>, term: Term) -> usize {
-    terms.iter().position(|known| *known == term).unwrap_or_else(|| {
-        terms.push(term);
-        terms.len() - 1
-    })
+pub(crate) fn check_weight(weight: f64) -> Result<()> {
+    if !(0.0..=MAX_WEIGHT).contains(&weight) {
+        return Err(Error::invalid_argument(format!("text.weights: {weight} is not between 0 and {MAX_WEIGHT:e}")));
+    }
+    Ok(())
 }
 
 /// A stretch of the query: between a pair of quotes, or outside them and trimmed.
@@ -239,37 +238,4 @@ fn analyze_naturally(text: &str, parts: &[Part], analyzer: Analyzer, prefix: boo
         }
     }
     Ok(units)
-}
-
-/// Takes the words of `text` out of those that a query may still have.
-fn spend(budget: &mut usize, analyzer: Analyzer, text: &str) -> Result<()> {
-    let mut words = 0;
-    Splitter::new(analyzer).split_query(text, |_, _| words += 1);
-    *budget = budget.checked_sub(words).ok_or_else(too_many_terms)?;
-    Ok(())
-}
-
-fn too_many_terms() -> Error {
-    Error::invalid_argument(format!("text.query has more than {} terms", limits::QUERY_TERMS))
-}
-
-/// The word at each position of `text`.
-fn tokens(analyzer: Analyzer, text: &str) -> Vec<String> {
-    let mut tokens = Vec::new();
-    Splitter::new(analyzer).split_query(text, |token, _| tokens.push(token.to_owned()));
-    tokens
-}
-
-/// The terms of `tokens`, each with its position.
-fn as_written(analyzer: Analyzer, tokens: &[String], unfinished: bool) -> Vec<(Term, u32)> {
-    let term = |(token, position): (&String, u32)| match unfinished && position as usize + 1 == tokens.len() {
-        true => Some((Term::Prefix { start: prefix_of(analyzer, token).into_owned(), stem: None }, position)),
-        false => Some((Term::Exact(term_of(analyzer, token)?.into_owned()), position)),
-    };
-    tokens.iter().zip(0..).filter_map(term).collect()
-}
-
-/// Empty unless the analyzer keeps stems beside words.
-fn as_stems(analyzer: Analyzer, tokens: &[String]) -> Vec<(Term, u32)> {
-    tokens.iter().filter_map(|token| stem_of(analyzer, token)).map(Term::Exact).zip(0..).collect()
 }

@@ -1,0 +1,31 @@
+//! What a text query needs before shards can run it: a cluster that understands it, and the table's statistics.
+
+use lockstep_model::{Result, ShardId, TextQuery};
+use lockstep_shard::query::ShardRead;
+use lockstep_shard::search::text::{self, TextStats};
+
+use super::attempt::Attempt;
+use super::session::{Session, expecting};
+use crate::peers::Step;
+
+impl Attempt {
+    /// A node of an older build would skip the fields that it does not know, and answer another query.
+    pub fn check_text_level(&self, query: Option<&TextQuery>) -> Result<()> {
+        let what = "a text query with a mode, typos, a boost or parts";
+        query.map_or(Ok(()), |query| self.coordinator.metadata.check_level(text::feature_level(query), what))
+    }
+}
+
+impl Session {
+    /// The sum over every shard, whatever a filter leaves of them. `None` if there is one shard, which can count alone.
+    pub async fn text_stats(&mut self, query: &TextQuery) -> Step<Option<TextStats>> {
+        let shards: Vec<ShardId> = self.table().shard_ids().collect();
+        if shards.len() == 1 {
+            return Ok(None);
+        }
+        let shares = self.ask_all(&shards, ShardRead::TextStats(query.clone()), expecting!(TextStats)).await?;
+        let mut stats = TextStats::default();
+        shares.iter().for_each(|share| stats.add(share));
+        Ok(Some(stats))
+    }
+}

@@ -1,0 +1,44 @@
+//! Reads where a term occurs, in the rows of a mask, without first making one list of its tokens.
+
+use lockstep_model::{Corrupt, RowMask};
+
+use super::{END, Holders};
+
+impl Holders<'_> {
+    /// Calls `visit` with a row and a frequency, once for each token of the term that the row holds.
+    pub(crate) fn for_each_in(&self, mask: &RowMask, mut visit: impl FnMut(u32, u32)) -> Result<(), Corrupt> {
+        for entry in &self.entries {
+            let mut cursor = self.index.cursor(entry, false)?;
+            while cursor.block_end() != END {
+                let (rows, repeats) = cursor.block_postings(0, END);
+                for (&row, &repeats) in rows.iter().zip(repeats).filter(|&(&row, _)| mask.contains(row)) {
+                    visit(row, repeats.wrapping_add(1));
+                }
+                cursor.next_block();
+            }
+            cursor.check()?;
+        }
+        Ok(())
+    }
+
+    /// Each row and position, in ascending order.
+    pub(crate) fn occurrences_in(&self, mask: &RowMask) -> Result<Vec<(u32, u32)>, Corrupt> {
+        let (mut occurrences, mut rows, mut positions) = (Vec::new(), Vec::new(), Vec::new());
+        for entry in &self.entries {
+            let mut cursor = self.index.cursor(entry, true)?;
+            while cursor.block_end() != END {
+                rows.extend(cursor.block_rows().iter().filter(|&&row| mask.contains(row)));
+                for row in rows.drain(..) {
+                    if cursor.seek(row) == row {
+                        cursor.positions(&mut positions);
+                        occurrences.extend(positions.drain(..).map(|position| (row, position)));
+                    }
+                }
+                cursor.next_block();
+            }
+            cursor.check()?;
+        }
+        occurrences.sort_unstable();
+        Ok(occurrences)
+    }
+}

@@ -1,0 +1,196 @@
+//! Makes the words of a query, and the forms of each in each field.
+//!
+//! The text is cut into words once, by the rules of `natural`, so that all fields agree on what the words are. Each
+//! field's own analyzer then spells them.
+
+use lockstep_model::{Analyzer, Result, limits};
+
+use super::syntax::items;
+use super::{Form, Kind, Presence, SHARES, SearchQuery, Word};
+use crate::analysis::natural::{is_number, query_words, value_of, whole_of};
+use crate::analysis::{is_keyword, is_natural};
+use crate::query::spelling::{NATURAL, Terms, as_stems, as_written, spend, tokens};
+use crate::query::{Slot, check_weight};
+use crate::{Field, Syntax, Term, Typos};
+
+/// In characters, the words that may have been run together.
+const SPLIT_LENGTHS: std::ops::RangeInclusive<usize> = 4..=32;
+const MOST_JOINED: usize = 3;
+
+/// A word as it stands in the query.
+struct Typed<'a> {
+    text: &'a str,
+    /// The compound that it is, or is a part of.
+    whole: Option<&'a str>,
+    sign: Option<Presence>,
+    quoted: bool,
+    unfinished: bool,
+    /// It may have a typo, or belong with its neighbours.
+    lenient: bool,
+}
+
+impl SearchQuery {
+    /// `lenient_words` is how many more words may have typos, and is lowered by those that do.
+    pub fn parse(text: &str, syntax: Syntax, fields: &[Field], lenient_words: &mut usize) -> Result<Self> {
+        spend(&mut { limits::QUERY_TERMS }, NATURAL, text)?;
+        let typed = cut(text, syntax.prefix, lenient_words);
+        let presence = |word: &Typed| {
+            word.sign.unwrap_or(if syntax.require_all { Presence::Required } else { Presence::Optional })
+        };
+        let words = typed.iter().map(|word| Word { presence: presence(word), forms: Vec::new(), mistyped: Vec::new() });
+        let mut query = Self {
+            fields: fields.to_vec(),
+            terms: Vec::new(),
+            typos: Vec::new(),
+            words: words.collect(),
+            equal: Vec::new(),
+        };
+        for (field, &Field { analyzer, weight }) in fields.iter().enumerate() {
+            check_weight(weight)?;
+            let mut speller = Speller { field, analyzer, terms: Terms::default(), typos: Vec::new() };
+            for (word, typed) in query.words.iter_mut().zip(&typed) {
+                speller.add_own_forms(word, typed);
+            }
+            speller.add_joined_forms(&mut query.words, &typed);
+            query.equal.extend(speller.equal_form(text, typed.iter().any(|word| word.sign.is_some())));
+            query.terms.push(speller.terms.into_list());
+            query.typos.push(speller.typos);
+        }
+        query.words.retain(|word| !word.forms.is_empty());
+        Ok(query)
+    }
+}
+
+fn cut<'a>(text: &'a str, prefix: bool, lenient_words: &mut usize) -> Vec<Typed<'a>> {
+    let (mut words, mut is_open) = (Vec::new(), false);
+    for item in items(text) {
+        let (before, sign, quoted) = (words.len(), item.sign, item.quoted);
+        let typed = |text, whole, lenient| Typed { text, whole, sign, quoted, unfinished: false, lenient };
+        query_words(item.text, |word| {
+            if !quoted && sign.is_none() {
+                words.push(typed(&item.text[word.span], word.whole.map(|whole| &item.text[whole]), *lenient_words > 0));
+                *lenient_words = lenient_words.saturating_sub(1);
+                is_open = word.is_last;
+            } else if words.len() == before {
+                words.push(typed(item.text, None, false));
+                is_open = sign != Some(Presence::Excluded);
+            }
+        });
+    }
+    if let Some(last) = words.last_mut() {
+        last.unfinished = prefix && is_open;
+    }
+    words
+}
+
+/// Spells words for one field.
+struct Speller {
+    field: usize,
+    analyzer: Analyzer,
+    terms: Terms,
+    typos: Vec<Typos>,
+}
+
+impl Speller {
+    fn form(&mut self, kind: Kind, terms: Vec<(Term, u32)>) -> Option<Form> {
+        let (first, last, shares) = (terms.first()?.1, terms.last()?.1, SHARES * terms.len() as u32);
+        let slots = terms.into_iter().map(|(term, at)| Slot { term: self.terms.number(term), offset: at - first });
+        Some(Form { field: self.field, kind, slots: slots.collect(), width: last - first + 1, shares })
+    }
+
+    fn spell(&self, text: &str, unfinished: bool) -> Vec<(Term, u32)> {
+        as_written(self.analyzer, &tokens(self.analyzer, text), unfinished)
+    }
+
+    fn add_own_forms(&mut self, word: &mut Word, typed: &Typed) {
+        let (analyzer, tokens) = (self.analyzer, tokens(self.analyzer, typed.text));
+        let written = as_written(analyzer, &tokens, false);
+        // A field that drops a stop word may hold it, and cannot tell.
+        if written.is_empty() && !tokens.is_empty() && typed.sign.is_none() {
+            word.presence = Presence::Optional;
+        }
+        word.forms.extend(self.form(Kind::Typed, written.clone()));
+        if !typed.quoted {
+            word.forms.extend(self.form(Kind::Stem, as_stems(analyzer, &tokens)));
+        }
+        if typed.unfinished {
+            word.forms.extend(self.form(Kind::Prefix, as_written(analyzer, &tokens, true)));
+        }
+        let shares = SHARES * written.len() as u32;
+        if let Some(text) = typed.whole {
+            let words = self.spell(text, false);
+            let width = words.last().map_or(1, |&(_, at)| at + 1);
+            let whole = if is_natural(analyzer) { vec![(Term::Exact(whole_of(text)), 0)] } else { words };
+            if whole != written {
+                word.mistyped.extend(self.mistyped(&whole, typed).map(|form| Form { width, shares, ..form }));
+                word.forms.extend(self.form(Kind::Whole, whole).map(|form| Form { width, shares, ..form }));
+            }
+        }
+        word.mistyped.extend(self.mistyped(&written, typed));
+        if typed.lenient {
+            self.add_split_forms(word, typed);
+        }
+    }
+
+    fn mistyped(&mut self, terms: &[(Term, u32)], typed: &Typed) -> Option<Form> {
+        let [(Term::Exact(term), _)] = terms else { return None };
+        let typos = Typos::of(term, typed.unfinished).filter(|_| typed.lenient)?;
+        let term = self.typos.iter().position(|known| *known == typos).unwrap_or_else(|| {
+            self.typos.push(typos);
+            self.typos.len() - 1
+        });
+        let slots = vec![Slot { term, offset: 0 }];
+        Some(Form { field: self.field, kind: Kind::Typo { penalty: 0 }, slots, width: 1, shares: SHARES })
+    }
+
+    /// `libreoffice` finds `libre office`.
+    fn add_split_forms(&mut self, word: &mut Word, typed: &Typed) {
+        let [token] = &tokens(NATURAL, typed.text)[..] else { return };
+        if !SPLIT_LENGTHS.contains(&token.chars().count()) {
+            return;
+        }
+        for (left, right) in token.char_indices().skip(1).map(|(at, _)| token.split_at(at)) {
+            let halves = self.spell(&format!("{left} {right}"), typed.unfinished);
+            if halves.len() == 2 && !is_within_number(left, right) {
+                word.forms.extend(self.form(Kind::Apart, halves));
+            }
+        }
+    }
+
+    /// `libre office` finds `libreoffice`, and `wi-fi` finds `wifi`.
+    fn add_joined_forms(&mut self, words: &mut [Word], typed: &[Typed]) {
+        for count in 1..=MOST_JOINED {
+            for (first, run) in typed.windows(count).enumerate().filter(|(_, run)| run.iter().all(|word| word.lenient))
+            {
+                let pieces: Vec<_> = run.iter().flat_map(|word| tokens(NATURAL, word.text)).collect();
+                let joined = pieces.concat();
+                if pieces.len() < 2
+                    || pieces.windows(2).any(|pair| is_within_number(&pair[0], &pair[1]))
+                    || tokens(NATURAL, &joined) != [joined.as_str()]
+                {
+                    continue;
+                }
+                if let Some(form) = self.form(Kind::Together, self.spell(&joined, run[count - 1].unfinished)) {
+                    let form = Form { shares: SHARES / count as u32, ..form };
+                    words[first..first + count].iter_mut().for_each(|word| word.forms.push(form.clone()));
+                }
+            }
+        }
+    }
+
+    /// `natural` and the keyword analyzers have a token for a whole value. In the others, it is a phrase that fills
+    /// the field, which cannot tell `a -b` from `a b`.
+    fn equal_form(&mut self, text: &str, has_signs: bool) -> Option<Form> {
+        let terms = match text.trim() {
+            "" => return None,
+            text if is_natural(self.analyzer) => vec![(Term::Exact(value_of(text)), 0)],
+            text if is_keyword(self.analyzer) || !has_signs => self.spell(text, false),
+            _ => return None,
+        };
+        self.form(Kind::Typed, terms)
+    }
+}
+
+fn is_within_number(left: &str, right: &str) -> bool {
+    left.ends_with(is_number) && right.starts_with(is_number)
+}

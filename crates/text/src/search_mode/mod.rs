@@ -1,0 +1,84 @@
+//! `search` mode, for what a person types into a box.
+//!
+//! A query is a list of [`Word`]s, and each has [`Form`]s: the ways in which a field may hold it. [`syntax`] and
+//! [`forms`] make them from the text, [`weights`] gives each its worth under the table's statistics, and [`ranking`]
+//! scores the rows of a source.
+//!
+//! Invariant: no other form of a word is worth as much as the word as typed, however rare that form is.
+
+mod forms;
+mod ranking;
+mod syntax;
+#[cfg(test)]
+mod tests;
+mod weights;
+
+pub(crate) use self::ranking::Ranking;
+pub(crate) use self::weights::Weights;
+use crate::query::Slot;
+use crate::{Field, Term, Typos};
+
+#[derive(Clone, Debug)]
+pub(crate) struct SearchQuery {
+    fields: Vec<Field>,
+    /// By field, what the statistics must count.
+    pub terms: Vec<Vec<Term>>,
+    pub typos: Vec<Vec<Typos>>,
+    words: Vec<Word>,
+    /// How each field shows that it equals the whole query.
+    equal: Vec<Form>,
+}
+
+/// A word, a compound or a quoted phrase.
+#[derive(Clone, Debug)]
+struct Word {
+    presence: Presence,
+    forms: Vec<Form>,
+    /// Each stands for a form for every token that is chosen. Its one slot indexes the field's `typos`.
+    mistyped: Vec<Form>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Presence {
+    Optional,
+    Required,
+    Excluded,
+}
+
+/// A term, or several side by side, in one field.
+#[derive(Clone, Debug)]
+struct Form {
+    field: usize,
+    kind: Kind,
+    slots: Vec<Slot>,
+    /// The positions that it spans.
+    width: u32,
+    /// How many of the field's tokens the word accounts for in this form, in [`SHARES`] of a token.
+    shares: u32,
+}
+
+/// Two or three words that are run together each account for a whole number of these.
+const SHARES: u32 = 6;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    /// The compound as typed, with its punctuation.
+    Whole,
+    Typed,
+    Stem,
+    Prefix,
+    Together,
+    Apart,
+    Typo {
+        penalty: u8,
+    },
+}
+
+impl SearchQuery {
+    /// What makes a row match in `field`, and so is worth highlighting.
+    pub fn phrases(&self, field: usize) -> impl Iterator<Item = &[Slot]> {
+        let wanted = self.words.iter().filter(|word| word.presence != Presence::Excluded);
+        let forms = wanted.flat_map(|word| &word.forms).chain(&self.equal);
+        forms.filter(move |form| form.field == field).map(|form| &form.slots[..])
+    }
+}

@@ -1,0 +1,213 @@
+//! The one form that every text request is lowered to: a tree whose leaves are queries of either mode.
+//!
+//! Boosts are multiplied into the weights of the leaves' fields, so a score is one flat sum over the leaves that count
+//! for a row. The fields of all leaves are numbered in one sequence, which statistics and indexes follow.
+//!
+//! Invariant: parsing is a pure function of the request and the searched fields, so every shard has the same tree.
+
+mod search;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use std::ops::Range;
+
+use lockstep_model::{Error, FeatureLevel, Operator, Result, TextMode, TextQuery, limits};
+
+pub use self::search::{TreeScorer, TreeSearcher};
+use crate::query::spelling::{NATURAL, spend};
+use crate::query::{MAX_WEIGHT, Query, Slot};
+use crate::search_mode::SearchQuery;
+use crate::{Field, Syntax, Term, Typos};
+
+#[derive(Clone, Debug)]
+pub struct Tree {
+    root: Node,
+    /// In the order that their scores are added: depth first, and `must` before `should`.
+    leaves: Vec<Leaf>,
+}
+
+#[derive(Clone, Debug)]
+enum Node {
+    Leaf(usize),
+    Group { must: Vec<Node>, should: Vec<Node>, must_not: Vec<Node>, minimum_should_match: usize },
+}
+
+#[derive(Clone, Debug)]
+struct Leaf {
+    fields: Range<usize>,
+    query: LeafQuery,
+    /// It lies under a `must_not`, so it neither scores nor is highlighted.
+    negated: bool,
+}
+
+#[derive(Clone, Debug)]
+enum LeafQuery {
+    Bm25(Query),
+    Search(SearchQuery),
+}
+
+/// The first feature level at which every node reads `text` alike.
+pub fn feature_level(text: &TextQuery) -> FeatureLevel {
+    let is_new = is_group(text) || text.mode != TextMode::Bm25 || text.typos.is_some() || text.boost.is_some();
+    if is_new { FeatureLevel::SECOND } else { FeatureLevel::FIRST }
+}
+
+/// The text objects within `text` that have a `query`, apart from those under a `must_not`.
+pub fn scoring_parts(text: &TextQuery) -> Vec<&TextQuery> {
+    if is_group(text) { text.must.iter().chain(&text.should).flat_map(scoring_parts).collect() } else { vec![text] }
+}
+
+/// Whether the statistics decide which rows match, by choosing typos, and not only how they rank.
+pub fn matches_by_statistics(text: &TextQuery) -> bool {
+    text.mode == TextMode::Search
+        || text.must.iter().chain(&text.should).chain(&text.must_not).any(matches_by_statistics)
+}
+
+fn is_group(text: &TextQuery) -> bool {
+    [&text.must, &text.should, &text.must_not].iter().any(|parts| !parts.is_empty())
+        || text.minimum_should_match.is_some()
+}
+
+impl Tree {
+    /// `fields_of` is asked for the searched fields of each leaf in turn.
+    pub fn parse(text: &TextQuery, fields_of: impl FnMut(&TextQuery) -> Result<Vec<Field>>) -> Result<Self> {
+        let (terms, lenient_words) = (limits::QUERY_TERMS, limits::TYPO_WORDS);
+        let mut parser = Parser { fields_of, leaves: Vec::new(), objects: 0, terms, lenient_words };
+        let root = parser.node(text, &Scope { path: "text", depth: 0, boost: 1.0, negated: false })?;
+        Ok(Self { root, leaves: parser.leaves })
+    }
+
+    /// The distinct terms of a field, in the order that its statistics list them.
+    pub fn terms(&self, field: usize) -> &[Term] {
+        let (leaf, field) = self.locate(field);
+        match &self.leaves[leaf].query {
+            LeafQuery::Bm25(query) => query.terms(field),
+            LeafQuery::Search(query) => &query.terms[field],
+        }
+    }
+
+    /// The words whose typos a field's statistics list.
+    pub fn typos(&self, field: usize) -> &[Typos] {
+        let (leaf, field) = self.locate(field);
+        match &self.leaves[leaf].query {
+            LeafQuery::Bm25(_) => &[],
+            LeafQuery::Search(query) => &query.typos[field],
+        }
+    }
+
+    pub(crate) fn fields(&self) -> usize {
+        self.leaves.last().map_or(0, |leaf| leaf.fields.end)
+    }
+
+    /// The runs of a field's terms that count towards a match, or `None` if it lies under a `must_not`.
+    pub(crate) fn phrases(&self, field: usize) -> Option<Vec<&[Slot]>> {
+        let (leaf, field) = self.locate(field);
+        (!self.leaves[leaf].negated).then(|| match &self.leaves[leaf].query {
+            LeafQuery::Bm25(query) => {
+                query.clauses.iter().filter(|clause| clause.field == field).map(|clause| &clause.slots[..]).collect()
+            }
+            LeafQuery::Search(query) => query.phrases(field).collect(),
+        })
+    }
+
+    /// A field's leaf, and its number there.
+    fn locate(&self, field: usize) -> (usize, usize) {
+        let leaf = self.leaves.partition_point(|leaf| leaf.fields.end <= field);
+        (leaf, field - self.leaves[leaf].fields.start)
+    }
+}
+
+struct Parser<F> {
+    fields_of: F,
+    leaves: Vec<Leaf>,
+    objects: usize,
+    /// What is left of the limits that all leaves share.
+    terms: usize,
+    lenient_words: usize,
+}
+
+/// What a text object takes from those around it.
+struct Scope<'a> {
+    path: &'a str,
+    depth: usize,
+    boost: f64,
+    negated: bool,
+}
+
+impl Scope<'_> {
+    fn refuse<T>(&self, cause: impl std::fmt::Display) -> Result<T> {
+        Err(Error::invalid_argument(format!("{}: {cause}", self.path)))
+    }
+}
+
+impl<F: FnMut(&TextQuery) -> Result<Vec<Field>>> Parser<F> {
+    fn node(&mut self, text: &TextQuery, scope: &Scope) -> Result<Node> {
+        self.objects += 1;
+        if self.objects > limits::TEXT_OBJECTS || scope.depth >= limits::TEXT_DEPTH {
+            let (objects, depth) = (limits::TEXT_OBJECTS, limits::TEXT_DEPTH);
+            return scope
+                .refuse(format_args!("a query has at most {objects} text objects, nested at most {depth} deep"));
+        }
+        let own = text.boost.unwrap_or(1.0);
+        let scope = Scope { boost: scope.boost * own, ..*scope };
+        if own < 0.0 || !(0.0..=MAX_WEIGHT).contains(&scope.boost) {
+            return scope.refuse(format_args!("boost is {own}; times those around it, it must be 0 to {MAX_WEIGHT:e}"));
+        }
+        if is_group(text) {
+            return self.group(text, &scope);
+        }
+        if text.mode == TextMode::Bm25 && text.typos == Some(true) {
+            return scope.refuse("typos need \"mode\": \"search\"");
+        }
+        self.leaf(text, &scope).map_err(|error| if scope.depth > 0 { error.at(scope.path) } else { error })
+    }
+
+    fn group(&mut self, text: &TextQuery, scope: &Scope) -> Result<Node> {
+        let stated = [
+            ("query", !text.query.is_empty()),
+            ("columns", !text.columns.is_empty()),
+            ("operator", text.operator != Operator::Or),
+            ("weights", !text.weights.is_empty()),
+            ("prefix", text.prefix),
+            ("mode", text.mode != TextMode::Bm25),
+            ("typos", text.typos.is_some()),
+        ];
+        if let Some((name, _)) = stated.iter().find(|(_, is_stated)| *is_stated) {
+            return scope.refuse(format_args!(
+                "\"{name}\" cannot stand beside must, should, must_not or minimum_should_match; put it in their parts"
+            ));
+        }
+        let mut parts = |name: &str, parts: &[TextQuery], negates: bool| -> Result<Vec<Node>> {
+            let part = |(number, part)| {
+                let path = &format!("{}.{name}[{number}]", scope.path);
+                self.node(part, &Scope { path, depth: scope.depth + 1, negated: scope.negated || negates, ..*scope })
+            };
+            parts.iter().enumerate().map(part).collect()
+        };
+        Ok(Node::Group {
+            must: parts("must", &text.must, false)?,
+            should: parts("should", &text.should, false)?,
+            must_not: parts("must_not", &text.must_not, true)?,
+            minimum_should_match: text.minimum_should_match.unwrap_or(text.must.is_empty().into()) as usize,
+        })
+    }
+
+    fn leaf(&mut self, text: &TextQuery, scope: &Scope) -> Result<Node> {
+        if scope.depth > 0 {
+            spend(&mut self.terms, NATURAL, &text.query)?;
+        }
+        let mut fields = (self.fields_of)(text)?;
+        fields.iter_mut().for_each(|field| field.weight *= scope.boost);
+        let syntax = Syntax { require_all: text.operator == Operator::And, prefix: text.prefix };
+        let query = match text.mode {
+            TextMode::Bm25 => LeafQuery::Bm25(Query::parse(&text.query, syntax, &fields)?),
+            TextMode::Search => {
+                let lenient_words = if text.typos == Some(false) { &mut 0 } else { &mut self.lenient_words };
+                LeafQuery::Search(SearchQuery::parse(&text.query, syntax, &fields, lenient_words)?)
+            }
+        };
+        let first = self.leaves.last().map_or(0, |leaf| leaf.fields.end);
+        self.leaves.push(Leaf { fields: first..first + fields.len(), query, negated: scope.negated });
+        Ok(Node::Leaf(self.leaves.len() - 1))
+    }
+}
