@@ -18,12 +18,14 @@ MANUAL = Path(__file__).resolve().parents[2] / "docs/security.md"
 READ, WRITE, ADMIN, LIMITED = (f"{name}-token-0123456789abcdef" for name in ("read", "write", "admin", "limited"))
 TOKENS = f"# Who may do what.\n{READ} read\n{WRITE} write\n{ADMIN} admin\n{LIMITED} admin mine,mine2,secrets,shared\n"
 DEFINITION = {"columns": [{"name": "id", "type": "int64"}], "key": ["id"], "shards": 1}
-READS = {"get", "contains", "query", "aggregate", "scan", "list_tables", "describe_table", "list_snapshots", "describe_cluster"}
+READS = {"get", "contains", "query", "aggregate", "scan", "list_tables", "describe_table", "list_snapshots", "describe_cluster",
+         "list_synonyms"}
 WRITES = {"write", "delete_where"}
 # The least that gets past parsing, and so reaches the check of the table.
 BODIES = {"write": {"ops": []}, "delete_where": {"filter": "id = 1"}, "get": {"keys": []}, "contains": {"keys": []},
           "create_table": DEFINITION, "add_column": {"name": "c", "type": "bool"}, "set_alias": {"table": "secret"},
-          "add_index": {"name": "i", "kind": "value", "column": "id"}, "restore_backup": {"table": "secret"}}
+          "add_index": {"name": "i", "kind": "value", "column": "id"}, "restore_backup": {"table": "secret"},
+          "set_synonyms": {"synonyms": []}}
 FIELDS = {"CreateTable": {"definition": {}}, "AlterTable": {"drop_index": "i"}}
 FOR_ANY_TABLE = {"list_tables", "list_backups", "describe_cluster"}
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 import model
-from harness import Table, text_index
-from operating import refusal
+from harness import Cluster, Table, text_index
+from operating import refusal, restart
 from searching import assert_finds, corpus, natural_index, search
 
 both_modes = pytest.mark.parametrize("mode", ["bm25", "search"])
@@ -71,6 +71,50 @@ def test_typos(cluster, shards):
     page = table.query(text=text, count=True, highlight={}, order_by=[{"column": "id"}])
     assert (page["total"], [row["_highlights"]["body"]["matches"] for row in page["rows"]]) == (2, [[[0, 7]], [[11, 17]]])
     assert table.call("POST", "/aggregate", {"text": text, "metrics": ["count(*)"]})["rows"] == [{"count(*)": 2}]
+
+
+def test_synonyms_apply_at_once_on_every_node_and_end_a_searchs_cursors(cluster):
+    table = corpus(cluster, ["a television set", "a tv set", "a flat screen set", "a radio set"])
+    searching, plain = {"query": "set", "mode": "search"}, {"query": "set"}
+    before, plain_before = table.query(text=searching, limit=1), table.query(text=plain, limit=1)
+    body = {"synonyms": [["TV", "television", "flat screen"]]}
+    table.call("PUT", "/synonyms", body)
+    assert [search(table.via(node), "tv") for node in cluster.nodes] == [[2, 1, 3]] * 3
+    assert table.call("GET", "/synonyms") == body == {"synonyms": table.describe()["synonyms"]}
+    assert (search(table, "flat screen", operator="and"), search(table, "tv", mode="bm25")) == ([3, 1, 2], [2])
+    rows = table.rows(text={"query": "tv", "mode": "search"}, snapshot=before["snapshot"], highlight={})
+    assert [row["_highlights"]["body"]["matches"] for row in rows] == [[[2, 4]], [[2, 12]], [[2, 6], [7, 13]]]
+
+    assert refusal(table.query, text=searching, cursor=before["cursor"]).code == "snapshot_expired"
+    assert len(table.ids(text=plain, cursor=plain_before["cursor"])) == 3
+    cursor = table.query(text=searching, limit=1)["cursor"]
+    table.call("PUT", "/synonyms", body)
+    assert len(table.ids(text=searching, cursor=cursor)) == 3
+    table.call("PUT", "/synonyms", {"synonyms": []})
+    assert search(table, "tv") == [2]
+
+
+@pytest.mark.parametrize(("groups", "cause"), [
+    ([["a", "b"], ["c"]], "synonyms[1]: a group has 2 to 100"),
+    ([["a", " "]], "must be 1 to 8 words"),
+    ([["a" * 200, "b" * 200]] * 3000, "the most is 1048576"),
+])
+def test_bad_synonyms_are_refused(cluster, groups, cause):
+    error = refusal(corpus(cluster, ["a"]).call, "PUT", "/synonyms", {"synonyms": groups})
+    assert (error.code, cause in error.message) == ("invalid_argument", True), error.message
+
+
+def test_synonyms_from_the_command_line_outlast_a_backup_and_a_restart(tmp_path):
+    (tmp_path / "backups").mkdir()
+    with Cluster(tmp_path, size=1, flags=["--backup-url", (tmp_path / "backups").as_uri()]) as cluster:
+        table, [node] = corpus(cluster, ["a couch"], synonyms=[["settee", "couch"]]), cluster.nodes
+        assert search(table, "settee") == [1]
+        assert node.cli("synonyms", "set", table.name, "sofa, couch", "tv,telly").returncode == 0
+        node.call("POST", f"/v1/backups/{table.call('POST', '/backups', {})['backup']}/restore", {"table": "copy"})
+        assert node.cli("synonyms", "clear", table.name).returncode == 0
+        restart(node)
+        assert (search(table, "sofa"), search(Table(node, "copy"), "sofa")) == ([], [1])
+        assert node.cli("synonyms", "list", "copy").stdout == '["sofa","couch"]\n["tv","telly"]\n'
 
 
 def test_hidden_rows_and_shards_never_move_an_expansion(cluster, rng):

@@ -6,6 +6,7 @@ A gate is made once, while every node is old. Add a new one to `GATES`.
 import random
 import shutil
 from pathlib import Path
+from typing import ClassVar
 
 import last_release
 from harness import Cluster, Node, Table, eventually, text_index
@@ -102,9 +103,10 @@ class NaturalAnalyzer(Gate):
 
 
 class TextQueries(Gate):
-    """An old replica would skip the new fields of a text query, and so answer another one."""
+    """An old replica would skip the new fields of a text query, and the synonyms of a table, and so answer otherwise."""
 
     QUERIES = ({"query": "ketle", "mode": "search"}, {"should": [{"query": "kettle"}]}, {"query": "kettle", "boost": 2})
+    SYNONYMS: ClassVar = {"synonyms": [["kettle", "boiler"]]}
 
     def __init__(self, cluster: MixedCluster) -> None:
         super().__init__(cluster)
@@ -115,10 +117,14 @@ class TextQueries(Gate):
         for text in self.QUERIES:
             assert "feature level" in refusal(table.ids, text=text).message
             assert "feature level" in refusal(table.call, "POST", "/aggregate", {"text": text, "metrics": ["count(*)"]}).message
+        assert "feature level" in refusal(table.call, "PUT", "/synonyms", self.SYNONYMS).message
         assert table.ids(text={"query": "kettle", "mode": "bm25"}) == [1]
 
     def once_upgraded(self) -> None:
-        assert [Table(self.cluster.nodes[0], "kettles").ids(text=text) for text in self.QUERIES] == [[1]] * 3
+        table = Table(self.cluster.nodes[0], "kettles")
+        assert [table.ids(text=text) for text in self.QUERIES] == [[1]] * len(self.QUERIES)
+        table.call("PUT", "/synonyms", self.SYNONYMS)
+        assert table.ids(text={"query": "boiler", "mode": "search"}) == [1]
 
 
 class OldBinary(Gate):

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Analyzer, Column, ColumnId, ColumnType, Error, FeatureLevel, Index, IndexId, IndexKind, Metric, Result,
-    SchemaVersion, Table, TableId, ValueType, limits, nearest_hint, quoted,
+    SchemaVersion, Synonyms, Table, TableId, ValueType, limits, nearest_hint, quoted,
 };
 
 const DEFAULT_SHARDS: u32 = 2;
@@ -27,6 +27,9 @@ pub struct TableSpec {
     pub history_seconds: Option<u64>,
     pub auto_compact: Option<bool>,
     pub indexes: Vec<IndexSpec>,
+    /// Groups of equivalent words and phrases, for `search` mode. None at all is true of any existing table.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub synonyms: Vec<Vec<String>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -63,6 +66,8 @@ pub enum TableChange {
         history_seconds: Option<u64>,
         auto_compact: Option<bool>,
     },
+    /// Replaces all the groups.
+    SetSynonyms(Vec<Vec<String>>),
 }
 
 /// Checks the name of a table, alias, index, snapshot or node. Such a name is safe in a path and is never a token.
@@ -100,6 +105,7 @@ impl Table {
             history_seconds: DEFAULT_HISTORY_SECONDS,
             auto_compact: true,
             indexes: Vec::new(),
+            synonyms: Synonyms::default(),
             level: FeatureLevel::FIRST,
             next_column: ColumnId(0),
             next_index: IndexId(0),
@@ -110,6 +116,7 @@ impl Table {
         table.set_key(spec)?;
         table.configure(spec.replicas, spec.history_seconds, spec.auto_compact, members)?;
         spec.indexes.iter().try_for_each(|index| table.add_index(index)).map_err(stated_twice)?;
+        table.synonyms.replace(&spec.synonyms)?;
         Ok(table)
     }
 
@@ -123,6 +130,7 @@ impl Table {
             TableChange::AddIndex(index) if self.has_index(index) => {}
             TableChange::AddIndex(index) => table.add_index(index)?,
             TableChange::DropIndex(name) => table.drop_index(name)?,
+            TableChange::SetSynonyms(groups) => table.synonyms.replace(groups)?,
             &TableChange::Settings { replicas, history_seconds, auto_compact } => {
                 table.configure(replicas, history_seconds, auto_compact, members)?
             }
@@ -162,6 +170,7 @@ impl Table {
             history_seconds: Some(self.history_seconds),
             auto_compact: Some(self.auto_compact),
             indexes: self.indexes.iter().map(|index| self.index_spec(index)).collect(),
+            synonyms: self.synonyms.groups().to_vec(),
         }
     }
 
@@ -176,6 +185,7 @@ impl Table {
             ("replicas", agrees(&spec.replicas, &own.replicas)),
             ("history_seconds", agrees(&spec.history_seconds, &own.history_seconds)),
             ("auto_compact", agrees(&spec.auto_compact, &own.auto_compact)),
+            ("synonyms", spec.synonyms.is_empty() || spec.synonyms == own.synonyms),
         ];
         let columns =
             spec.columns.iter().filter(|c| !self.has_column(c)).map(|c| format!("column {}", quoted(&c.name)));

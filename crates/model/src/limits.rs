@@ -26,6 +26,13 @@ pub const TYPO_WORDS: usize = 32;
 /// For a word and a field, how many of the nearest tokens are counted, and how many of those are then searched for.
 pub const TYPO_CANDIDATES: usize = 256;
 pub const TYPO_EXPANSIONS: usize = 32;
+/// The most bytes in all of a table's synonyms, phrases in one group, and bytes and words in one phrase.
+pub const TABLE_SYNONYM_BYTES: usize = 1 << 20;
+pub const SYNONYM_GROUP: usize = 100;
+pub const SYNONYM_BYTES: usize = 256;
+pub const SYNONYM_WORDS: usize = 8;
+/// A query uses only this many synonyms, those of its first words.
+pub const QUERY_SYNONYMS: usize = 256;
 pub const GROUPS: usize = 100_000;
 pub const NAME_BYTES: usize = 128;
 pub const COLUMNS: usize = 1024;

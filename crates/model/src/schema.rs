@@ -8,7 +8,8 @@ use arrow_schema::{DataType, Field, FieldRef, TimeUnit};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Analyzer, ColumnId, Error, FeatureLevel, IndexId, Result, SchemaVersion, ShardId, TableId, nearest_hint, quoted,
+    Analyzer, ColumnId, Error, FeatureLevel, IndexId, Result, SchemaVersion, ShardId, Synonyms, TableId, nearest_hint,
+    quoted,
 };
 
 pub const VERSION_COLUMN: &str = "_version";
@@ -36,6 +37,8 @@ pub struct Table {
     pub history_seconds: u64,
     pub auto_compact: bool,
     pub indexes: Vec<Index>,
+    #[serde(default, skip_serializing_if = "Synonyms::were_never_set")]
+    pub synonyms: Synonyms,
     /// The cluster's feature level. It reaches each shard with the schema, and a request is applied only under the
     /// schema version that it was planned for, so the planner and every replica agree on it.
     #[serde(default, skip_serializing_if = "FeatureLevel::is_first")]

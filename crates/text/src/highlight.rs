@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use lockstep_model::{Analyzer, Result, TextQuery};
+use lockstep_model::{Analyzer, Result, Synonyms, TextQuery};
 
 use crate::analysis::{Splitter, is_natural, is_stacked, term_of};
 use crate::query::Slot;
@@ -41,9 +41,15 @@ struct Match {
 
 impl Highlighter {
     /// Marks the words of those parts of `text` that `applies` is true of.
-    pub fn new(text: &TextQuery, analyzer: Analyzer, applies: impl Fn(&TextQuery) -> bool) -> Result<Self> {
-        let tree =
-            Tree::parse(text, |part| Ok(Vec::from_iter(applies(part).then_some(Field { analyzer, weight: 1.0 }))))?;
+    pub fn new(
+        text: &TextQuery,
+        synonyms: &Synonyms,
+        analyzer: Analyzer,
+        applies: impl Fn(&TextQuery) -> bool,
+    ) -> Result<Self> {
+        let tree = Tree::parse(text, synonyms, |part| {
+            Ok(Vec::from_iter(applies(part).then_some(Field { analyzer, weight: 1.0 })))
+        })?;
         let (mut terms, mut typos, mut phrases) = (Terms::default(), Vec::new(), Vec::<Vec<Slot>>::new());
         for field in 0..tree.fields() {
             let Some(own) = tree.phrases(field) else { continue };
@@ -152,8 +158,13 @@ mod tests {
     use super::*;
 
     fn highlighter(query: &str, prefix: bool, analyzer: Analyzer) -> Highlighter {
-        Highlighter::new(&TextQuery { query: query.into(), prefix, ..TextQuery::default() }, analyzer, |_| true)
-            .unwrap()
+        Highlighter::new(
+            &TextQuery { query: query.into(), prefix, ..TextQuery::default() },
+            &Synonyms::default(),
+            analyzer,
+            |_| true,
+        )
+        .unwrap()
     }
 
     fn marked(snippet: &Snippet) -> Vec<String> {
@@ -192,7 +203,8 @@ mod tests {
             must_not: vec![part("vim")],
             ..TextQuery::default()
         };
-        let highlighter = Highlighter::new(&text, Analyzer::Natural { language: None }, |_| true).unwrap();
+        let highlighter =
+            Highlighter::new(&text, &Synonyms::default(), Analyzer::Natural { language: None }, |_| true).unwrap();
         assert_eq!(marked(&highlighter.snippet("Firefox, LibreOffice, Emacs and Vim")), ["Firefox", "LibreOffice"]);
     }
 

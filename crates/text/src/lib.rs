@@ -24,5 +24,5 @@ pub use index::{DROPPED, Holders, IndexBuilder, MergeInput, TextIndex, Thinned, 
 use query::Syntax;
 pub use query::{Field, Term};
 pub use search::{After, FieldStatistics, Hit, TopK};
-pub use tree::{Tree, TreeScorer, TreeSearcher, feature_level, matches_by_statistics, scoring_parts};
+pub use tree::{Tree, TreeScorer, TreeSearcher, feature_level, scoring_parts, uses_search_mode};
 pub use typos::{Candidates, Typos};

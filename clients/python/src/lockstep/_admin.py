@@ -1,7 +1,7 @@
 """Changing and inspecting tables, snapshots, backups and the cluster."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 from ._calls import Sleep, Steps, call, call_once
@@ -68,6 +68,16 @@ def add_index(table: TableHandle, index: Index) -> Steps[None]:
 
 def drop_index(table: TableHandle, name: str) -> Steps[None]:
     return _alter(table, pb.AlterTableRequest(drop_index=name), removes=True)
+
+
+def set_synonyms(table: TableHandle, groups: Iterable[Sequence[str]]) -> Steps[None]:
+    """Replaces the groups of words and phrases that `search` mode takes as equivalent."""
+    message = pb.Synonyms(groups=[pb.SynonymGroup(phrases=listed(group)) for group in groups])
+    return _alter(table, pb.AlterTableRequest(set_synonyms=message))
+
+
+def synonyms(table: TableHandle) -> Steps[list[list[str]]]:
+    return [list(group.phrases) for group in (yield from described(table)).definition.synonyms.groups]
 
 
 def configure(table: TableHandle, **settings: Unpack[Settings]) -> Steps[None]:

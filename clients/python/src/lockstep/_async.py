@@ -103,6 +103,8 @@ class AsyncTable(TableHandle):
     drop_column = _awaitable(_admin.drop_column)
     add_index = _awaitable(_admin.add_index)
     drop_index = _awaitable(_admin.drop_index)
+    set_synonyms = _awaitable(_admin.set_synonyms)
+    synonyms = _awaitable(_admin.synonyms)
     configure = _awaitable(_admin.configure)
     wait_indexed = _awaitable(_admin.wait_indexed)
     flush = _awaitable(_admin.flush)

@@ -126,6 +126,8 @@ def description(reply: pb.DescribeTableResponse) -> dict[str, Any]:
     for index, status in zip(definition["indexes"], table.pop("indexes"), strict=True):
         kind = next(kind for kind in ("text", "vector", "value") if kind in index)
         index.update(index.pop(kind), kind=kind, state="ready" if status.pop("ready") else "building", **status)
+    if "synonyms" in definition:
+        definition["synonyms"] = [group["phrases"] for group in definition["synonyms"]["groups"]]
     return table | definition
 
 

@@ -95,6 +95,8 @@ class Table(TableHandle):
     drop_column = _blocking(_admin.drop_column)
     add_index = _blocking(_admin.add_index)
     drop_index = _blocking(_admin.drop_index)
+    set_synonyms = _blocking(_admin.set_synonyms)
+    synonyms = _blocking(_admin.synonyms)
     configure = _blocking(_admin.configure)
     wait_indexed = _blocking(_admin.wait_indexed)
     flush = _blocking(_admin.flush)

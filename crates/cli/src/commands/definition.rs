@@ -69,6 +69,8 @@ struct Definition<'a> {
     shards: Option<u32>,
     replicas: Option<u32>,
     indexes: Vec<Index<'a>>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    synonyms: &'a [Vec<String>],
 }
 
 #[derive(Default, Serialize)]
@@ -93,7 +95,16 @@ impl<'a> Definition<'a> {
         let TableSpec { key, shard_by, sequence, shards, replicas, .. } = spec;
         let columns = spec.columns.iter().cloned().map(Into::into).collect();
         let indexes = spec.indexes.iter().map(Index::of).collect();
-        Self { columns, key, shard_by, sequence, shards: *shards, replicas: *replicas, indexes }
+        Self {
+            columns,
+            key,
+            shard_by,
+            sequence,
+            shards: *shards,
+            replicas: *replicas,
+            indexes,
+            synonyms: &spec.synonyms,
+        }
     }
 }
 

@@ -9,6 +9,7 @@ mod keyed;
 mod node;
 mod query;
 mod search;
+mod synonyms;
 mod table;
 mod write;
 
@@ -72,6 +73,8 @@ enum Command {
     Column(Remote<Group<table::ColumnCommand>>),
     /// Create, list and drop indexes
     Index(Remote<Group<table::IndexCommand>>),
+    /// Set and list the words that a search takes as equivalent
+    Synonyms(Remote<Group<synonyms::SynonymsCommand>>),
     /// Point a second name at a table
     Alias(Remote<Group<table::AliasCommand>>),
     /// Keep a table's present state readable under a name
@@ -149,6 +152,7 @@ impl Cli {
             Command::Table(remote) => remote.run(table::table),
             Command::Column(remote) => remote.run(table::column),
             Command::Index(remote) => remote.run(table::index),
+            Command::Synonyms(remote) => remote.run(synonyms::run),
             Command::Alias(remote) => remote.run(table::alias),
             Command::Snapshot(remote) => remote.run(table::snapshot),
             Command::Flush(remote) => remote.run(cluster::flush),

@@ -30,7 +30,7 @@ async fn run(attempt: Attempt, request: &AggregateRequest) -> Step<AggregateRepl
     attempt.check_text_level(request.text.as_ref())?;
     let mut session = Session::open(attempt, &request.options).await?;
     let text_stats = match &request.text {
-        Some(query) if text::matches_by_statistics(query) => session.text_stats(query).await?,
+        Some(query) if text::uses_search_mode(query) => session.text_stats(query).await?,
         _ => None,
     };
     let read =

@@ -58,12 +58,14 @@ impl Coordinator {
 async fn run(attempt: Attempt, request: &QueryRequest) -> Step<QueryReply> {
     let plan = Plan::new(attempt.env(), &attempt.table, request)?;
     attempt.check_text_level(request.text.as_ref())?;
+    let synonyms = attempt.synonyms_revision(request.text.as_ref());
     let issuer = attempt.issuer();
     let mut session = Session::open(attempt, &request.options).await?;
     // A cursor already stands past the offset.
     let mut resume = Resume::Skip(plan.offset);
     if let Some(cursor) = &request.cursor {
         let cursor = issuer.read_cursor(cursor, plan.identity, &[])?;
+        cursor.check_synonyms(synonyms)?;
         session.read_exactly(cursor.positions);
         resume = cursor.resume;
     }
@@ -88,6 +90,7 @@ async fn run(attempt: Attempt, request: &QueryRequest) -> Step<QueryReply> {
         query: plan.identity,
         resume,
         columns: Vec::new(),
+        synonyms,
     });
     Ok(QueryReply {
         rows,

@@ -112,7 +112,13 @@ impl Scan {
         let cursor = picks.last().filter(|_| !self.ended).map(|&(stream, row)| {
             let hit = Hit { key: self.streams[stream].chunk.keys[row].clone(), rank: Vec::new(), score: None };
             let (positions, columns) = (self.positions.clone(), self.plan.filter_columns.clone());
-            self.issuer.cursor(&Cursor { positions, query: self.plan.identity(), resume: Resume::After(hit), columns })
+            self.issuer.cursor(&Cursor {
+                positions,
+                query: self.plan.identity(),
+                resume: Resume::After(hit),
+                columns,
+                synonyms: None,
+            })
         });
         let batches: Vec<&RecordBatch> = self.streams.iter().map(|stream| &stream.chunk.rows).collect();
         let rows = interleave(&self.coordinator.env, row_schema(&self.plan.columns), &batches, &picks)?;

@@ -1,11 +1,12 @@
 //! What a text query needs before shards can run it: a cluster that understands it, and the table's statistics.
 
-use lockstep_model::{Result, ShardId, TextQuery};
+use lockstep_model::{Code, Error, Result, ShardId, TextQuery};
 use lockstep_shard::query::ShardRead;
 use lockstep_shard::search::text::{self, TextStats};
 
 use super::attempt::Attempt;
 use super::session::{Session, expecting};
+use super::token::Cursor;
 use crate::peers::Step;
 
 impl Attempt {
@@ -13,6 +14,24 @@ impl Attempt {
     pub fn check_text_level(&self, query: Option<&TextQuery>) -> Result<()> {
         let what = "a text query with a mode, typos, a boost or parts";
         query.map_or(Ok(()), |query| self.coordinator.metadata.check_level(text::feature_level(query), what))
+    }
+
+    /// `None` if synonyms play no part in the query.
+    pub fn synonyms_revision(&self, query: Option<&TextQuery>) -> Option<u64> {
+        query.is_some_and(text::uses_search_mode).then(|| self.table.synonyms.revision())
+    }
+}
+
+impl Cursor {
+    /// Other synonyms give other scores, among which the cursor's would mark the wrong place.
+    pub fn check_synonyms(&self, revision: Option<u64>) -> Result<()> {
+        if self.synonyms != revision {
+            return Err(Error::new(
+                Code::SnapshotExpired,
+                "the table's synonyms have changed; start from the first page",
+            ));
+        }
+        Ok(())
     }
 }
 

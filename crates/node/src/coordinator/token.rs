@@ -30,6 +30,9 @@ pub(super) struct Cursor {
     /// release must go on accepting the cursor, and give out cursors without them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub columns: Vec<ColumnId>,
+    /// For a query in `search` mode, the revision of the table's synonyms.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub synonyms: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -126,6 +129,7 @@ mod tests {
             query: 9,
             resume: Resume::After(hit),
             columns: Vec::new(),
+            synonyms: None,
         }
     }
 

@@ -105,6 +105,14 @@ fn check_value_type(index: &v1::Index) -> Result<()> {
     }
 }
 
+fn wire_synonyms(groups: Vec<Vec<String>>) -> v1::Synonyms {
+    v1::Synonyms { groups: groups.into_iter().map(|phrases| v1::SynonymGroup { phrases }).collect() }
+}
+
+fn model_synonyms(synonyms: v1::Synonyms) -> Vec<Vec<String>> {
+    synonyms.groups.into_iter().map(|group| group.phrases).collect()
+}
+
 impl From<TableSpec> for v1::TableDefinition {
     fn from(spec: TableSpec) -> Self {
         Self {
@@ -117,6 +125,7 @@ impl From<TableSpec> for v1::TableDefinition {
             history_seconds: spec.history_seconds,
             auto_compact: spec.auto_compact,
             indexes: all(spec.indexes),
+            synonyms: Some(spec.synonyms).filter(|groups| !groups.is_empty()).map(wire_synonyms),
         }
     }
 }
@@ -135,6 +144,7 @@ impl TryFrom<v1::TableDefinition> for TableSpec {
             history_seconds: definition.history_seconds,
             auto_compact: definition.auto_compact,
             indexes: try_all(definition.indexes)?,
+            synonyms: definition.synonyms.map(model_synonyms).unwrap_or_default(),
         })
     }
 }
@@ -162,6 +172,7 @@ impl v1::AlterTableRequest {
             TableChange::DropColumn(name) => Change::DropColumn(name),
             TableChange::AddIndex(index) => Change::AddIndex(index.into()),
             TableChange::DropIndex(name) => Change::DropIndex(name),
+            TableChange::SetSynonyms(groups) => Change::SetSynonyms(wire_synonyms(groups)),
             TableChange::Settings { replicas, history_seconds, auto_compact } => {
                 Change::Settings(v1::TableSettings { replicas, history_seconds, auto_compact })
             }
@@ -182,6 +193,7 @@ impl TryFrom<v1::AlterTableRequest> for TableChange {
                 Self::AddIndex(index.try_into()?)
             }
             Change::DropIndex(name) => Self::DropIndex(name),
+            Change::SetSynonyms(synonyms) => Self::SetSynonyms(model_synonyms(synonyms)),
             Change::Settings(v1::TableSettings { replicas, history_seconds, auto_compact }) => {
                 Self::Settings { replicas, history_seconds, auto_compact }
             }

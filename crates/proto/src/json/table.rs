@@ -27,6 +27,9 @@ pub struct TableDefinition {
     auto_compact: Option<bool>,
     #[serde(default)]
     indexes: Vec<Object<Index>>,
+    /// Groups of equivalent words and phrases.
+    #[serde(default)]
+    synonyms: Vec<Vec<String>>,
 }
 
 impl TryFrom<TableDefinition> for TableSpec {
@@ -43,6 +46,7 @@ impl TryFrom<TableDefinition> for TableSpec {
             history_seconds: table.history_seconds,
             auto_compact: table.auto_compact,
             indexes: table.indexes.into_iter().map(|Object(index)| index.try_into()).collect::<Result<_>>()?,
+            synonyms: table.synonyms,
         })
     }
 }
@@ -155,6 +159,20 @@ impl From<TableSettings> for TableChange {
     }
 }
 
+/// A text query in `search` mode finds each phrase of a group by any other.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Synonyms {
+    /// Groups of 2 to 100 words or phrases.
+    pub synonyms: Vec<Vec<String>>,
+}
+
+impl From<model::TableDescription> for Synonyms {
+    fn from(table: model::TableDescription) -> Self {
+        Self { synonyms: table.definition.synonyms }
+    }
+}
+
 /// The table that an alias points at, or that a restore makes.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -176,6 +194,8 @@ pub struct TableDescription {
     history_seconds: Option<u64>,
     auto_compact: Option<bool>,
     indexes: Vec<IndexDescription>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    synonyms: Vec<Vec<String>>,
     /// The visible rows.
     rows: u64,
     /// One for each replica.
@@ -273,6 +293,7 @@ impl From<model::TableDescription> for TableDescription {
             history_seconds: definition.history_seconds,
             auto_compact: definition.auto_compact,
             indexes: definition.indexes.into_iter().zip(indexes).map(describe_index).collect(),
+            synonyms: definition.synonyms,
             rows,
             layout: layout.into_iter().map(describe_replica).collect(),
         }

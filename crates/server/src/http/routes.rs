@@ -128,6 +128,14 @@ routes! {
     drop_index: DELETE "/v1/tables/{table}/indexes/{index}", ALTER_TABLE, Empty => Empty,
     |call, [table, name], _| call.alter_table(table, TableChange::DropIndex(name.clone())).await.map(done)?;
 
+    /// Replaces a table's synonyms. Searches use them from the moment that it returns.
+    set_synonyms: PUT "/v1/tables/{table}/synonyms", ALTER_TABLE, Synonyms => Empty,
+    |call, [table], body| call.alter_table(table, TableChange::SetSynonyms(body.synonyms)).await.map(done)?;
+
+    /// Gives a table's synonyms.
+    list_synonyms: GET "/v1/tables/{table}/synonyms", DESCRIBE_TABLE, Empty => Synonyms,
+    |call, [table], _| call.describe_table(table).await?;
+
     /// Points a second name at a table, atomically.
     set_alias: PUT "/v1/aliases/{alias}", SET_ALIAS, TableName => Empty,
     |call, [alias], body| call.set_alias(alias, &body.table).await.map(done)?;

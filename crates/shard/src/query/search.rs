@@ -7,7 +7,7 @@ use lockstep_model::{Key, TextQuery, Value};
 use super::key_order::KeyOrder;
 use super::selector::Selector;
 use super::{Hit, Hits, Nearest, Ranking, Search, SortKey, facets, top};
-use crate::search::text::{TextSearch, TextStats, matches_by_statistics};
+use crate::search::text::{TextSearch, TextStats, uses_search_mode};
 use crate::search::vector;
 use crate::{ReadError, Reader, RowAddress};
 
@@ -28,7 +28,7 @@ pub fn keep_matches_of(
     let text = TextSearch::new(selector.reader, query)?;
     let stats = match stats {
         Some(stats) => stats,
-        None if matches_by_statistics(query) => &text.stats()?,
+        None if uses_search_mode(query) => &text.stats()?,
         None => &text.empty_stats(),
     };
     keep_text_matches(selector, &text, stats)

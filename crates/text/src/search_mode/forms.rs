@@ -6,7 +6,7 @@
 use lockstep_model::{Analyzer, Result, limits};
 
 use super::syntax::items;
-use super::{Form, Kind, Presence, SHARES, SearchQuery, Word};
+use super::{Form, Kind, Presence, SHARES, SearchQuery, Thesaurus, Word};
 use crate::analysis::natural::{is_number, query_words, value_of, whole_of};
 use crate::analysis::{is_keyword, is_natural};
 use crate::query::spelling::{NATURAL, Terms, as_stems, as_written, spend, tokens};
@@ -31,9 +31,18 @@ struct Typed<'a> {
 
 impl SearchQuery {
     /// `lenient_words` is how many more words may have typos, and is lowered by those that do.
-    pub fn parse(text: &str, syntax: Syntax, fields: &[Field], lenient_words: &mut usize) -> Result<Self> {
+    pub fn parse(
+        text: &str,
+        syntax: Syntax,
+        fields: &[Field],
+        lenient_words: &mut usize,
+        thesaurus: &mut Thesaurus,
+    ) -> Result<Self> {
         spend(&mut { limits::QUERY_TERMS }, NATURAL, text)?;
         let typed = cut(text, syntax.prefix, lenient_words);
+        let takes_synonyms = |word: &Typed| !word.quoted && word.sign != Some(Presence::Excluded);
+        let synonyms =
+            thesaurus.look_up(&Vec::from_iter(typed.iter().map(|word| takes_synonyms(word).then_some(word.text))));
         let presence = |word: &Typed| {
             word.sign.unwrap_or(if syntax.require_all { Presence::Required } else { Presence::Optional })
         };
@@ -52,6 +61,9 @@ impl SearchQuery {
                 speller.add_own_forms(word, typed);
             }
             speller.add_joined_forms(&mut query.words, &typed);
+            for (run, phrase) in &synonyms {
+                speller.add_synonym(&mut query.words[run.clone()], phrase);
+            }
             query.equal.extend(speller.equal_form(text, typed.iter().any(|word| word.sign.is_some())));
             query.terms.push(speller.terms.into_list());
             query.typos.push(speller.typos);
@@ -170,11 +182,23 @@ impl Speller {
                 {
                     continue;
                 }
-                if let Some(form) = self.form(Kind::Together, self.spell(&joined, run[count - 1].unfinished)) {
-                    let form = Form { shares: SHARES / count as u32, ..form };
-                    words[first..first + count].iter_mut().for_each(|word| word.forms.push(form.clone()));
-                }
+                let terms = self.spell(&joined, run[count - 1].unfinished);
+                self.add_shared_form(&mut words[first..first + count], Kind::Together, terms);
             }
+        }
+    }
+
+    fn add_synonym(&mut self, words: &mut [Word], phrase: &str) {
+        let tokens = tokens(self.analyzer, phrase);
+        self.add_shared_form(words, Kind::Synonym, as_written(self.analyzer, &tokens, false));
+        self.add_shared_form(words, Kind::Synonym, as_stems(self.analyzer, &tokens));
+    }
+
+    /// A row that has this form has each of `words`.
+    fn add_shared_form(&mut self, words: &mut [Word], kind: Kind, terms: Vec<(Term, u32)>) {
+        if let Some(form) = self.form(kind, terms) {
+            let form = Form { shares: form.shares / words.len() as u32, ..form };
+            words.iter_mut().for_each(|word| word.forms.push(form.clone()));
         }
     }
 

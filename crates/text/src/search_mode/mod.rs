@@ -1,19 +1,21 @@
 //! `search` mode, for what a person types into a box.
 //!
-//! A query is a list of [`Word`]s, and each has [`Form`]s: the ways in which a field may hold it. [`syntax`] and
-//! [`forms`] make them from the text, [`weights`] gives each its worth under the table's statistics, and [`ranking`]
-//! scores the rows of a source.
+//! A query is a list of [`Word`]s, and each has [`Form`]s: the ways in which a field may hold it. [`syntax`],
+//! [`synonyms`] and [`forms`] make them from the text, [`weights`] gives each its worth under the table's statistics,
+//! and [`ranking`] scores the rows of a source.
 //!
 //! Invariant: no other form of a word is worth as much as the word as typed, however rare that form is.
 
 mod forms;
 mod ranking;
+mod synonyms;
 mod syntax;
 #[cfg(test)]
 mod tests;
 mod weights;
 
 pub(crate) use self::ranking::Ranking;
+pub(crate) use self::synonyms::Thesaurus;
 pub(crate) use self::weights::Weights;
 use crate::query::Slot;
 use crate::{Field, Term, Typos};
@@ -57,8 +59,8 @@ struct Form {
     shares: u32,
 }
 
-/// Two or three words that are run together each account for a whole number of these.
-const SHARES: u32 = 6;
+/// Up to eight words may share a token, as a synonym or run together, and each gets a whole number of these.
+const SHARES: u32 = 840;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
@@ -67,6 +69,7 @@ enum Kind {
     Typed,
     Stem,
     Prefix,
+    Synonym,
     Together,
     Apart,
     Typo {

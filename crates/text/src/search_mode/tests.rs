@@ -1,6 +1,6 @@
 //! What a search finds and in what order, and its ranking held equal to reading every row's text.
 
-use lockstep_model::{Analyzer, Operator, RowMask, TextMode, TextQuery};
+use lockstep_model::{Analyzer, Operator, RowMask, Synonyms, TextMode, TextQuery};
 use rand::prelude::*;
 
 use super::ranking::{OTHER_FIELDS, Place, nearness};
@@ -15,12 +15,20 @@ fn typed(query: &str) -> TextQuery {
     TextQuery { query: query.into(), mode: TextMode::Search, ..TextQuery::default() }
 }
 
+fn synonyms() -> Synonyms {
+    let groups =
+        [&["tv", "Télévision", "flat screen"][..], &["tv", "tuvalu"], &["aa", "bab", "ab bb"], &["ba bb", "aaa"]];
+    let mut synonyms = Synonyms::default();
+    synonyms.replace(&groups.map(|group| group.iter().map(|&phrase| phrase.into()).collect())).unwrap();
+    synonyms
+}
+
 /// The rows that match, best first. A row's fields are separated by `|`.
 fn ranked(analyzer: Analyzer, rows: &[&str], text: &TextQuery) -> Vec<u32> {
     let field =
         |number| index(analyzer, &Vec::from_iter(rows.iter().map(|row| row.split('|').nth(number).unwrap_or(""))));
     let (indexes, all) = ([&field(0), &field(1)], RowMask::all(rows.len()));
-    let tree = Tree::parse(text, |_| Ok(vec![Field { analyzer, weight: 1.0 }; 2])).unwrap();
+    let tree = Tree::parse(text, &synonyms(), |_| Ok(vec![Field { analyzer, weight: 1.0 }; 2])).unwrap();
     let mut hits = with_statistics(&tree, &indexes, &all, |statistics| {
         let scorer = TreeScorer::new(&tree, rows.len() as u64, statistics).unwrap();
         TreeSearcher::new(&scorer, &indexes, &all).unwrap().score_all().unwrap()
@@ -44,6 +52,10 @@ fn the_row_that_was_meant_comes_first() {
         (&["wifi router", "wi-fi router"], "wi-fi", &[1, 0]),
         (&["firefox-esr|the firefox browser", "firefox|a browser"], "firefx", &[1, 0]),
         (&["python3-scipy", "python3-numpy"], "python3-nupmy", &[1]),
+        (&["a big television", "a big flat screen", "a big tv", "a flat big screen"], "TV", &[2, 0, 1]),
+        (&["a big tv", "a big televisions", "a flat screen", "tuvalu"], "flat screen", &[2, 0, 1]),
+        (&["a television", "a tv"], "\"tv\"", &[1]),
+        (&["a television", "a tv"], "a -tv", &[0]),
     ] {
         assert_eq!(ranked(NATURAL, rows, &typed(query)), expected, "{query}");
     }
@@ -211,10 +223,11 @@ fn ranking_equals_reading_every_row() {
             let (allowed, syntax) =
                 (mask(rng, size), Syntax { require_all: rng.random_bool(0.2), prefix: rng.random() });
             let operator = if syntax.require_all { Operator::And } else { Operator::Or };
-            let tree =
-                Tree::parse(&TextQuery { operator, prefix: syntax.prefix, ..typed(&text) }, |_| Ok(fields.into()))
-                    .unwrap();
-            let query = SearchQuery::parse(&text, syntax, &fields, &mut 32).unwrap();
+            let tree = Tree::parse(&TextQuery { operator, prefix: syntax.prefix, ..typed(&text) }, &synonyms(), |_| {
+                Ok(fields.into())
+            })
+            .unwrap();
+            let query = SearchQuery::parse(&text, syntax, &fields, &mut 32, &mut Thesaurus::new(&synonyms())).unwrap();
             let weights = with_statistics(&tree, &indexes.each_ref(), &allowed, |statistics| {
                 Weights::new(&query, allowed.count() as u64, statistics)
             });

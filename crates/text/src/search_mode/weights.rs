@@ -64,7 +64,7 @@ fn worth(kind: Kind, is_known: bool) -> f64 {
         Kind::Whole => 1.25,
         Kind::Typed => 1.0,
         Kind::Stem => 0.8,
-        Kind::Together => 0.7,
+        Kind::Synonym | Kind::Together => 0.7,
         Kind::Prefix => 0.6,
         Kind::Apart => slip,
         Kind::Typo { penalty } => slip * 2.0 / (2.0 + f64::from(penalty)),

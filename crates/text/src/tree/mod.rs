@@ -3,7 +3,7 @@
 //! Boosts are multiplied into the weights of the leaves' fields, so a score is one flat sum over the leaves that count
 //! for a row. The fields of all leaves are numbered in one sequence, which statistics and indexes follow.
 //!
-//! Invariant: parsing is a pure function of the request and the searched fields, so every shard has the same tree.
+//! Invariant: parsing is a pure function of the request and the table's definition, so every shard has the same tree.
 
 mod search;
 #[cfg(test)]
@@ -11,12 +11,12 @@ pub(crate) mod tests;
 
 use std::ops::Range;
 
-use lockstep_model::{Error, FeatureLevel, Operator, Result, TextMode, TextQuery, limits};
+use lockstep_model::{Error, FeatureLevel, Operator, Result, Synonyms, TextMode, TextQuery, limits};
 
 pub use self::search::{TreeScorer, TreeSearcher};
 use crate::query::spelling::{NATURAL, spend};
 use crate::query::{MAX_WEIGHT, Query, Slot};
-use crate::search_mode::SearchQuery;
+use crate::search_mode::{SearchQuery, Thesaurus};
 use crate::{Field, Syntax, Term, Typos};
 
 #[derive(Clone, Debug)]
@@ -57,10 +57,9 @@ pub fn scoring_parts(text: &TextQuery) -> Vec<&TextQuery> {
     if is_group(text) { text.must.iter().chain(&text.should).flat_map(scoring_parts).collect() } else { vec![text] }
 }
 
-/// Whether the statistics decide which rows match, by choosing typos, and not only how they rank.
-pub fn matches_by_statistics(text: &TextQuery) -> bool {
-    text.mode == TextMode::Search
-        || text.must.iter().chain(&text.should).chain(&text.must_not).any(matches_by_statistics)
+/// If so, synonyms apply, and the statistics decide which rows match, by choosing typos, and not only how they rank.
+pub fn uses_search_mode(text: &TextQuery) -> bool {
+    text.mode == TextMode::Search || text.must.iter().chain(&text.should).chain(&text.must_not).any(uses_search_mode)
 }
 
 fn is_group(text: &TextQuery) -> bool {
@@ -70,9 +69,20 @@ fn is_group(text: &TextQuery) -> bool {
 
 impl Tree {
     /// `fields_of` is asked for the searched fields of each leaf in turn.
-    pub fn parse(text: &TextQuery, fields_of: impl FnMut(&TextQuery) -> Result<Vec<Field>>) -> Result<Self> {
+    pub fn parse(
+        text: &TextQuery,
+        synonyms: &Synonyms,
+        fields_of: impl FnMut(&TextQuery) -> Result<Vec<Field>>,
+    ) -> Result<Self> {
         let (terms, lenient_words) = (limits::QUERY_TERMS, limits::TYPO_WORDS);
-        let mut parser = Parser { fields_of, leaves: Vec::new(), objects: 0, terms, lenient_words };
+        let mut parser = Parser {
+            fields_of,
+            leaves: Vec::new(),
+            objects: 0,
+            terms,
+            lenient_words,
+            thesaurus: Thesaurus::new(synonyms),
+        };
         let root = parser.node(text, &Scope { path: "text", depth: 0, boost: 1.0, negated: false })?;
         Ok(Self { root, leaves: parser.leaves })
     }
@@ -117,13 +127,14 @@ impl Tree {
     }
 }
 
-struct Parser<F> {
+struct Parser<'a, F> {
     fields_of: F,
     leaves: Vec<Leaf>,
     objects: usize,
     /// What is left of the limits that all leaves share.
     terms: usize,
     lenient_words: usize,
+    thesaurus: Thesaurus<'a>,
 }
 
 /// What a text object takes from those around it.
@@ -140,7 +151,7 @@ impl Scope<'_> {
     }
 }
 
-impl<F: FnMut(&TextQuery) -> Result<Vec<Field>>> Parser<F> {
+impl<F: FnMut(&TextQuery) -> Result<Vec<Field>>> Parser<'_, F> {
     fn node(&mut self, text: &TextQuery, scope: &Scope) -> Result<Node> {
         self.objects += 1;
         if self.objects > limits::TEXT_OBJECTS || scope.depth >= limits::TEXT_DEPTH {
@@ -203,7 +214,7 @@ impl<F: FnMut(&TextQuery) -> Result<Vec<Field>>> Parser<F> {
             TextMode::Bm25 => LeafQuery::Bm25(Query::parse(&text.query, syntax, &fields)?),
             TextMode::Search => {
                 let lenient_words = if text.typos == Some(false) { &mut 0 } else { &mut self.lenient_words };
-                LeafQuery::Search(SearchQuery::parse(&text.query, syntax, &fields, lenient_words)?)
+                LeafQuery::Search(SearchQuery::parse(&text.query, syntax, &fields, lenient_words, &mut self.thesaurus)?)
             }
         };
         let first = self.leaves.last().map_or(0, |leaf| leaf.fields.end);

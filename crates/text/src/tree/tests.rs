@@ -30,7 +30,7 @@ pub(crate) fn with_statistics<T>(
 }
 
 fn parse(text: &TextQuery) -> Result<Tree> {
-    Tree::parse(text, |_| Ok(vec![Field { analyzer: tests::NATURAL, weight: 1.0 }]))
+    Tree::parse(text, &Synonyms::default(), |_| Ok(vec![Field { analyzer: tests::NATURAL, weight: 1.0 }]))
 }
 
 fn with_searcher<T>(text: &TextQuery, index: &TextIndex, allowed: &RowMask, run: impl FnOnce(TreeSearcher) -> T) -> T {

@@ -14,7 +14,7 @@ use lockstep_catalog::{Assignment, Catalog, Change, NewTable, Planner, TableReco
 use lockstep_env::Env;
 use lockstep_model::{
     Analyzer, Code, Command, Error, EventKind, FeatureLevel, IndexKindSpec, IndexSpec, Result, Table, TableChange,
-    TableId, TableSpec, TableSummary, check_name, quoted,
+    TableId, TableSpec, TableSummary, check_name, check_synonyms, quoted,
 };
 
 use super::inference::TypeInference;
@@ -44,6 +44,9 @@ impl Tables {
         if catalog.resolve(name).is_err() {
             let table = Table::create(TableId::default(), name, &spec, catalog.staying().count() as u32)?;
             spec.indexes.iter().try_for_each(|index| self.check_level(index))?;
+            if !spec.synonyms.is_empty() {
+                self.check_synonyms(&spec.synonyms)?;
+            }
             let assignments = self.place(&catalog, &table)?;
             let new = NewTable { table, token_salt: self.env.random(), era: 0, assignments, restored_by: None };
             catalog = match self.metadata.commit(Change::CreateTable(Box::new(new))).await {
@@ -70,12 +73,20 @@ impl Tables {
 
     pub async fn alter_table(&self, name: &str, change: TableChange) -> Result<()> {
         let (table, what) = (self.metadata.current_record(name).await?.table.clone(), describe_change(&change));
-        if let TableChange::AddIndex(index) = &change {
-            self.check_level(index)?;
+        match &change {
+            TableChange::AddIndex(index) => self.check_level(index)?,
+            TableChange::SetSynonyms(groups) => self.check_synonyms(groups)?,
+            _ => {}
         }
         self.metadata.commit(Change::AlterTable { table: table.id, change }).await?;
         self.record(format!("table {}: {what}", quoted(&table.name)));
         self.announce(table.id).await
+    }
+
+    /// Keeps a list that is too large out of the catalog's log.
+    fn check_synonyms(&self, groups: &[Vec<String>]) -> Result<()> {
+        check_synonyms(groups)?;
+        self.metadata.check_level(FeatureLevel::SECOND, "setting synonyms")
     }
 
     /// Refuses an index that a node of an older build could not read from the catalog.
@@ -175,6 +186,7 @@ fn describe_change(change: &TableChange) -> String {
         TableChange::DropColumn(name) => format!("column {} was dropped", quoted(name)),
         TableChange::AddIndex(index) => format!("index {} was added", quoted(&index.name)),
         TableChange::DropIndex(name) => format!("index {} was dropped", quoted(name)),
+        TableChange::SetSynonyms(groups) => format!("synonyms were set; groups: {}", groups.len()),
         TableChange::Settings { replicas, history_seconds, auto_compact } => {
             let settings = [
                 replicas.map(|value| format!("replicas = {value}")),

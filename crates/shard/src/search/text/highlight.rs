@@ -23,7 +23,9 @@ impl<'a> Highlights<'a> {
             let searches = |part: &TextQuery| part.columns.is_empty() || part.columns.iter().any(is_this);
             // A column that no part searches shows the words of them all.
             let is_searched = scoring_parts(&spec.text).into_iter().any(searches);
-            let highlighter = Highlighter::new(&spec.text, postings.analyzer, |part| !is_searched || searches(part))?;
+            let highlighter = Highlighter::new(&spec.text, &table.synonyms, postings.analyzer, |part| {
+                !is_searched || searches(part)
+            })?;
             Ok((table.target_name(&postings.index.target), postings, highlighter))
         };
         Ok(Self { fields: spec.indexes.iter().map(field).collect::<Result<_, Error>>()? })

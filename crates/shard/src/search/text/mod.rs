@@ -12,9 +12,9 @@ mod thinning;
 
 use std::sync::Arc;
 
-use lockstep_model::{Error, Index, IndexKind, Key, RowMask, Table, TextQuery, quoted};
+use lockstep_model::{Error, Index, IndexKind, Key, RowMask, Synonyms, Table, TextQuery, quoted};
 use lockstep_text::{After, Field, Hit, TextIndex, TopK, Tree, TreeScorer, TreeSearcher, scoring_parts};
-pub use lockstep_text::{feature_level, matches_by_statistics};
+pub use lockstep_text::{feature_level, uses_search_mode};
 
 pub(crate) use self::highlight::Highlights;
 use self::index::Postings;
@@ -26,7 +26,8 @@ const QUICKLY_INDEXED_BYTES: usize = 32 << 10;
 
 /// Refuses what every shard would refuse: a column with no text index, a stray weight, too many terms.
 pub fn check(table: &Table, text: &TextQuery) -> Result<(), Error> {
-    resolve(table, text).map(drop)
+    // Synonyms make no query invalid, so a node that only coordinates need not analyse them.
+    resolve(table, text, &Synonyms::default()).map(drop)
 }
 
 /// The columns whose text can add to a score; empty if that is all with a text index.
@@ -39,9 +40,9 @@ pub fn searched_columns(text: &TextQuery) -> Vec<String> {
 }
 
 /// The tree, and the index of each of its fields.
-fn resolve<'a>(table: &'a Table, text: &TextQuery) -> Result<(Vec<Postings<'a>>, Tree), Error> {
+fn resolve<'a>(table: &'a Table, text: &TextQuery, synonyms: &Synonyms) -> Result<(Vec<Postings<'a>>, Tree), Error> {
     let mut all = Vec::new();
-    let tree = Tree::parse(text, |part| {
+    let tree = Tree::parse(text, synonyms, |part| {
         let (searched, fields) = fields_of(table, part)?;
         all.extend(searched);
         Ok(fields)
@@ -98,7 +99,7 @@ pub(crate) struct Ranked {
 impl<'a> TextSearch<'a> {
     /// Builds any index that a source still lacks.
     pub fn new(reader: &'a Reader, text: &TextQuery) -> Result<Self, ReadError> {
-        let (fields, tree) = resolve(reader.table(), text)?;
+        let (fields, tree) = resolve(reader.table(), text, &reader.table().synonyms)?;
         let mut indexes = Vec::with_capacity(reader.parts().len() * fields.len());
         for part in reader.parts() {
             for postings in &fields {

@@ -29,7 +29,12 @@ fn spec() -> TableSpec {
             ..text_index("meta", Some("note"), Analyzer::Natural { language: Some(Language::English) })
         },
     ];
-    TableSpec { indexes, ..Fixture::spec(&[("id", Int64), ("body", String), ("meta", Json), ("tags", StringList)]) }
+    let synonyms = vec![vec!["w2".into(), "w7".into(), "w1 w3".into()]];
+    TableSpec {
+        indexes,
+        synonyms,
+        ..Fixture::spec(&[("id", Int64), ("body", String), ("meta", Json), ("tags", StringList)])
+    }
 }
 
 fn words(rng: &mut StdRng, most: usize) -> Vec<String> {
