@@ -152,6 +152,41 @@ def test_a_tree_of_text_queries(cluster, rng):
     assert first["total"] == len(scores)
 
 
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_tenant_is_scored_as_if_it_were_alone(cluster, rng, shards):
+    def sentence():
+        return " ".join("".join(rng.choices("ab", k=rng.choice([2, 5, 9]))) for _ in range(rng.randint(1, 6)))
+
+    def answers(table, options, **request):
+        texts = [{"query": query, "mode": mode, **options} for query in queries for mode in ("bm25", "search")]
+        pages = [table.query(text=text, count=True, **request) for text in texts]
+        counts = [table.call("POST", "/aggregate", {"text": text, "metrics": ["count(*)"], **request})["rows"] for text in texts]
+        return [(page["total"], [(row["id"], row["_score"]) for row in page["rows"]]) for page in pages], counts
+
+    columns, indexes = {"id": "int64", "body": "string", "tenant": "int64"}, [natural_index()]
+    table, alone = cluster.create(columns, indexes=indexes, shards=shards), cluster.create(columns, indexes=indexes, shards=1)
+    rows = model.churn(table, rng, lambda key: {"id": key, "body": sentence(), "tenant": rng.randrange(5)}, keys=500)
+    alone.upsert(row for row in rows.values() if row["tenant"] == 2)
+    queries = [f"ab {sentence()}" for _ in range(4)]
+    for condition in (None, "id < 100 OR id > 300 -- a comment"):
+        expected = answers(alone, {}, filter=condition)
+        assert all(total for total, _ in expected[0])
+        assert answers(table, {"statistics": "tenant = $t"}, filter=condition, params={"t": 2}) == expected
+
+
+def test_a_tenants_search_needs_no_other_shard(own_cluster):
+    columns = {"tenant": "int64", "id": "int64", "body": "string"}
+    table = own_cluster.create(columns, key=["tenant", "id"], shard_by=["tenant"], shards=3, replicas=1, indexes=[natural_index()])
+    table.upsert({"tenant": key, "id": key, "body": "steel kettle"} for key in range(20))
+    text = {"query": "ketle", "mode": "search", "statistics": "tenant = 7"}
+    [plan] = table.query(text=text, explain=True)["plan"]
+    holder = own_cluster.node(plan["node"])
+    other = next(replica["node"] for replica in table.describe()["layout"] if replica["node"] != holder.name)
+    own_cluster.node(other).kill()
+    assert table.via(holder).ids(text=text) == [7]
+    assert json.loads(holder.cli("search", table.name, "ketle", "--statistics", "tenant = $t", "--param", "t=7").stdout)["id"] == 7
+
+
 def test_each_part_highlights_its_own_columns(cluster):
     table = cluster.create({"id": "int64", "a": "string", "b": "string", "c": "string"}, indexes=[natural_index(name) for name in "abc"])
     table.upsert([{"id": 1, "a": "red pan", "b": "red pan", "c": "red pan"}])
@@ -164,6 +199,7 @@ def test_each_part_highlights_its_own_columns(cluster):
     ({"query": "a", "mode": "fuzzy"}, "`bm25` or `search`"),
     ({"query": "a", "should": [{"query": "b"}]}, 'text: "query" cannot stand beside'),
     ({"should": [{"query": "a"}, {"query": "b", "columns": ["bdy"]}]}, 'text.should[1]: unknown column "bdy"'),
+    ({"query": "a", "statistics": "idd = 1"}, 'text.statistics: filter, position 1: unknown column "idd"'),
     ({"must": [{"query": "a"}] * 300}, "at most 256 text objects"),
 ])
 def test_a_bad_text_object_is_refused(cluster, text, cause):

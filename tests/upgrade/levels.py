@@ -105,7 +105,8 @@ class NaturalAnalyzer(Gate):
 class TextQueries(Gate):
     """An old replica would skip the new fields of a text query, and the synonyms of a table, and so answer otherwise."""
 
-    QUERIES = ({"query": "ketle", "mode": "search"}, {"should": [{"query": "kettle"}]}, {"query": "kettle", "boost": 2})
+    QUERIES = ({"query": "ketle", "mode": "search"}, {"should": [{"query": "kettle"}]}, {"query": "kettle", "boost": 2},
+               {"query": "kettle", "statistics": "id = 1"})
     SYNONYMS: ClassVar = {"synonyms": [["kettle", "boiler"]]}
 
     def __init__(self, cluster: MixedCluster) -> None:

@@ -139,6 +139,7 @@ def test_search_mode_and_a_tree(client):
     assert (ids("ketle -glass", mode="search"), ids("ketle", mode="search", typos=False)) == ([1], [])
     assert ids(should=["steel", lockstep.Text("glass", boost=3)], must_not="pan") == [2, 1]
     assert ids(must=["steel"], should=["glass", "pan"], minimum_should_match=2) == [3]
+    assert ids("steel", statistics="id > 1") == [3]
     table.set_synonyms([("skillet", "pan")])
     assert (ids("skillet", mode="search"), table.synonyms(), table.describe()["synonyms"]) == ([3], *[[["skillet", "pan"]]] * 2)
 

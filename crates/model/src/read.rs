@@ -99,6 +99,9 @@ pub struct TextQuery {
     /// Multiplies the score.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub boost: Option<f64>,
+    /// A filter, with the request's `params`. Only its rows match, and they are scored as if there were no others.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub statistics: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -35,6 +35,8 @@ class Text:
     must_not: "Sequence[str | Text]" = ()
     minimum_should_match: int | None = None
     boost: float | None = None
+    statistics: str | None = None
+    """A filter, with the query's `params`. Only its rows match, and they are scored as if there were no others."""
 
 
 @dataclass(frozen=True)
@@ -227,6 +229,7 @@ def _text_part(text: str | Text) -> pb.TextQuery:
         must_not=map(_text_part, listed(text.must_not)),
         minimum_should_match=text.minimum_should_match,
         boost=text.boost,
+        statistics=text.statistics,
     )
 
 

@@ -45,8 +45,8 @@ pub struct FilterFlags {
     /// A SQL condition, such as "price < 10 AND meta.colour = 'red'"
     #[arg(long, value_name = "SQL", allow_hyphen_values = true)]
     pub filter: Option<String>,
-    /// The value of a $NAME in the filter: JSON, or else a string
-    #[arg(long = "param", value_name = "NAME=VALUE", value_parser = parse_param, requires = "filter")]
+    /// The value of a $NAME in a filter: JSON, or else a string
+    #[arg(long = "param", value_name = "NAME=VALUE", value_parser = parse_param)]
     params: Vec<(String, Value)>,
 }
 
@@ -69,7 +69,7 @@ pub struct TextFlags {
     text: Option<String>,
     /// A text object of the HTTP API, for must, should, must_not and boost
     #[arg(long, value_name = "JSON", value_parser = parse_text, group = "any_text")]
-    #[arg(conflicts_with_all = ["mode", "no_typos", "text_columns", "operator", "weights", "prefix"])]
+    #[arg(conflicts_with_all = ["mode", "no_typos", "text_columns", "operator", "weights", "prefix", "statistics"])]
     text_json: Option<TextQuery>,
     /// search puts exact matches first, allows typos, and reads -word and +word
     #[arg(long, default_value = "bm25", requires = "text")]
@@ -89,6 +89,9 @@ pub struct TextFlags {
     /// Take the last word as the start of a word
     #[arg(long, requires = "text")]
     prefix: bool,
+    /// Search only the rows that pass this filter, and score them as if there were no others
+    #[arg(long, value_name = "SQL", requires = "text")]
+    statistics: Option<String>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -119,7 +122,7 @@ impl TextFlags {
         };
         let Some(query) = self.text else { return self.text_json };
         let (weights, typos) = (self.weights.into_iter().collect(), self.no_typos.then_some(false));
-        let (columns, prefix) = (self.text_columns, self.prefix);
-        Some(TextQuery { query, mode, typos, columns, operator, weights, prefix, ..TextQuery::default() })
+        let (columns, prefix, statistics) = (self.text_columns, self.prefix, self.statistics);
+        Some(TextQuery { query, mode, typos, columns, operator, weights, prefix, statistics, ..TextQuery::default() })
     }
 }

@@ -36,6 +36,9 @@ pub struct SearchArgs {
     /// Allow no typos, and no words run together or apart
     #[arg(long)]
     no_typos: bool,
+    /// Search only the rows that pass this filter, and score them as if there were no others
+    #[arg(long, value_name = "SQL")]
+    statistics: Option<String>,
     /// The columns to show [default: all but vectors]
     #[arg(long, value_name = "COL,COL", value_delimiter = ',')]
     select: Option<Vec<String>>,
@@ -62,6 +65,7 @@ pub async fn run(client: &Client, args: SearchArgs, output: Output) -> Result<()
         columns: args.text_columns,
         weights: args.weights.into_iter().collect(),
         prefix: args.prefix,
+        statistics: args.statistics,
         ..TextQuery::default()
     };
     let request = QueryRequest {

@@ -23,14 +23,16 @@ impl Coordinator {
 async fn run(attempt: Attempt, request: &AggregateRequest) -> Step<AggregateReply> {
     let (env, table) = (attempt.env().clone(), &attempt.table);
     let aggregation = Aggregation::new(table, &request.group_by, &request.metrics)?;
-    let Selection { filter, shards, .. } = Selection::new(&env, table, request.filter.as_deref(), &request.params)?;
+    let selection = Selection::new(&env, table, request.filter.as_deref(), &request.params)?;
+    let statistics = Selection::of_statistics(&env, table, request.text.as_ref(), &request.params)?;
+    let Selection { filter, shards, .. } = selection.within(statistics.as_ref());
     if let Some(query) = &request.text {
         text::check(table, query)?;
     }
     attempt.check_text_level(request.text.as_ref())?;
     let mut session = Session::open(attempt, &request.options).await?;
     let text_stats = match &request.text {
-        Some(query) if text::uses_search_mode(query) => session.text_stats(query).await?,
+        Some(query) if text::uses_search_mode(query) => session.text_stats(query, statistics.as_ref()).await?,
         _ => None,
     };
     let read =

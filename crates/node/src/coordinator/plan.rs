@@ -29,6 +29,8 @@ pub(super) struct Selection {
 pub(super) struct Plan {
     pub selection: Selection,
     pub text: Option<TextQuery>,
+    /// The rows of `text.statistics`. `selection` lies within them.
+    pub statistics: Option<Selection>,
     pub vector: Option<(Nearest, usize)>,
     pub order: Vec<Sort>,
     /// Each facet's target, and how many of its values to give.
@@ -87,6 +89,8 @@ impl Plan {
             text::check(table, query)?;
         }
         let selection = Selection::new(env, table, request.filter.as_deref(), &request.params)?;
+        let statistics = Selection::of_statistics(env, table, request.text.as_ref(), &request.params)?;
+        let selection = selection.within(statistics.as_ref());
         let vector = request.vector.as_ref().map(|query| nearest(table, query, request, limit));
         let vector = vector.transpose().map_err(|error| error.at("vector"))?;
         let order = order(table, request).map_err(|error| error.at("order_by"))?;
@@ -99,6 +103,7 @@ impl Plan {
             identity: xxh3_64(&codec::encode(&identity)),
             selection,
             text: request.text.clone(),
+            statistics,
             vector,
             order,
             facets: facets.collect::<Result<_>>()?,

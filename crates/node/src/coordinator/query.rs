@@ -125,7 +125,10 @@ impl Run<'_> {
     }
 
     pub async fn text_ranking(&mut self, query: &TextQuery) -> Step<Ranking> {
-        Ok(Ranking::Text { query: query.clone(), stats: self.session.text_stats(query).await? })
+        Ok(Ranking::Text {
+            query: query.clone(),
+            stats: self.session.text_stats(query, self.plan.statistics.as_ref()).await?,
+        })
     }
 
     /// A search for the first `limit` rows that pass the filter, and nothing else.

@@ -1,10 +1,12 @@
 //! What a text query needs before shards can run it: a cluster that understands it, and the table's statistics.
 
-use lockstep_model::{Code, Error, Result, ShardId, TextQuery};
-use lockstep_shard::query::ShardRead;
+use lockstep_env::Env;
+use lockstep_model::{Code, Error, Params, Result, ShardId, Table, TextQuery};
+use lockstep_shard::query::{FilterText, ShardRead};
 use lockstep_shard::search::text::{self, TextStats};
 
 use super::attempt::Attempt;
+use super::plan::Selection;
 use super::session::{Session, expecting};
 use super::token::Cursor;
 use crate::peers::Step;
@@ -12,7 +14,7 @@ use crate::peers::Step;
 impl Attempt {
     /// A node of an older build would skip the fields that it does not know, and answer another query.
     pub fn check_text_level(&self, query: Option<&TextQuery>) -> Result<()> {
-        let what = "a text query with a mode, typos, a boost or parts";
+        let what = "a text query with a mode, typos, a boost, parts or statistics";
         query.map_or(Ok(()), |query| self.coordinator.metadata.check_level(text::feature_level(query), what))
     }
 
@@ -35,16 +37,38 @@ impl Cursor {
     }
 }
 
+impl Selection {
+    /// The rows that a text query's `statistics` names, if it has any.
+    pub fn of_statistics(env: &Env, table: &Table, query: Option<&TextQuery>, params: &Params) -> Result<Option<Self>> {
+        let sql = query.and_then(|query| query.statistics.as_deref());
+        sql.map(|sql| Self::new(env, table, Some(sql), params).map_err(|error| error.at("text.statistics"))).transpose()
+    }
+
+    /// Those of its rows that are also in `outer`, which must have the same parameters.
+    pub fn within(mut self, outer: Option<&Self>) -> Self {
+        let Some(Self { filter: Some(filter), shards, columns }) = outer else { return self };
+        // Each has compiled by itself, so its parentheses pair up. The line breaks end any comment.
+        let sql = self.filter.map_or(filter.sql.clone(), |own| format!("({}\n) AND ({}\n)", own.sql, filter.sql));
+        self.filter = Some(FilterText { sql, params: filter.params.clone() });
+        self.shards.retain(|shard| shards.contains(shard));
+        self.columns.extend(columns);
+        self
+    }
+}
+
 impl Session {
-    /// The sum over every shard, whatever a filter leaves of them. `None` if there is one shard, which can count alone.
-    pub async fn text_stats(&mut self, query: &TextQuery) -> Step<Option<TextStats>> {
-        let shards: Vec<ShardId> = self.table().shard_ids().collect();
-        if shards.len() == 1 {
-            return Ok(None);
-        }
-        let shares = self.ask_all(&shards, ShardRead::TextStats(query.clone()), expecting!(TextStats)).await?;
+    /// The sum over `rows`, or else over every shard, whatever the request's filter leaves of them. `None` if that is
+    /// all of one shard, which can count alone.
+    pub async fn text_stats(&mut self, query: &TextQuery, rows: Option<&Selection>) -> Step<Option<TextStats>> {
+        let (shards, read): (Vec<ShardId>, _) = match rows {
+            Some(Selection { filter: Some(filter), shards, .. }) => {
+                (shards.clone(), ShardRead::FilteredTextStats { filter: filter.clone(), text: query.clone() })
+            }
+            _ if self.table().shards == 1 => return Ok(None),
+            _ => (self.table().shard_ids().collect(), ShardRead::TextStats(query.clone())),
+        };
         let mut stats = TextStats::default();
-        shares.iter().for_each(|share| stats.add(share));
+        self.ask_all(&shards, read, expecting!(TextStats)).await?.iter().for_each(|share| stats.add(share));
         Ok(Some(stats))
     }
 }

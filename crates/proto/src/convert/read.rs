@@ -103,6 +103,7 @@ impl From<TextQuery> for v1::TextQuery {
             must_not: all(text.must_not),
             minimum_should_match: text.minimum_should_match,
             boost: text.boost,
+            statistics: text.statistics,
         }
     }
 }
@@ -124,6 +125,7 @@ impl TryFrom<v1::TextQuery> for TextQuery {
             must_not: try_all(text.must_not)?,
             minimum_should_match: text.minimum_should_match,
             boost: text.boost,
+            statistics: text.statistics,
         })
     }
 }

@@ -47,6 +47,9 @@ struct TextQuery {
     minimum_should_match: Option<u32>,
     /// Multiplies the score. Default: 1.
     boost: Option<f64>,
+    /// A filter, with the request's `params`. Only its rows match, and they are scored as if there were no others.
+    /// For the outermost text object only.
+    statistics: Option<String>,
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -89,6 +92,7 @@ impl<'de> Deserialize<'de> for Text {
             must_not: parts(text.must_not),
             minimum_should_match: text.minimum_should_match,
             boost: text.boost,
+            statistics: text.statistics,
         }))
     }
 }

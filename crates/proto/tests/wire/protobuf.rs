@@ -13,7 +13,7 @@ fn a_definition_round_trips() {
 fn a_query_round_trips() {
     let body = r#"{"text": {"must": [{"query": "a", "columns": ["s"], "operator": "and", "weights": {"s": 2}, "prefix": true}],
         "should": [{"query": "b", "mode": "search", "typos": false}], "must_not": [{"query": "c"}],
-        "minimum_should_match": 1, "boost": 2},
+        "minimum_should_match": 1, "boost": 2, "statistics": "b"},
         "vector": {"column": "emb", "near": [1, 2], "k": 5, "exact": true, "effort": 2, "overfetch": 3},
         "filter": "id IN $ids", "params": {"ids": [1, 2.5, "x", null, true]}, "count": true, "explain": true,
         "order_by": [{"column": "f", "descending": true}], "facets": [{"column": "s", "limit": 3}],

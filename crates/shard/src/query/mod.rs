@@ -52,6 +52,9 @@ impl Reader {
             ShardRead::Contains { keys, since } => ShardReply::Flags(rows::contains(self, keys, *since)?),
             ShardRead::Values { keys, targets } => ShardReply::Values(rows::values(self, keys, targets)?),
             ShardRead::TextStats(query) => ShardReply::TextStats(TextSearch::new(self, query)?.stats()?),
+            ShardRead::FilteredTextStats { text, .. } => {
+                ShardReply::TextStats(TextSearch::new(self, text)?.stats_of(&selector()?.resolve()?)?)
+            }
             ShardRead::Search(request) => ShardReply::Hits(search::search(selector()?, request)?),
             ShardRead::Aggregate { text, text_stats, aggregation, .. } => {
                 let mut selector = selector()?;
@@ -74,6 +77,7 @@ impl ShardRead {
         match self {
             Self::Search(search) => search.filter.as_ref(),
             Self::Aggregate { filter, .. } | Self::Scan { filter, .. } => filter.as_ref(),
+            Self::FilteredTextStats { filter, .. } => Some(filter),
             _ => None,
         }
     }

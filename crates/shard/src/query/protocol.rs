@@ -23,6 +23,8 @@ pub enum ShardRead {
     Values { keys: Vec<Key>, targets: Vec<Target> },
     /// This shard's share of BM25's statistics. Gives [`ShardReply::TextStats`].
     TextStats(TextQuery),
+    /// The same, of the rows that pass a filter.
+    FilteredTextStats { filter: FilterText, text: TextQuery },
     /// Gives [`ShardReply::Hits`].
     Search(Box<Search>),
     /// Gives [`ShardReply::Groups`].

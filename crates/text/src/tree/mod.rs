@@ -48,7 +48,8 @@ enum LeafQuery {
 
 /// The first feature level at which every node reads `text` alike.
 pub fn feature_level(text: &TextQuery) -> FeatureLevel {
-    let is_new = is_group(text) || text.mode != TextMode::Bm25 || text.typos.is_some() || text.boost.is_some();
+    let has_new_option = text.typos.is_some() || text.boost.is_some() || text.statistics.is_some();
+    let is_new = is_group(text) || text.mode != TextMode::Bm25 || has_new_option;
     if is_new { FeatureLevel::SECOND } else { FeatureLevel::FIRST }
 }
 
@@ -163,6 +164,9 @@ impl<F: FnMut(&TextQuery) -> Result<Vec<Field>>> Parser<'_, F> {
         let scope = Scope { boost: scope.boost * own, ..*scope };
         if own < 0.0 || !(0.0..=MAX_WEIGHT).contains(&scope.boost) {
             return scope.refuse(format_args!("boost is {own}; times those around it, it must be 0 to {MAX_WEIGHT:e}"));
+        }
+        if scope.depth > 0 && text.statistics.is_some() {
+            return scope.refuse("statistics hold for the whole query; put them in the outermost text object");
         }
         if is_group(text) {
             return self.group(text, &scope);

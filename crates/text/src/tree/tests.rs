@@ -134,6 +134,7 @@ fn a_bad_tree_is_refused_with_its_place() {
         (group(vec![TextQuery { prefix: true, ..nested(2) }]), "text.must[0]: \"prefix\" cannot stand beside must"),
         (boosted(0.0, group(vec![boosted(-1.0, leaf("a"))])), "text.must[0]: boost is -1"),
         (boosted(1e10, group(vec![boosted(1e10, leaf("a"))])), "text.must[0]: boost"),
+        (group(vec![TextQuery { statistics: Some("true".into()), ..leaf("a") }]), "text.must[0]: statistics hold"),
         (boosted(f64::NAN, leaf("a")), "text: boost is NaN"),
         (TextQuery { typos: Some(true), ..leaf("a") }, "typos need \"mode\": \"search\""),
     ] {

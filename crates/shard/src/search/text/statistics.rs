@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 
-use lockstep_model::{Corrupt, IndexId, Position};
+use lockstep_model::{Corrupt, IndexId, Position, RowMask};
 use lockstep_text::{Candidates, FieldStatistics, Term, TextIndex, Tree, TreeScorer};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -71,11 +71,24 @@ impl TextSearch<'_> {
 
     /// This shard's share of the statistics.
     pub fn stats(&self) -> Result<TextStats, ReadError> {
+        self.count(None)
+    }
+
+    /// The same, as if the shard held only these rows. `rows` has a mask for each part.
+    pub fn stats_of(&self, rows: &[&RowMask]) -> Result<TextStats, ReadError> {
+        self.count(Some(rows))
+    }
+
+    fn count(&self, only: Option<&[&RowMask]>) -> Result<TextStats, ReadError> {
         let mut fields = self.empty_stats().fields;
         for (number, part) in self.reader.parts().iter().enumerate() {
+            let only = only.map(|masks| masks[number]);
+            if only.is_some_and(|mask| !mask.any()) {
+                continue;
+            }
             for (field, (counts, index)) in fields.iter_mut().zip(self.indexes_of(number)).enumerate() {
                 self.reader.check_cancelled()?;
-                let counter = Counter { reader: self.reader, part, id: self.fields[field].index.id, index };
+                let counter = Counter { reader: self.reader, part, id: self.fields[field].index.id, index, only };
                 counts.tokens += counter.tokens()?;
                 for (count, term) in counts.rows_with_term.iter_mut().zip(self.tree.terms(field)) {
                     *count += counter.rows_with(term)?;
@@ -85,7 +98,8 @@ impl TextSearch<'_> {
                 }
             }
         }
-        Ok(TextStats { rows: self.reader.rows(), fields })
+        let rows = only.map_or(self.reader.rows(), |masks| masks.iter().map(|mask| mask.count() as u64).sum());
+        Ok(TextStats { rows, fields })
     }
 }
 
@@ -103,10 +117,15 @@ struct Counter<'a> {
     part: &'a Part,
     id: IndexId,
     index: &'a TextIndex,
+    /// The rows to count, if not all that are visible. Such counts are not cached.
+    only: Option<&'a RowMask>,
 }
 
 impl Counter<'_> {
     fn tokens(&self) -> Result<u64, Corrupt> {
+        if let Some(mask) = self.only {
+            return self.index.tokens_in(mask.rows());
+        }
         if self.hides_nothing() {
             return Ok(self.index.tokens());
         }
@@ -120,6 +139,9 @@ impl Counter<'_> {
 
     fn rows_with(&self, term: &Term) -> Result<u64, Corrupt> {
         let holders = self.index.holders(term)?;
+        if let Some(mask) = self.only {
+            return holders.count_in(mask);
+        }
         if let Some(stored) = holders.stored().filter(|&stored| stored == 0 || self.hides_nothing()) {
             return Ok(stored);
         }

@@ -8,7 +8,7 @@ use lockstep_model::{
 use rand::prelude::*;
 
 use super::*;
-use crate::query::{HighlightSpec, Ranking, Search, ShardRead, ShardReply, SortKey};
+use crate::query::{FilterText, HighlightSpec, Ranking, Search, ShardRead, ShardReply, SortKey};
 use crate::tests::Fixture;
 
 type Rows = BTreeMap<i64, Vec<Value>>;
@@ -187,6 +187,23 @@ fn the_statistics_of_shards_add_up_to_those_of_the_table() {
         let mut sum = TextStats::default();
         shards.iter().for_each(|shard| sum.add(&stats(shard, &query)));
         assert_eq!(sum, stats(&whole, &query), "{query:?}");
+    }
+}
+
+#[test]
+fn the_statistics_of_a_filter_are_those_of_a_table_of_its_rows() {
+    let rng = &mut StdRng::seed_from_u64(0);
+    let (mut fixture, mut rows) = (Fixture::new(&spec(), 32), Rows::new());
+    for ids in [0..120, 100..130, 20..50] {
+        rows.extend(ids.clone().map(|id| (id, random_row(rng, id))));
+        fixture.upsert(&Vec::from_iter(rows.range(ids).map(|(_, row)| row.clone())));
+        fixture.flush();
+    }
+    rows.retain(|&id, _| id < 40);
+    let (alone, filter) = (holding(&rows), FilterText { sql: "id < 40".into(), params: Default::default() });
+    for text in (0..40).map(|_| random_query(rng)) {
+        let reply = fixture.reader().read(&ShardRead::FilteredTextStats { filter: filter.clone(), text: text.clone() });
+        assert!(matches!(reply, Ok(ShardReply::TextStats(counted)) if counted == stats(&alone, &text)), "{text:?}");
     }
 }
 
