@@ -6,11 +6,14 @@ A gate is made once, while every node is old. Add a new one to `GATES`.
 import random
 import shutil
 from pathlib import Path
+from typing import ClassVar
 
 import last_release
-from harness import Cluster, Node, Table, eventually
+from harness import Cluster, Node, Table, eventually, text_index
 from mixed_cluster import MixedCluster
 from operating import filled, members, refusal, refused_start, restart
+
+TEXTS = {"id": "int64", "body": "string"}
 
 
 class Gate:
@@ -105,6 +108,58 @@ class Expressions(Gate):
         assert self.found(self.cluster.nodes[0]) == {(1,)}
 
 
+class NaturalAnalyzer(Gate):
+    """An old node could not read such an index from the catalog, in a new table or in one that it already holds."""
+
+    def __init__(self, cluster: MixedCluster) -> None:
+        super().__init__(cluster)
+        cluster.create(TEXTS, name="unindexed").upsert([{"id": 1, "body": "crème brûlée"}])
+
+    def create(self, through: Node) -> None:
+        columns = [{"name": name, "type": kind} for name, kind in TEXTS.items()]
+        through.call("PUT", "/v1/tables/natural", {"columns": columns, "key": ["id"], "indexes": [text_index(analyzer="natural")]})
+
+    def add(self, through: Node) -> None:
+        Table(through, "unindexed").call("POST", "/indexes", text_index(analyzer="natural"))
+
+    def while_mixed(self) -> None:
+        old, new = self.cluster.one_of_each_build()
+        for request in (self.create, self.add):
+            assert "unknown analyzer" in refusal(request, old).message
+            assert "feature level" in refusal(request, new).message
+
+    def once_upgraded(self) -> None:
+        self.create(self.cluster.nodes[0])
+        self.add(self.cluster.nodes[0])
+        assert Table(self.cluster.nodes[0], "unindexed").ids(text={"query": "creme"}) == [1]
+
+
+class TextQueries(Gate):
+    """An old replica would skip the new fields of a text query, and the synonyms of a table, and so answer otherwise."""
+
+    QUERIES = ({"query": "ketle", "mode": "search"}, {"should": [{"query": "kettle"}]}, {"query": "kettle", "boost": 2},
+               {"query": "kettle", "statistics": "id = 1"})
+    SYNONYMS: ClassVar = {"synonyms": [["kettle", "boiler"]]}
+
+    def __init__(self, cluster: MixedCluster) -> None:
+        super().__init__(cluster)
+        cluster.create(TEXTS, name="kettles", indexes=[text_index()]).upsert([{"id": 1, "body": "steel kettle"}])
+
+    def while_mixed(self) -> None:
+        table = Table(self.cluster.running(self.cluster.new)[0], "kettles")
+        for text in self.QUERIES:
+            assert "feature level" in refusal(table.ids, text=text).message
+            assert "feature level" in refusal(table.call, "POST", "/aggregate", {"text": text, "metrics": ["count(*)"]}).message
+        assert "feature level" in refusal(table.call, "PUT", "/synonyms", self.SYNONYMS).message
+        assert table.ids(text={"query": "kettle", "mode": "bm25"}) == [1]
+
+    def once_upgraded(self) -> None:
+        table = Table(self.cluster.nodes[0], "kettles")
+        assert [table.ids(text=text) for text in self.QUERIES] == [[1]] * len(self.QUERIES)
+        table.call("PUT", "/synonyms", self.SYNONYMS)
+        assert table.ids(text={"query": "boiler", "mode": "search"}) == [1]
+
+
 class OldBinary(Gate):
     """The old binary can neither join nor open an upgraded directory, which it leaves as it is."""
 
@@ -127,4 +182,4 @@ def contents(folder: Path) -> dict[Path, bytes | None]:
     return {path: path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}
 
 
-GATES = [Level, NewBackups, Expressions, OldBinary]
+GATES = [Level, NewBackups, NaturalAnalyzer, TextQueries, Expressions, OldBinary]

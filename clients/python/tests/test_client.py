@@ -122,6 +122,28 @@ def test_a_search_page(client):
     assert list(table.aggregate("count(*)", group_by="brand")) == [{"brand": "a", "count(*)": 2}, {"brand": "b", "count(*)": 1}]
 
 
+def test_a_natural_index_keeps_its_language(client):
+    table = create(client, {"id": "int64", "body": "string"}, indexes=[lockstep.TextIndex("body", analyzer="natural", language="german")])
+    table.upsert({"id": [1, 2], "body": ["ein Spiel", "eine Spüle"]})
+    assert [(index["analyzer"], index["language"]) for index in table.describe()["indexes"]] == [("natural", "german")]
+    assert [row["id"] for row in table.query(text="Spiele")] == [1]
+
+
+def test_search_mode_and_a_tree(client):
+    table = create(client, {"id": "int64", "body": "string"}, indexes=[lockstep.TextIndex("body", analyzer="natural")])
+    table.upsert({"id": [1, 2, 3], "body": ["steel kettle", "glass kettle", "steel glass pan"]})
+
+    def ids(*query, **options):
+        return [row["id"] for row in table.query(text=lockstep.Text(*query, **options))]
+
+    assert (ids("ketle -glass", mode="search"), ids("ketle", mode="search", typos=False)) == ([1], [])
+    assert ids(should=["steel", lockstep.Text("glass", boost=3)], must_not="pan") == [2, 1]
+    assert ids(must=["steel"], should=["glass", "pan"], minimum_should_match=2) == [3]
+    assert ids("steel", statistics="id > 1") == [3]
+    table.set_synonyms([("skillet", "pan")])
+    assert (ids("skillet", mode="search"), table.synonyms(), table.describe()["synonyms"]) == ([3], *[[["skillet", "pan"]]] * 2)
+
+
 @pytest.mark.parametrize("row, named", [({"id": 1.5}, "id"), ({"id": "1"}, "id"), ({"id": 1, "s": 5}, '"s"'), ({"id": 1, "emb": [1]}, "emb"),
                                         ({"id": 1, "tag": []}, "tags"), ({"id": 2**63}, "id"), ({"id": 1, "meta": float("nan")}, "meta"),
                                         ({"id": 1, "at": "31/05/2024"}, "at"), ({"id": True}, "id")])  # fmt: skip

@@ -7,7 +7,10 @@ use std::sync::Arc;
 use arrow_schema::{DataType, Field, FieldRef, TimeUnit};
 use serde::{Deserialize, Serialize};
 
-use crate::{ColumnId, Error, FeatureLevel, IndexId, Result, SchemaVersion, ShardId, TableId, nearest_hint, quoted};
+use crate::{
+    Analyzer, ColumnId, Error, FeatureLevel, IndexId, Result, SchemaVersion, ShardId, Synonyms, TableId, nearest_hint,
+    quoted,
+};
 
 pub const VERSION_COLUMN: &str = "_version";
 pub const SCORE_COLUMN: &str = "_score";
@@ -35,6 +38,8 @@ pub struct Table {
     pub history_seconds: u64,
     pub auto_compact: bool,
     pub indexes: Vec<Index>,
+    #[serde(default, skip_serializing_if = "Synonyms::were_never_set")]
+    pub synonyms: Synonyms,
     /// The cluster's feature level. It reaches each shard with the schema, and a request is applied only under the
     /// schema version that it was planned for, so the planner and every replica agree on it.
     #[serde(default, skip_serializing_if = "FeatureLevel::is_first")]
@@ -110,15 +115,6 @@ pub struct CodebookInfo {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Analyzer {
-    #[default]
-    Standard,
-    English,
-    Keyword,
-    KeywordLowercase,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Metric {
     L2,
     #[default]
@@ -163,7 +159,6 @@ macro_rules! named {
     };
 }
 
-named!(Analyzer, "analyzer", Standard "standard", English "english", Keyword "keyword", KeywordLowercase "keyword_lowercase");
 named!(Metric, "metric", L2 "l2", Cosine "cosine", Dot "dot");
 named!(ValueType, "value type", BOOL "bool", INT64 "int64", FLOAT64 "float64", STRING "string");
 

@@ -1,19 +1,29 @@
 //! Holds the index and its searches equal to reading every row's text.
 
-use lockstep_model::{Analyzer, Blob, Code, Corrupt, RowMask};
+use lockstep_model::{Analyzer, Blob, Code, Corrupt, Language, RowMask};
 use rand::prelude::*;
 
-use crate::analysis::{Splitter, term_of};
+use crate::analysis::{Splitter, is_stacked, term_of};
+use crate::query::Query;
+use crate::search::{Scorer, Searcher};
 use crate::*;
 
-const ANALYZERS: [Analyzer; 4] = [Analyzer::Standard, Analyzer::English, Analyzer::Keyword, Analyzer::KeywordLowercase];
+pub(crate) const NATURAL: Analyzer = Analyzer::Natural { language: Some(Language::English) };
+pub(crate) const ANALYZERS: [Analyzer; 6] = [
+    Analyzer::Standard,
+    Analyzer::English,
+    Analyzer::Keyword,
+    Analyzer::KeywordLowercase,
+    NATURAL,
+    Analyzer::Natural { language: None },
+];
 
 fn encode(mut builder: IndexBuilder, texts: &[impl AsRef<str>]) -> Vec<u8> {
     texts.iter().for_each(|text| builder.push_row([text]));
     builder.finish().unwrap()
 }
 
-fn index(analyzer: Analyzer, texts: &[impl AsRef<str>]) -> TextIndex {
+pub(crate) fn index(analyzer: Analyzer, texts: &[impl AsRef<str>]) -> TextIndex {
     TextIndex::open(&Blob::in_memory(encode(IndexBuilder::new(analyzer), texts))).unwrap()
 }
 
@@ -23,17 +33,19 @@ fn word(rng: &mut StdRng) -> String {
         2 => "the".into(),
         4 => "running".into(),
         5 => "Run".into(),
+        7 => "w1-w3".into(),
+        9 => "the-running".into(),
         number if number > 120 => format!("wordthatislong{number}"),
         number => format!("w{number}"),
     }
 }
 
-fn texts(rng: &mut StdRng, rows: usize) -> Vec<String> {
+pub(crate) fn texts(rng: &mut StdRng, rows: usize) -> Vec<String> {
     let longest = *[2, 6, 20].choose(rng).unwrap();
     (0..rows).map(|_| (0..rng.random_range(0..=longest)).map(|_| word(rng)).collect::<Vec<_>>().join(" ")).collect()
 }
 
-fn query_text(rng: &mut StdRng) -> String {
+pub(crate) fn query_text(rng: &mut StdRng) -> String {
     let unit = |rng: &mut StdRng| match rng.random_range(0..8) {
         0 => format!("\"{} {}\"", word(rng), word(rng)),
         1 => format!("\"{} the {}\"", word(rng), word(rng)),
@@ -42,18 +54,27 @@ fn query_text(rng: &mut StdRng) -> String {
     (0..rng.random_range(1..6)).map(|_| unit(rng)).collect::<Vec<_>>().join(" ")
 }
 
-fn mask(rng: &mut StdRng, rows: usize) -> RowMask {
+pub(crate) fn mask(rng: &mut StdRng, rows: usize) -> RowMask {
     let share = *[1.0, 0.7, 0.7, 0.02].choose(rng).unwrap();
     RowMask::from_rows(rows, (0..rows as u32).filter(|_| rng.random_bool(share)))
 }
 
-/// A row's term at each position.
-type Tokens = Vec<Option<String>>;
+/// A row's terms at each position: those that are stacked, then the word's unless it is a stop word.
+pub(crate) type Tokens = Vec<Vec<String>>;
 
-fn tokens(analyzer: Analyzer, text: &str) -> Tokens {
-    let mut tokens = Vec::new();
-    Splitter::new(analyzer).split(text, |word, _| tokens.push(term_of(analyzer, word).map(String::from)));
+pub(crate) fn tokens(analyzer: Analyzer, text: &str) -> Tokens {
+    let (mut tokens, mut here) = (Vec::new(), Vec::new());
+    Splitter::new(analyzer).split(text, |word, _| {
+        here.extend(term_of(analyzer, word).map(String::from));
+        if !is_stacked(analyzer, word.as_bytes()) {
+            tokens.push(std::mem::take(&mut here));
+        }
+    });
     tokens
+}
+
+pub(crate) fn length(tokens: &Tokens) -> usize {
+    tokens.iter().filter(|here| !here.is_empty()).count()
 }
 
 fn frequency(tokens: &Tokens, term: &Term) -> usize {
@@ -67,13 +88,15 @@ fn read_every_row(scorer: &Scorer, rows: &[Vec<Tokens>], allowed: &RowMask) -> V
         let (mut score, mut matched) = (0.0, Vec::new());
         for (number, clause) in query.clauses.iter().enumerate() {
             let (tokens, terms) = (&rows[clause.field][row as usize], query.terms(clause.field));
-            let holds = |at: usize, term: &Term| matches!(tokens.get(at), Some(Some(token)) if term.accepts(token));
+            let holds = |at: usize, term: &Term| {
+                tokens.get(at).is_some_and(|here| here.iter().any(|token| term.accepts(token)))
+            };
             if (0..tokens.len())
                 .any(|at| clause.slots.iter().all(|slot| holds(at + slot.offset as usize, &terms[slot.term])))
             {
                 matched.push(number);
                 for slot in &clause.slots {
-                    let (frequency, length) = (frequency(tokens, &terms[slot.term]), tokens.iter().flatten().count());
+                    let (frequency, length) = (frequency(tokens, &terms[slot.term]), length(tokens));
                     score += scorer.terms[clause.field][slot.term].score(frequency as f32, length as f32);
                 }
             }
@@ -86,12 +109,12 @@ fn read_every_row(scorer: &Scorer, rows: &[Vec<Tokens>], allowed: &RowMask) -> V
 
 #[test]
 fn searches_and_counts_equal_reading_every_row() {
-    for seed in 0..24 {
+    for seed in 0..32 {
         let rng = &mut StdRng::seed_from_u64(seed);
         let size = if seed == 0 { 9000 } else { *[1, 40, 128, 256, 700, 1500].choose(rng).unwrap() };
         let (mut fields, mut indexes, mut rows) = (Vec::new(), Vec::new(), Vec::<Vec<Tokens>>::new());
         for _ in 0..rng.random_range(1..=2) {
-            let (analyzer, texts) = (ANALYZERS[*[0, 0, 0, 1, 1, 2, 3].choose(rng).unwrap()], texts(rng, size));
+            let (analyzer, texts) = (ANALYZERS[*[0, 0, 0, 1, 1, 2, 3, 4, 4, 5].choose(rng).unwrap()], texts(rng, size));
             fields.push(Field { analyzer, weight: *[1.0, 1.0, 1.0, 2.5, 0.0].choose(rng).unwrap() });
             indexes.push(index(analyzer, &texts));
             rows.push(texts.iter().map(|text| tokens(analyzer, text)).collect());
@@ -120,9 +143,10 @@ fn searches_and_counts_equal_reading_every_row() {
                 .map(|(index, counts)| FieldStatistics {
                     tokens: index.tokens_in(allowed.rows()).unwrap(),
                     rows_with_term: counts,
+                    typos: &[],
                 })
                 .collect();
-            let scorer = Scorer::new(&query, allowed.count() as u64, &statistics).unwrap();
+            let scorer = Scorer::new(&query, allowed.count() as u64, &statistics);
             let mut searcher = Searcher::new(&query, &indexes.iter().collect::<Vec<_>>(), &allowed).unwrap();
             let mut kept = mask(rng, size);
             kept.union(&allowed);
@@ -175,7 +199,7 @@ fn a_score_follows_the_published_formula() {
     let index = index(Analyzer::English, &["the raft of a raft log", "log"]);
     let query =
         Query::parse("raft raft", Syntax::default(), &[Field { analyzer: Analyzer::English, weight: 3.0 }]).unwrap();
-    let scorer = Scorer::new(&query, 10, &[FieldStatistics { tokens: 50, rows_with_term: &[4] }]).unwrap();
+    let scorer = Scorer::new(&query, 10, &[FieldStatistics { tokens: 50, rows_with_term: &[4], typos: &[] }]);
     let hits = Searcher::new(&query, &[&index], &RowMask::all(2)).unwrap().score_all(&scorer).unwrap();
     let term = (1.0f64 + 6.5 / 4.5).ln() * 2.2 * 2.0 / (2.0 + 1.2 * (0.25 + 0.75 * 3.0 / 5.0));
     assert!(
@@ -224,6 +248,42 @@ fn query_text_means_what_the_reference_says() {
 }
 
 #[test]
+fn natural_finds_words_whole_by_their_parts_and_by_their_stems() {
+    let (or, and) = (Syntax::default(), Syntax { require_all: true, prefix: false });
+    let prefix = Syntax { require_all: true, prefix: true };
+    let texts = [
+        "mara.quill@birchmill.example",
+        "tom@elm.example l'horloge",
+        "vitamin A tablets",
+        "a vitamin tablet for C++ and Notepad++",
+        "ワイヤレスイヤホン 東京都",
+        "organization of C notepad",
+    ];
+    let (body, other) = (index(NATURAL, &texts), index(Analyzer::Standard, &[""; 6]));
+    for (text, syntax, expected) in [
+        ("quill", or, &[0][..]),
+        ("tom@elm.example", or, &[1]),
+        ("d'horloge example", and, &[1]),
+        ("\"vitamin a\"", or, &[2]),
+        ("\"vitamin tablets\"", or, &[]),
+        ("vitamins tablet", and, &[2, 3]),
+        ("c++", or, &[3]),
+        ("c", or, &[5]),
+        ("notepad", or, &[3, 5]),
+        ("notepad++", or, &[3]),
+        ("イヤホン 京都", and, &[4]),
+        ("都京", and, &[4]),
+        ("\"都京\"", and, &[]),
+        ("organizat", prefix, &[5]),
+        ("mara.quill@bi", prefix, &[0]),
+        ("notepad+", prefix, &[3]),
+    ] {
+        assert_eq!(matching(&[(NATURAL, &body), (Analyzer::Standard, &other)], text, syntax), expected, "{text}");
+    }
+    assert_eq!(index(NATURAL, &["x-rays of cats"]).tokens(), 4);
+}
+
+#[test]
 fn a_phrase_stays_within_one_value_of_a_list() {
     let mut builder = IndexBuilder::new(Analyzer::Standard);
     builder.push_row(["big red", "apple"]);
@@ -252,7 +312,7 @@ fn malformed_bytes_are_reported_without_a_panic() {
     let sound = encode(IndexBuilder::new(Analyzer::Standard), &texts);
     let fields = [Field { analyzer: Analyzer::Standard, weight: 1.0 }];
     let query = Query::parse("a b1 c7 \"b2 a\" \"a c\"", Syntax { require_all: false, prefix: true }, &fields).unwrap();
-    let scorer = Scorer::new(&query, 600, &[FieldStatistics { tokens: 2400, rows_with_term: &[9; 5] }]).unwrap();
+    let scorer = Scorer::new(&query, 600, &[FieldStatistics { tokens: 2400, rows_with_term: &[9; 5], typos: &[] }]);
     let (all, rows) = (RowMask::all(600), (0..600).collect::<Vec<_>>());
     let exercise = |bytes: Vec<u8>| -> Result<Vec<u8>, Corrupt> {
         let index = TextIndex::open(&Blob::in_memory(bytes))?;
@@ -260,6 +320,8 @@ fn malformed_bytes_are_reported_without_a_panic() {
             index.holders(term)?.count_in(&all)?;
             index.holders(term)?.count_among(&[3, 300, 599])?;
         }
+        index.candidates(&Typos::of("cabin", true).unwrap(), |_| Ok(1))?;
+        index.holders(&query.terms(0)[4])?.occurrences_in(&all)?;
         let searcher = Searcher::new(&query, &[&index], &all)?;
         searcher.top_k(&scorer, TopK { k: 5, floor: 0.0, after: None })?;
         searcher.score_all(&scorer)?;

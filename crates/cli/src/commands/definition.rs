@@ -69,6 +69,8 @@ struct Definition<'a> {
     shards: Option<u32>,
     replicas: Option<u32>,
     indexes: Vec<Index<'a>>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    synonyms: &'a [Vec<String>],
 }
 
 #[derive(Default, Serialize)]
@@ -81,6 +83,8 @@ struct Index<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     analyzer: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    language: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     metric: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     value_type: Option<&'static str>,
@@ -91,7 +95,16 @@ impl<'a> Definition<'a> {
         let TableSpec { key, shard_by, sequence, shards, replicas, .. } = spec;
         let columns = spec.columns.iter().cloned().map(Into::into).collect();
         let indexes = spec.indexes.iter().map(Index::of).collect();
-        Self { columns, key, shard_by, sequence, shards: *shards, replicas: *replicas, indexes }
+        Self {
+            columns,
+            key,
+            shard_by,
+            sequence,
+            shards: *shards,
+            replicas: *replicas,
+            indexes,
+            synonyms: &spec.synonyms,
+        }
     }
 }
 
@@ -99,7 +112,10 @@ impl<'a> Index<'a> {
     fn of(spec: &'a IndexSpec) -> Self {
         let index = Self { name: &spec.name, column: &spec.column, path: spec.path.as_deref(), ..Self::default() };
         match spec.kind {
-            IndexKindSpec::Text { analyzer } => Self { kind: "text", analyzer: analyzer.map(|it| it.name()), ..index },
+            IndexKindSpec::Text { analyzer } => {
+                let language = analyzer.and_then(|it| it.language()).map(|it| it.name());
+                Self { kind: "text", analyzer: analyzer.map(|it| it.name()), language, ..index }
+            }
             IndexKindSpec::Vector { metric } => Self { kind: "vector", metric: metric.map(|it| it.name()), ..index },
             IndexKindSpec::Value { value_type } => {
                 Self { kind: "value", value_type: value_type.map(|it| it.name()), ..index }

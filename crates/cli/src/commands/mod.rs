@@ -9,6 +9,8 @@ mod keyed;
 mod lists;
 mod node;
 mod query;
+mod search;
+mod synonyms;
 mod table;
 mod write;
 
@@ -33,7 +35,8 @@ use crate::{demo, load};
 Examples:
   lockstep demo
   lockstep serve
-  lockstep load notes notes.csv --key id --text body
+  lockstep load notes notes.csv --key id --search body
+  lockstep search notes raft log
   lockstep query notes --text 'raft log' --filter 'year >= 2020'"
 )]
 pub struct Cli {
@@ -49,7 +52,9 @@ enum Command {
     Demo(demo::DemoArgs),
     /// Load files into a table, creating it if it is missing
     Load(Box<Remote<load::LoadArgs>>),
-    /// Search or scan a table
+    /// Search a table for words, as a search box does
+    Search(Box<Remote<search::SearchArgs>>),
+    /// Search or scan a table, with every option
     Query(Box<Remote<query::QueryArgs>>),
     /// Answer several queries from one snapshot
     Queries(Box<Remote<query::QueriesArgs>>),
@@ -71,6 +76,8 @@ enum Command {
     Column(Remote<Group<table::ColumnCommand>>),
     /// Create, list and drop indexes
     Index(Remote<Group<table::IndexCommand>>),
+    /// Set and list the words that a search takes as equivalent
+    Synonyms(Remote<Group<synonyms::SynonymsCommand>>),
     /// Point a second name at a table
     Alias(Remote<Group<table::AliasCommand>>),
     /// Keep a table's present state readable under a name
@@ -137,6 +144,7 @@ impl Cli {
             Command::Serve(args) => node::serve(*args),
             Command::Demo(args) => block_on(demo::run(args)),
             Command::Load(remote) => remote.run(load::run),
+            Command::Search(remote) => remote.run(search::run),
             Command::Query(remote) => remote.run(query::query),
             Command::Queries(remote) => remote.run(query::queries),
             Command::Aggregate(remote) => remote.run(query::aggregate),
@@ -148,6 +156,7 @@ impl Cli {
             Command::Table(remote) => remote.run(table::table),
             Command::Column(remote) => remote.run(table::column),
             Command::Index(remote) => remote.run(table::index),
+            Command::Synonyms(remote) => remote.run(synonyms::run),
             Command::Alias(remote) => remote.run(table::alias),
             Command::Snapshot(remote) => remote.run(table::snapshot),
             Command::Flush(remote) => remote.run(cluster::flush),

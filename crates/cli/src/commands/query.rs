@@ -63,7 +63,7 @@ pub struct QueryArgs {
     #[arg(long = "facet-filter", value_name = "COL=SQL", value_parser = parse_pair::<String>)]
     facet_filters: Vec<(String, String)>,
     /// Show where the words match [default: in the searched columns]
-    #[arg(long, value_name = "COL,COL", value_delimiter = ',', num_args = 0..=1, require_equals = true, requires = "text")]
+    #[arg(long, value_name = "COL,COL", value_delimiter = ',', num_args = 0..=1, require_equals = true, requires = "any_text")]
     highlight: Option<Vec<String>>,
     /// Also show the work done in each shard
     #[arg(long)]
@@ -223,7 +223,7 @@ pub async fn queries(client: &Client, args: QueriesArgs, output: Output) -> Resu
     Ok(())
 }
 
-fn print_page(page: &QueryReply, is_first: bool, output: Output) -> Result<()> {
+pub(super) fn print_page(page: &QueryReply, is_first: bool, output: Output) -> Result<()> {
     let rows = Rows::new(&page.rows)?;
     let reply = json::QueryReply::new(page, &rows);
     match (output.format, &page.highlights) {

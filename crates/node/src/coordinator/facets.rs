@@ -20,9 +20,10 @@ pub(super) struct FacetPlan {
 }
 
 impl FacetPlan {
-    pub fn all(scope: &mut Scope<'_>, request: &QueryRequest) -> Result<Vec<Self>> {
+    /// No facet's filter reaches beyond `outer`.
+    pub fn all(scope: &mut Scope<'_>, request: &QueryRequest, outer: Option<&Selection>) -> Result<Vec<Self>> {
         let facets = request.facets.iter().cloned().map(FacetQuery::from).chain(request.facet_queries.iter().cloned());
-        let plans: Vec<Self> = facets.map(|facet| Self::new(scope, facet)).collect::<Result<_>>()?;
+        let plans: Vec<Self> = facets.map(|facet| Self::new(scope, facet, outer)).collect::<Result<_>>()?;
         for (number, plan) in plans.iter().enumerate() {
             let differs = |other: &Self| (&other.operand, other.filter()) != (&plan.operand, plan.filter());
             if plans[..number].iter().any(|other| other.name == plan.name && differs(other)) {
@@ -33,7 +34,8 @@ impl FacetPlan {
         Ok(plans)
     }
 
-    fn new(scope: &mut Scope<'_>, FacetQuery { column, name, filter, bounds, limit }: FacetQuery) -> Result<Self> {
+    fn new(scope: &mut Scope<'_>, facet: FacetQuery, outer: Option<&Selection>) -> Result<Self> {
+        let FacetQuery { column, name, filter, bounds, limit } = facet;
         let Resolved { mut operand, ty, .. } = scope.operand(&column, &[])?.countable()?;
         if !bounds.is_empty() {
             scope.table.level.allow(FeatureLevel::SECOND, "a facet with bounds")?;
@@ -47,7 +49,7 @@ impl FacetPlan {
         if limit > limits::RESULT_ROWS as u64 {
             return Err(Error::invalid_argument(format!("limit is {limit}, and the most is {}", limits::RESULT_ROWS)));
         }
-        let selection = filter.map(|filter| Selection::of(scope, Some(filter)));
+        let selection = filter.map(|filter| Selection::of(scope, Some(filter)).within(outer));
         Ok(Self { name, column, operand, selection, limit: limit as usize })
     }
 

@@ -20,6 +20,7 @@ mod scan;
 mod selection;
 mod session;
 mod split;
+mod text;
 pub mod token;
 mod verify;
 mod write;

@@ -21,6 +21,8 @@ const MAX_FACETS: usize = 64;
 pub(super) struct Plan {
     pub selection: Selection,
     pub text: Option<TextQuery>,
+    /// The rows of `text.statistics`. `selection` lies within them.
+    pub statistics: Option<Selection>,
     pub vector: Option<VectorPlan>,
     pub fusion: Option<Fusion>,
     pub score: Option<Operand>,
@@ -67,8 +69,9 @@ impl Sort {
 
 impl Plan {
     pub fn new(env: &Env, table: &Table, request: &QueryRequest, now: i64) -> Result<Self> {
-        let QueryRequest { filter, score, order_by, collapse, facets, facet_queries, .. } = request;
+        let QueryRequest { text, filter, score, order_by, collapse, facets, facet_queries, .. } = request;
         let texts = (filter.iter().chain(score).chain(collapse.iter().map(|collapse| &collapse.column)))
+            .chain(text.iter().flat_map(|text| &text.statistics))
             .chain(order_by.iter().map(|by| &by.column).chain(facets.iter().map(|facet| &facet.column)))
             .chain(facet_queries.iter().flat_map(|facet| facet.filter.iter().chain([&facet.column])));
         let cost = Cost::Filter(texts.map(String::len).sum());
@@ -85,6 +88,8 @@ impl Plan {
             text::check(table, query)?;
         }
         let selection = Selection::new(scope, request.filter.as_deref())?;
+        let statistics = Selection::of_statistics(scope, request.text.as_ref())?;
+        let selection = selection.within(statistics.as_ref());
         let vector = request.vector.as_ref().map(|query| VectorPlan::new(table, query, request, limit));
         let vector = vector.transpose().map_err(|error| error.at("vector"))?;
         request
@@ -97,7 +102,8 @@ impl Plan {
         let order = order(scope, request).map_err(|error| error.at("order_by"))?;
         let collapse = request.collapse.as_ref().map(|asked| collapse(scope, asked));
         let collapse = collapse.transpose().map_err(|error| error.at("collapse"))?;
-        let searched = request.text.as_ref().map(|query| text_indexes(table, &query.columns)).transpose()?;
+        let searched =
+            request.text.as_ref().map(|query| text_indexes(table, &text::searched_columns(query))).transpose()?;
         let highlight = request.highlight.as_ref().map(|columns| highlight(table, columns, request.text.as_ref()));
         let nearest = vector.as_ref().map(|vector| (&vector.nearest, vector.k));
         let identity = (&selection.filter, &selection.columns, &request.text, searched, nearest, &order);
@@ -118,7 +124,8 @@ impl Plan {
             score,
             order,
             collapse,
-            facets: FacetPlan::all(scope, request).map_err(|error| error.at("facets"))?,
+            facets: FacetPlan::all(scope, request, statistics.as_ref()).map_err(|error| error.at("facets"))?,
+            statistics,
             now: scope.now,
             ranks: replied_ranks(request),
             columns: select(table, request.select.as_deref(), |column| column.ty.dimensions().is_none())?,
@@ -210,7 +217,8 @@ fn collapse(scope: &mut Scope<'_>, asked: &lockstep_model::Collapse) -> Result<C
 
 fn highlight(table: &Table, columns: &[String], text: Option<&TextQuery>) -> Result<HighlightSpec> {
     let Some(text) = text else { return refuse("only a text query has matches to highlight") };
-    let indexes = text_indexes(table, if columns.is_empty() { &text.columns } else { columns })?;
+    let searched = text::searched_columns(text);
+    let indexes = text_indexes(table, if columns.is_empty() { &searched } else { columns })?;
     Ok(HighlightSpec { text: text.clone(), indexes })
 }
 

@@ -11,7 +11,6 @@ use arrow_schema::Schema;
 use lockstep_filter::{Rank, Ranks};
 use lockstep_model::{ColumnType, Error, Key, QueryReply, QueryRequest, Result, ShardId, ShardPlan, TextQuery, Work};
 use lockstep_shard::query::{Counts, Hit, Hits, Nearest, Operand, Ranking, Search, ShardRead};
-use lockstep_shard::search::text::TextStats;
 
 use super::Coordinator;
 use super::attempt::{Attempt, TableRef};
@@ -28,8 +27,8 @@ pub(super) struct Run<'a> {
     pub plan: &'a Plan,
     /// The text query with its statistics, or [`Ranking::None`].
     pub ranking: Ranking,
-    /// The largest limit pushed into each shard that searched, and what it did.
-    work: BTreeMap<ShardId, (usize, Work)>,
+    /// Each shard that was asked: the largest limit pushed into it, if it searched, and what it did.
+    work: BTreeMap<ShardId, (Option<usize>, Work)>,
 }
 
 /// A table-wide ranking.
@@ -65,10 +64,13 @@ async fn run(attempt: Attempt, request: &QueryRequest) -> Step<QueryReply> {
 
 pub(super) async fn answer(session: &mut Session, plan: &Plan, request: &QueryRequest) -> Step<QueryReply> {
     let issuer = session.attempt.issuer();
+    session.attempt.check_text_level(request.text.as_ref())?;
+    let synonyms = session.attempt.synonyms_revision(request.text.as_ref());
     // A cursor already stands past the offset.
     let mut resume = Resume::Skip(plan.offset);
     if let Some(cursor) = &request.cursor {
         let cursor = issuer.read_cursor(cursor, plan.identity, &[])?;
+        cursor.check_synonyms(synonyms)?;
         session.read_exactly(cursor.positions);
         resume = cursor.resume;
     }
@@ -92,6 +94,7 @@ pub(super) async fn answer(session: &mut Session, plan: &Plan, request: &QueryRe
         resume,
         columns: Vec::new(),
         now: plan.now,
+        synonyms,
     });
     Ok(QueryReply {
         rows: with_ranks(fetched.rows, &plan.ranks, &page.ranks)?,
@@ -164,16 +167,12 @@ impl Run<'_> {
         Ok(all)
     }
 
-    /// Gathers BM25's statistics from every shard, whatever the filter leaves of them.
-    pub async fn text_ranking(&mut self, query: &TextQuery) -> Step<Ranking> {
-        let shards: Vec<ShardId> = self.session.table().shard_ids().collect();
-        if shards.len() == 1 {
-            return Ok(Ranking::Text { query: query.clone(), stats: None });
-        }
-        let shares = self.session.ask_all(&shards, ShardRead::TextStats(query.clone()), expecting!(TextStats)).await?;
-        let mut stats = TextStats::default();
-        shares.iter().for_each(|share| stats.add(share));
-        Ok(Ranking::Text { query: query.clone(), stats: Some(stats) })
+    async fn text_ranking(&mut self, query: &TextQuery) -> Step<Ranking> {
+        let rows = self.plan.statistics.as_ref();
+        let stats = self.session.text_stats(query, rows).await?;
+        let asked = rows.map_or_else(|| self.session.table().shard_ids().collect(), |rows| rows.shards.clone());
+        asked.into_iter().for_each(|shard| self.record(shard, None, Work::default()));
+        Ok(Ranking::Text { query: query.clone(), stats })
     }
 
     /// Asks the shards of `selection`, under its filter.
@@ -189,7 +188,7 @@ impl Run<'_> {
             merged.total += total;
             merged.facets.iter_mut().zip(facets).for_each(|(counts, share)| counts.merge(share));
             groups.merge(share);
-            self.record(shard, limit, work);
+            self.record(shard, Some(limit), work);
         }
         // The stable sort finds each shard's sorted run, and so is a k-way merge.
         merged.hits.sort_by(|(_, a), (_, b)| a.cmp_by(b, &order));
@@ -203,10 +202,11 @@ impl Run<'_> {
         Ok(merged)
     }
 
-    fn record(&mut self, shard: ShardId, mut limit: usize, mut work: Work) {
+    pub fn record(&mut self, shard: ShardId, mut limit: Option<usize>, mut work: Work) {
         // A query may search more than once: the blocks held are the same, and the reading adds up.
         if let Some((earlier_limit, earlier)) = self.work.remove(&shard) {
             limit = limit.max(earlier_limit);
+            work.blocks = work.blocks.max(earlier.blocks);
             work.blocks_read += earlier.blocks_read;
             work.rows_read += earlier.rows_read;
             work.indexes.extend(earlier.indexes);
@@ -220,7 +220,7 @@ impl Run<'_> {
         let plans = self.work.iter().map(|(&shard, (limit, work))| ShardPlan {
             shard,
             node: self.session.answered_by(shard),
-            limit: Some(*limit as u64),
+            limit: limit.map(|limit| limit as u64),
             work: work.clone(),
         });
         plans.collect()

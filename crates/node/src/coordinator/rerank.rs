@@ -9,7 +9,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::Float32Type;
 use lockstep_filter::{Rank, Ranks, Scalar};
 use lockstep_model::rows::check_vector;
-use lockstep_model::{Error, FusionMethod, Key, ShardId, Value, quoted};
+use lockstep_model::{Error, FusionMethod, Key, ShardId, Value, Work, quoted};
 use lockstep_shard::query::{Counts, Hit, Nearest, Operand, Ranking, Search, ShardRead, SortKey};
 
 use super::plan::{Sort, SortBy};
@@ -29,6 +29,7 @@ pub(super) async fn nearest(run: &mut Run<'_>) -> Step<Option<Nearest>> {
     let Some(vector) = &run.plan.vector else { return Ok(None) };
     let Some(key) = &vector.like else { return Ok(Some(vector.nearest.clone())) };
     let rows = run.session.fetch(vec![key.clone()], std::slice::from_ref(&vector.column), None).await?.rows;
+    run.record(key.0, None, Work::default());
     let cell = rows.column(0).as_fixed_size_list().iter().next();
     let cell = cell.ok_or_else(|| Error::not_found("vector: like: no row has this key"))?;
     let lacks = || Error::invalid_argument(format!("vector: like: the row's {} is NULL", quoted(&vector.column.name)));

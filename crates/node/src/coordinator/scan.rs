@@ -119,7 +119,7 @@ impl Scan {
             let hit = Hit { key: self.streams[stream].chunk.keys[row].clone(), rank: Vec::new(), score: None };
             let (positions, columns) = (self.positions.clone(), self.plan.filter_columns.clone());
             let (query, resume, now) = (self.plan.identity(), Resume::After(hit), self.plan.now);
-            self.issuer.cursor(&Cursor { positions, query, resume, columns, now })
+            self.issuer.cursor(&Cursor { positions, query, resume, columns, now, synonyms: None })
         });
         let batches: Vec<&RecordBatch> = self.streams.iter().map(|stream| &stream.chunk.rows).collect();
         let rows = interleave(&self.coordinator.env, row_schema(&self.plan.columns), &batches, &picks)?;

@@ -33,6 +33,9 @@ pub(super) struct Cursor {
     /// What `now()` stood for on the first page, if the request uses it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub now: Option<i64>,
+    /// For a query in `search` mode, the revision of the table's synonyms.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub synonyms: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -135,6 +138,7 @@ mod tests {
             resume: Resume::After(hit),
             columns: Vec::new(),
             now: Some(7),
+            synonyms: None,
         }
     }
 

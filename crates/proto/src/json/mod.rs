@@ -11,6 +11,7 @@ mod replies;
 mod row;
 mod status;
 mod table;
+mod text;
 mod write;
 
 use parse::{List, Object, Small};
@@ -21,6 +22,7 @@ pub use replies::*;
 pub use row::{Cell, JsonValue, Row, Rows};
 pub use status::*;
 pub use table::*;
+pub use text::Text;
 pub use write::*;
 
 /// Gives a type that is read or written by hand its schema.

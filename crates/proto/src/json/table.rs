@@ -27,6 +27,9 @@ pub struct TableDefinition {
     auto_compact: Option<bool>,
     #[serde(default)]
     indexes: Vec<Object<Index>>,
+    /// Groups of equivalent words and phrases.
+    #[serde(default)]
+    synonyms: Vec<Vec<String>>,
 }
 
 impl TryFrom<TableDefinition> for TableSpec {
@@ -43,6 +46,7 @@ impl TryFrom<TableDefinition> for TableSpec {
             history_seconds: table.history_seconds,
             auto_compact: table.auto_compact,
             indexes: table.indexes.into_iter().map(|Object(index)| index.try_into()).collect::<Result<_>>()?,
+            synonyms: table.synonyms,
         })
     }
 }
@@ -95,8 +99,11 @@ pub struct Index {
     /// A place inside a `json` column, such as `a.b`.
     path: Option<String>,
     /// For a text index. Default: `standard`.
-    #[schemars(extend("enum" = ["standard", "english", "keyword", "keyword_lowercase", null]))]
+    #[schemars(extend("enum" = ["standard", "english", "keyword", "keyword_lowercase", "natural", null]))]
     analyzer: Option<String>,
+    /// For the `natural` analyzer: adds the stems of this language.
+    #[schemars(extend("enum" = language_names()))]
+    language: Option<String>,
     /// For a vector index. Default: `cosine`.
     #[schemars(extend("enum" = ["l2", "cosine", "dot", null]))]
     metric: Option<String>,
@@ -105,12 +112,16 @@ pub struct Index {
     value_type: Option<String>,
 }
 
+fn language_names() -> Vec<Option<&'static str>> {
+    model::Language::ALL.iter().map(|language| Some(language.name())).chain([None]).collect()
+}
+
 impl Index {
     fn kind(&self) -> Result<IndexKindSpec> {
-        match (self.kind, self.analyzer.as_deref(), self.metric.as_deref(), self.value_type.as_deref()) {
-            (IndexKind::Text, name, None, None) => {
-                Ok(IndexKindSpec::Text { analyzer: name.map(str::parse).transpose()? })
-            }
+        let analyzer = self.analyzer.as_deref().map(str::parse).transpose()?;
+        let analyzer = model::analyzer_in(analyzer, self.language.as_deref().map(str::parse).transpose()?)?;
+        match (self.kind, analyzer, self.metric.as_deref(), self.value_type.as_deref()) {
+            (IndexKind::Text, analyzer, None, None) => Ok(IndexKindSpec::Text { analyzer }),
             (IndexKind::Vector, None, name, None) => {
                 Ok(IndexKindSpec::Vector { metric: name.map(str::parse).transpose()? })
             }
@@ -148,6 +159,20 @@ impl From<TableSettings> for TableChange {
     }
 }
 
+/// A text query in `search` mode finds each phrase of a group by any other.
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Synonyms {
+    /// Groups of 2 to 100 words or phrases.
+    pub synonyms: Vec<Vec<String>>,
+}
+
+impl From<model::TableDescription> for Synonyms {
+    fn from(table: model::TableDescription) -> Self {
+        Self { synonyms: table.definition.synonyms }
+    }
+}
+
 /// The table that an alias points at, or that a restore makes.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -169,6 +194,8 @@ pub struct TableDescription {
     history_seconds: Option<u64>,
     auto_compact: Option<bool>,
     indexes: Vec<IndexDescription>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    synonyms: Vec<Vec<String>>,
     /// The visible rows.
     rows: u64,
     /// One for each replica.
@@ -191,9 +218,18 @@ struct IndexDescription {
 #[derive(Debug, Serialize, JsonSchema)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 enum IndexDetails {
-    Text { analyzer: Option<&'static str> },
-    Vector { metric: Option<&'static str>, codebook: Option<Codebook> },
-    Value { value_type: Option<&'static str> },
+    Text {
+        analyzer: Option<&'static str>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        language: Option<&'static str>,
+    },
+    Vector {
+        metric: Option<&'static str>,
+        codebook: Option<Codebook>,
+    },
+    Value {
+        value_type: Option<&'static str>,
+    },
 }
 
 /// Without one, an index's searches are exact.
@@ -224,7 +260,10 @@ struct ReplicaLayout {
 fn describe_index((index, status): (IndexSpec, model::IndexStatus)) -> IndexDescription {
     let codebook = |model::CodebookInfo { epoch, cells, trained_rows, .. }| Codebook { epoch, cells, trained_rows };
     let details = match index.kind {
-        IndexKindSpec::Text { analyzer } => IndexDetails::Text { analyzer: analyzer.map(model::Analyzer::name) },
+        IndexKindSpec::Text { analyzer } => IndexDetails::Text {
+            analyzer: analyzer.map(model::Analyzer::name),
+            language: analyzer.and_then(model::Analyzer::language).map(model::Language::name),
+        },
         IndexKindSpec::Vector { metric } => {
             IndexDetails::Vector { metric: metric.map(model::Metric::name), codebook: status.codebook.map(codebook) }
         }
@@ -254,6 +293,7 @@ impl From<model::TableDescription> for TableDescription {
             history_seconds: definition.history_seconds,
             auto_compact: definition.auto_compact,
             indexes: definition.indexes.into_iter().zip(indexes).map(describe_index).collect(),
+            synonyms: definition.synonyms,
             rows,
             layout: layout.into_iter().map(describe_replica).collect(),
         }

@@ -57,11 +57,14 @@ impl Reader {
             ShardRead::Contains { keys, since } => ShardReply::Flags(rows::contains(self, keys, *since)?),
             ShardRead::Values { keys, targets, ranks } => ShardReply::Values(rows::values(self, keys, targets, ranks)?),
             ShardRead::TextStats(query) => ShardReply::TextStats(TextSearch::new(self, query)?.stats()?),
+            ShardRead::FilteredTextStats { text, .. } => {
+                ShardReply::TextStats(TextSearch::new(self, text)?.stats_of(&selector()?.resolve()?)?)
+            }
             ShardRead::Search(request) => ShardReply::Hits(search::search(selector()?, request)?),
-            ShardRead::Aggregate { text, aggregation, .. } => {
+            ShardRead::Aggregate { text, text_stats, aggregation, .. } => {
                 let mut selector = selector()?;
                 if let Some(query) = text {
-                    search::keep_text_matches(&mut selector, &TextSearch::new(self, query)?)?;
+                    search::keep_matches_of(&mut selector, query, text_stats.as_ref())?;
                 }
                 ShardReply::Groups(aggregation.run(&mut selector)?)
             }
@@ -79,6 +82,7 @@ impl ShardRead {
         match self {
             Self::Search(search) => search.filter.as_ref(),
             Self::Aggregate { filter, .. } | Self::Scan { filter, .. } => filter.as_ref(),
+            Self::FilteredTextStats { filter, .. } => Some(filter),
             _ => None,
         }
     }

@@ -14,8 +14,8 @@ use futures::future::{join_all, try_join_all};
 use lockstep_catalog::{Assignment, Catalog, Change, NewTable, Phase, Planner, TableRecord, has_majority};
 use lockstep_env::Env;
 use lockstep_model::{
-    Code, Command, Error, EventKind, Result, SchemaVersion, Table, TableChange, TableId, TableSpec, TableSummary,
-    check_name, quoted,
+    Analyzer, Code, Command, Error, EventKind, FeatureLevel, IndexKindSpec, IndexSpec, Result, SchemaVersion, Table,
+    TableChange, TableId, TableSpec, TableSummary, check_name, check_synonyms, quoted,
 };
 
 use super::inference::TypeInference;
@@ -44,6 +44,10 @@ impl Tables {
         let mut catalog = self.metadata.refresh().await?;
         if catalog.resolve(name).is_err() {
             let table = Table::create(TableId::default(), name, &spec, catalog.staying().count() as u32)?;
+            spec.indexes.iter().try_for_each(|index| self.check_level(index))?;
+            if !spec.synonyms.is_empty() {
+                self.check_synonyms(&spec.synonyms)?;
+            }
             let assignments = self.place(&catalog, &table)?;
             self.finish_interrupted_changes(&catalog).await?;
             let new = NewTable { table, token_salt: self.env.random(), era: 0, assignments, restored_by: None };
@@ -71,9 +75,30 @@ impl Tables {
 
     pub async fn alter_table(&self, name: &str, change: TableChange) -> Result<()> {
         let (table, what) = (self.metadata.current_record(name).await?.table.clone(), describe_change(&change));
+        match &change {
+            TableChange::AddIndex(index) => self.check_level(index)?,
+            TableChange::SetSynonyms(groups) => self.check_synonyms(groups)?,
+            _ => {}
+        }
         self.metadata.commit(Change::AlterTable { table: table.id, change }).await?;
         self.record(format!("table {}: {what}", quoted(&table.name)));
         self.announce(table.id).await
+    }
+
+    /// Keeps a list that is too large out of the catalog's log.
+    fn check_synonyms(&self, groups: &[Vec<String>]) -> Result<()> {
+        check_synonyms(groups)?;
+        self.metadata.check_level(FeatureLevel::SECOND, "setting synonyms")
+    }
+
+    /// Refuses an index that a node of an older build could not read from the catalog.
+    fn check_level(&self, index: &IndexSpec) -> Result<()> {
+        match index.kind {
+            IndexKindSpec::Text { analyzer: Some(Analyzer::Natural { .. }) } => {
+                self.metadata.check_level(FeatureLevel::SECOND, "the analyzer \"natural\"")
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Drops the table's aliases with it.
@@ -192,6 +217,7 @@ fn describe_change(change: &TableChange) -> String {
         TableChange::DropColumn(name) => format!("column {} was dropped", quoted(name)),
         TableChange::AddIndex(index) => format!("index {} was added", quoted(&index.name)),
         TableChange::DropIndex(name) => format!("index {} was dropped", quoted(name)),
+        TableChange::SetSynonyms(groups) => format!("synonyms were set; groups: {}", groups.len()),
         TableChange::Settings { replicas, history_seconds, auto_compact } => {
             let settings = [
                 replicas.map(|value| format!("replicas = {value}")),

@@ -42,8 +42,12 @@ fn search(reader: &Reader, request: &Search, shortcuts: Shortcuts) -> Hits {
 }
 
 fn groups(reader: &Reader, sql: &str, aggregation: &Aggregation) -> Result<Groups, ReadError> {
-    let sent =
-        codec::encode(&ShardRead::Aggregate { filter: filter(sql), text: None, aggregation: aggregation.clone() });
+    let sent = codec::encode(&ShardRead::Aggregate {
+        filter: filter(sql),
+        text: None,
+        text_stats: None,
+        aggregation: aggregation.clone(),
+    });
     match reader.read(&codec::decode(&sent)?)? {
         ShardReply::Groups(groups) => Ok(groups),
         other => panic!("an aggregate gave {other:?}"),

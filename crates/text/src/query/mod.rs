@@ -1,17 +1,21 @@
-//! Parses query text into the terms and phrases to look for in each searched field.
+//! Parses a query in `bm25` mode into the terms and phrases to look for in each searched field.
 //!
 //! Invariant: parsing is a pure function, so every shard derives the same terms in the same order, and
 //! statistics can travel as plain lists of numbers.
+
+pub(crate) mod spelling;
 
 use std::collections::HashSet;
 use std::ops::Range;
 
 use lockstep_model::{Analyzer, Error, Result, limits};
 
-use crate::analysis::{Splitter, is_keyword, prefix_of, term_of};
+use self::spelling::{Terms, as_stems, as_written, spend, tokens, too_many_terms};
+use crate::analysis::natural::{QueryWord, query_words, whole_of};
+use crate::analysis::{Splitter, is_keyword, is_natural, prefix_of, term_of};
 
 /// Keeps the sum of every term's score far inside `f32`.
-const MAX_WEIGHT: f64 = 1e18;
+pub(crate) const MAX_WEIGHT: f64 = 1e18;
 
 /// A searched column or JSON path.
 #[derive(Clone, Copy, Debug)]
@@ -21,7 +25,7 @@ pub struct Field {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Syntax {
+pub(crate) struct Syntax {
     /// Every word and phrase must be in some field, where otherwise one is enough.
     pub require_all: bool,
     /// The last word is unfinished.
@@ -64,7 +68,7 @@ pub(crate) struct Clause {
 }
 
 #[derive(Clone, Debug)]
-pub struct Query {
+pub(crate) struct Query {
     pub(crate) fields: Vec<Field>,
     /// The distinct terms of each field.
     terms: Vec<Vec<Term>>,
@@ -82,22 +86,18 @@ impl Query {
         // The bytes of `text` behind each clause, and behind each word or phrase that gave no term.
         let (mut spans, mut stopped) = (Vec::new(), HashSet::new());
         for (field, &Field { analyzer, weight }) in fields.iter().enumerate() {
-            if !(0.0..=MAX_WEIGHT).contains(&weight) {
-                return Err(Error::invalid_argument(format!(
-                    "text.weights: {weight} is not between 0 and {MAX_WEIGHT:e}"
-                )));
-            }
-            let mut terms = Vec::new();
+            check_weight(weight)?;
+            let mut terms = Terms::default();
             for unit in analyze(text, &parts, analyzer, syntax.prefix)? {
                 let Some(&(_, first)) = unit.terms.first() else {
                     stopped.insert(unit.span);
                     continue;
                 };
-                let slot = |(term, position)| Slot { term: intern(&mut terms, term), offset: position - first };
+                let slot = |(term, position)| Slot { term: terms.number(term), offset: position - first };
                 query.clauses.push(Clause { field, slots: unit.terms.into_iter().map(slot).collect() });
                 spans.push(unit.span);
             }
-            query.terms.push(terms);
+            query.terms.push(terms.into_list());
         }
         if syntax.require_all {
             query.required = query.groups(&spans, stopped);
@@ -112,25 +112,27 @@ impl Query {
 
     /// One group for each word or phrase: the clauses that cover it. A keyword clause covers all the words that it
     /// was made from. A stop word of any field is not required, since that field may hold it and cannot tell.
+    /// Where analyzers cut the text differently, the shorter words are the ones required.
     fn groups(&self, spans: &[Range<usize>], mut settled: HashSet<Range<usize>>) -> Vec<Vec<usize>> {
         let only_keywords = self.fields.iter().all(|field| is_keyword(field.analyzer));
+        let is_word = |&clause: &usize| only_keywords || !is_keyword(self.fields[self.clauses[clause].field].analyzer);
+        let words = || (0..spans.len()).filter(is_word).map(|clause| &spans[clause]);
+        let covers = |outer: &Range<usize>, inner: &Range<usize>| outer.start <= inner.start && inner.end <= outer.end;
         let mut groups = Vec::new();
-        for (clause, span) in self.clauses.iter().zip(spans) {
-            if (only_keywords || !is_keyword(self.fields[clause.field].analyzer)) && !settled.contains(span) {
-                let covers = |&other: &usize| spans[other].start <= span.start && span.end <= spans[other].end;
-                groups.push((0..spans.len()).filter(covers).collect());
-                settled.insert(span.clone());
+        for span in words() {
+            if settled.insert(span.clone()) && !words().any(|other| other != span && covers(span, other)) {
+                groups.push((0..spans.len()).filter(|&other| covers(&spans[other], span)).collect());
             }
         }
         groups
     }
 }
 
-fn intern(terms: &mut Vec<Term>, term: Term) -> usize {
-    terms.iter().position(|known| *known == term).unwrap_or_else(|| {
-        terms.push(term);
-        terms.len() - 1
-    })
+pub(crate) fn check_weight(weight: f64) -> Result<()> {
+    if !(0.0..=MAX_WEIGHT).contains(&weight) {
+        return Err(Error::invalid_argument(format!("text.weights: {weight} is not between 0 and {MAX_WEIGHT:e}")));
+    }
+    Ok(())
 }
 
 /// A stretch of the query: between a pair of quotes, or outside them and trimmed.
@@ -163,6 +165,9 @@ struct Unit {
 }
 
 fn analyze(text: &str, parts: &[Part], analyzer: Analyzer, prefix: bool) -> Result<Vec<Unit>> {
+    if is_natural(analyzer) {
+        return analyze_naturally(text, parts, analyzer, prefix);
+    }
     let mut splitter = Splitter::new(analyzer);
     let (mut units, mut terms) = (Vec::<Unit>::new(), 0);
     let mut last_word = (String::new(), 0);
@@ -188,7 +193,7 @@ fn analyze(text: &str, parts: &[Part], analyzer: Analyzer, prefix: bool) -> Resu
         });
     }
     if terms > limits::QUERY_TERMS {
-        return Err(Error::invalid_argument(format!("text.query has more than {} terms", limits::QUERY_TERMS)));
+        return Err(too_many_terms());
     }
     let (word, position) = last_word;
     let start = prefix_of(analyzer, &word).into_owned();
@@ -196,6 +201,41 @@ fn analyze(text: &str, parts: &[Part], analyzer: Analyzer, prefix: bool) -> Resu
         let stem = term_of(analyzer, &word).filter(|stem| !stem.starts_with(&start)).map(String::from);
         unit.terms.retain(|&(_, at)| at != position);
         unit.terms.push((Term::Prefix { start, stem }, position));
+    }
+    Ok(units)
+}
+
+/// Outside quotes, a word is looked for as written, by its stem and as a whole compound. Each adds to the score.
+fn analyze_naturally(text: &str, parts: &[Part], analyzer: Analyzer, prefix: bool) -> Result<Vec<Unit>> {
+    let (mut units, mut words) = (Vec::new(), Vec::new());
+    let mut budget = limits::QUERY_TERMS;
+    for part in parts {
+        let written = &text[part.span.clone()];
+        spend(&mut budget, analyzer, written)?;
+        if part.quoted {
+            words.push((part, QueryWord { span: 0..written.len(), whole: None, is_last: true }));
+        } else {
+            query_words(written, |word| words.push((part, word)));
+        }
+    }
+    for (number, (part, word)) in words.iter().enumerate() {
+        let written = &text[part.span.clone()];
+        let tokens = tokens(analyzer, &written[word.span.clone()]);
+        let continues =
+            words[..number].last().is_some_and(|(its, last)| its.span == part.span && last.whole == word.whole);
+        let span = part.span.start + word.span.start..part.span.start + word.span.end;
+        let mut push = |terms: Vec<(Term, u32)>| {
+            if !terms.is_empty() {
+                units.push(Unit { span: span.clone(), terms });
+            }
+        };
+        push(as_written(analyzer, &tokens, prefix && word.is_last && number + 1 == words.len()));
+        if !part.quoted {
+            push(as_stems(analyzer, &tokens));
+        }
+        if let Some(whole) = word.whole.clone().filter(|_| !continues) {
+            push(vec![(Term::Exact(whole_of(&written[whole])), 0)]);
+        }
     }
     Ok(units)
 }
