@@ -25,6 +25,12 @@ const COLUMNS: [(&str, ColumnType); 10] = [
 /// A value for each of `COLUMNS`.
 type Row = [Value; COLUMNS.len()];
 
+fn newest(spec: &TableSpec) -> Table {
+    let mut table = Table::create(TableId(1), "t", spec, 1).unwrap();
+    table.level = FeatureLevel::NEWEST;
+    table
+}
+
 fn table() -> Table {
     let spec = TableSpec {
         columns: COLUMNS.map(|(name, ty)| ColumnSpec { name: name.into(), ty }).into(),
@@ -32,7 +38,7 @@ fn table() -> Table {
         shards: Some(64),
         ..TableSpec::default()
     };
-    Table { level: FeatureLevel::NEWEST, ..Table::create(TableId(1), "t", &spec, 1).unwrap() }
+    newest(&spec)
 }
 
 fn compile(sql: &str) -> lockstep_model::Result<Filter> {
@@ -123,7 +129,9 @@ fn the_language_by_example() {
 }
 
 fn first_level() -> Table {
-    Table { level: FeatureLevel::FIRST, ..table() }
+    let mut table = table();
+    table.level = FeatureLevel::FIRST;
+    table
 }
 
 #[test]
@@ -182,7 +190,7 @@ fn columns_named_as_keywords_keep_their_meaning() {
     let names = ["case", "date", "interval", "cast", "end", "when", "ilike", "extract", "now"];
     let columns = names.map(|name| ColumnSpec { name: name.into(), ty: ColumnType::Int64 }).into();
     let spec = TableSpec { columns, key: vec!["case".into()], ..TableSpec::default() };
-    let table = Table { level: FeatureLevel::NEWEST, ..Table::create(TableId(1), "t", &spec, 1).unwrap() };
+    let table = newest(&spec);
     for name in names {
         let sql = "@ -1 < @ AND @ NOT IN (@ + 1) AND @ IS NOT NULL AND @ BETWEEN @ AND @ OR 1 = @".replace('@', name);
         let filter = Filter::compile(&table, &sql, &Params::new()).unwrap();

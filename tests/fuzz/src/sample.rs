@@ -114,7 +114,9 @@ fn table() -> Table {
         indexes: indexes.collect(),
         ..TableSpec::default()
     };
-    Table { level: FeatureLevel::NEWEST, ..Table::create(TableId(1), "t", &spec, 1).unwrap() }
+    let mut table = Table::create(TableId(1), "t", &spec, 1).unwrap();
+    table.level = FeatureLevel::NEWEST;
+    table
 }
 
 fn cell(column: &str, id: i64) -> Value {

@@ -102,8 +102,16 @@ pub const TOKEN: Check = Check {
     seeds: || {
         let positions = Positions::from([(ShardId(0), Position(7)), (ShardId(300), Position(1 << 50))]);
         let resumes = orders().map(|search| Resume::After(hits(&latest(), search).unwrap().remove(2)));
-        let cursor =
-            |resume| codec::encode(&Cursor { positions: positions.clone(), query: 1, resume, columns: Vec::new() });
+        let cursor = |resume| {
+            codec::encode(&Cursor {
+                positions: positions.clone(),
+                query: 1,
+                resume,
+                columns: Vec::new(),
+                now: Some(1),
+                synonyms: None,
+            })
+        };
         resumes.chain([Resume::Skip(3)]).map(cursor).chain([codec::encode(&positions)]).collect()
     },
     run: |input| {

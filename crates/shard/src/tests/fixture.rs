@@ -41,7 +41,8 @@ impl Fixture {
     }
 
     pub fn with_settings(spec: &TableSpec, settings: Settings) -> Self {
-        let table = Table { level: FeatureLevel::NEWEST, ..Table::create(TableId(1), "t", spec, 1).unwrap() };
+        let mut table = Table::create(TableId(1), "t", spec, 1).unwrap();
+        table.level = FeatureLevel::NEWEST;
         let files = MemoryFiles::default();
         let shard = open(&files, &settings).unwrap();
         let (now, applied) = Default::default();

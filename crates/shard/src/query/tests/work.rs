@@ -6,7 +6,8 @@ use lockstep_model::{
     ColumnType, IndexKind, IndexKindSpec, IndexSpec, Key, TableChange, TextQuery, Value, ValueType, Work,
 };
 
-use super::{Ranking, Search, Shortcuts, scan, search, value_index};
+use super::{Search, Shortcuts, scan, search, value_index};
+use crate::query::Ranking;
 use crate::query::{Hit, Hits};
 use crate::tests::{Fixture, INCOMING};
 
