@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use lockstep_model::Value;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default)]
 pub struct Counts {
     rows: BTreeMap<Value, u64>,
     bytes: usize,
@@ -66,6 +66,12 @@ impl Counts {
     /// About what it takes in memory.
     pub(super) fn bytes(&self) -> usize {
         self.bytes
+    }
+}
+
+impl PartialEq for Counts {
+    fn eq(&self, other: &Self) -> bool {
+        self.rows == other.rows
     }
 }
 
