@@ -142,6 +142,18 @@ def test_a_facet_of_a_vector_search_counts_the_nearest_under_its_own_filter(shop
     assert {one["value"]: one["count"] for one in facets["any"]} == unfiltered
 
 
+def test_no_facet_reaches_beyond_a_tenant_and_explain_names_every_shard_that_was_asked(shop):
+    table, rows = shop
+    facets = table.query(text={"query": "w1", "statistics": "brand = $b"}, params={"b": "b2"}, filter="sales = 5",
+                         facets=[{"column": "brand", "filter": "true"}])["facets"]
+    assert facets["brand"] == [{"value": "b2", "count": sum(rows[key]["brand"] == "b2" for key, _ in bm25(rows, "w1"))}]
+
+    def limits(**text):
+        return Counter(shard["limit"] for shard in table.query(text={"query": "w1", **text}, filter="id = 7", explain=True)["plan"]["shards"])
+
+    assert (limits(), limits(statistics="id = 7")) == ({10: 1, None: 2}, {10: 1})
+
+
 def test_groups_are_ordered_limited_and_counted_distinctly(shop):
     table, rows = shop
     metrics = ["count(distinct sales * (id % 7))", "sum(sales / 5)"]
