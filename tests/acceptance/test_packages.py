@@ -25,9 +25,9 @@ def assert_runs_the_demo(binary, folder):
 
 
 def test_cargo_installs_the_last_commit(tmp_path):
-    # A debug build in the checkout's target folder reuses the dependencies that `cargo test` compiled.
+    # A debug build in the checkout's target folder reuses the dependencies that `cargo test` compiled, given the same flags.
     run("cargo", "install", "--git", ROOT.as_uri(), "lockstep", "--locked", "--debug", "--root", tmp_path,
-        "--target-dir", ROOT / "target", cwd=tmp_path)
+        "--target-dir", ROOT / "target", "--config", ROOT / ".cargo/config.toml", cwd=tmp_path)
     assert_runs_the_demo(tmp_path / "bin/lockstep", tmp_path)
 
 

@@ -179,7 +179,7 @@ def test_a_tenants_search_needs_no_other_shard(own_cluster):
     table = own_cluster.create(columns, key=["tenant", "id"], shard_by=["tenant"], shards=3, replicas=1, indexes=[natural_index()])
     table.upsert({"tenant": key, "id": key, "body": "steel kettle"} for key in range(20))
     text = {"query": "ketle", "mode": "search", "statistics": "tenant = 7"}
-    [plan] = table.query(text=text, explain=True)["plan"]
+    [plan] = table.query(text=text, explain=True)["plan"]["shards"]
     holder = own_cluster.node(plan["node"])
     other = next(replica["node"] for replica in table.describe()["layout"] if replica["node"] != holder.name)
     own_cluster.node(other).kill()
