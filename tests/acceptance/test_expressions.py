@@ -51,7 +51,7 @@ def test_random_expressions_give_what_duckdb_gives(cluster, rng):
     rows = [{"id": key, **{name: cell() if rng.random() < 0.85 else None for name, cell in cells.items()}} for key in range(60)]
     table = cluster.create({"id": "int64", "n": "int64", "x": "float64", "ok": "bool", "s": "string", "made": "timestamp"})
     table.upsert({**row, "made": row["made"] and row["made"].isoformat()} for row in rows)
-    duck = duckdb.connect(config={"integer_division": True})
+    duck = duckdb.connect(config={"integer_division": True, "error_on_division_by_zero": False})
     duck.execute("CREATE TABLE t (id BIGINT, n BIGINT, x DOUBLE, ok BOOLEAN, s VARCHAR, made TIMESTAMP)")
     duck.executemany("INSERT INTO t VALUES (?, ?, ?, ?, ?, ?)", [[*row.values()][:-1] + [row["made"] and row["made"].replace(tzinfo=None)] for row in rows])
     for _ in range(600):
@@ -59,7 +59,7 @@ def test_random_expressions_give_what_duckdb_gives(cluster, rng):
         sql = f"({expand(rng, shape, 3)})"
         expected = [value for value, in duck.execute(f"SELECT {sql} FROM t ORDER BY id").fetchall()]
         computed = [row[sql] for row in table.call("POST", "/aggregate", {"group_by": ["id", sql]})["rows"]]
-        assert computed == (pytest.approx(expected, rel=1e-12) if shape in INEXACT else expected), sql
+        assert computed == [pytest.approx(value, rel=1e-12) if value and shape in INEXACT else value for value in expected], sql
         if shape == "{C}":
             assert table.ids(filter=sql) == [key for key, value in enumerate(expected) if value], sql
 

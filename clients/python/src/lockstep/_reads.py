@@ -211,7 +211,7 @@ def aggregate(
 
 def _query(table: str, options: QueryOptions) -> pb.QueryRequest:
     highlight = options.get("highlight")
-    collapse, fusion = options.get("collapse"), options.get("fusion")
+    collapse = options.get("collapse")
     column, rows = (collapse, None) if isinstance(collapse, str | None) else collapse
     return pb.QueryRequest(
         table=table,
@@ -220,7 +220,7 @@ def _query(table: str, options: QueryOptions) -> pb.QueryRequest:
         filter=options.get("filter"),
         params=parameters(options.get("params")),
         score=options.get("score"),
-        fusion=fusion and pb.Fusion(method=enum_value(pb.FusionMethod, fusion.method), text=fusion.text, vector=fusion.vector),
+        fusion=_fusion(options.get("fusion")),
         collapse=None if column is None else pb.Collapse(column=column, rows=rows),
         order_by=[_order(column) for column in listed(options.get("order_by", ()))],
         count=options.get("count", False),
@@ -233,6 +233,12 @@ def _query(table: str, options: QueryOptions) -> pb.QueryRequest:
         explain=options.get("explain", False),
         options=_read_options(options, QueryOptions),
     )
+
+
+def _fusion(fusion: Fusion | None) -> pb.Fusion | None:
+    if fusion is None:
+        return None
+    return pb.Fusion(method=enum_value(pb.FusionMethod, fusion.method), text=fusion.text, vector=fusion.vector)
 
 
 def _facets(facets: Sequence[str | Facet] | Mapping[str, int]) -> list[pb.Facet]:
@@ -277,14 +283,13 @@ def _text(text: str | Text | None) -> pb.TextQuery | None:
 
 def _text_part(text: str | Text) -> pb.TextQuery:
     text = Text(text) if isinstance(text, str) else text
-    return pb.TextQuery(
+    part = pb.TextQuery(
         query=text.query,
         columns=listed(text.columns),
         operator=enum_value(pb.Operator, text.operator),
         weights=text.weights,
         prefix=text.prefix,
         mode=enum_value(pb.TextMode, text.mode),
-        typos=text.typos,
         must=map(_text_part, listed(text.must)),
         should=map(_text_part, listed(text.should)),
         must_not=map(_text_part, listed(text.must_not)),
@@ -292,6 +297,9 @@ def _text_part(text: str | Text) -> pb.TextQuery:
         boost=text.boost,
         statistics=text.statistics,
     )
+    if text.typos is not None:
+        part.typos = text.typos
+    return part
 
 
 def _near(near: ArrayLike | Near | None) -> pb.VectorQuery | None:

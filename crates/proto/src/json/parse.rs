@@ -207,7 +207,8 @@ impl<'de> Visitor<'de> for ParamVisitor {
         }
         let mut values = Vec::new();
         while let Some(text) = seq.next_element()? {
-            values.push(Self { in_list: true }.read(text)?);
+            let at = |error: A::Error| de::Error::custom(format_args!("element {}: {error}", values.len()));
+            values.push(Self { in_list: true }.read(text).map_err(at)?);
         }
         Ok(values.into())
     }

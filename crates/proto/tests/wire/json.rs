@@ -95,7 +95,7 @@ fn unknown_fields_and_arrays_for_objects_are_refused_with_their_path() {
         (r#"{"limt": 1}"#, "limt"),
         (r#"{"order_by": [{"column": "a"}, {"column": "b", "desc": true}]}"#, "order_by[1].desc"),
         (r#"{"text": ["raft"]}"#, "text: invalid type"),
-        (r#"{"params": {"a": [[1]]}}"#, "params.a[0]"),
+        (r#"{"params": {"a": [[1]]}}"#, "params.a: element 0: invalid type"),
         ("[]", "invalid type"),
         ("{} {}", "the body is not valid JSON"),
     ] {
