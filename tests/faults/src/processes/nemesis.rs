@@ -139,7 +139,7 @@ impl Nemesis<'_> {
 
     async fn remove(&self, node: &Node, through: &Node, dead: bool) -> Result<String> {
         let name = node.name();
-        self.cluster.processes()?.retire(node.number);
+        self.cluster.processes()?.retire(node.number, dead);
         if dead {
             self.cluster.act(Action::Kill, &[node.number]).await?;
             self.cluster.members.forget(node);

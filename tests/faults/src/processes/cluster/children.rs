@@ -32,8 +32,10 @@ struct Slot {
     advertised: SocketAddr,
     bootstrap: [String; 2],
     process: Option<Process>,
-    /// It is being removed, so it may exit, and is not started again.
+    /// It is being removed, so it may exit.
     retired: bool,
+    /// It is never started again. Any other node is, since it may hold a majority until its removal ends.
+    lost: bool,
 }
 
 struct Process {
@@ -91,8 +93,9 @@ impl Processes {
         Ok((node, address))
     }
 
-    pub fn retire(&self, node: usize) {
-        self.slots.lock()[node - 1].retired = true;
+    pub fn retire(&self, node: usize, lost: bool) {
+        let slot = &mut self.slots.lock()[node - 1];
+        (slot.retired, slot.lost) = (true, lost);
     }
 
     /// Puts a node's wall clock this far from the machine's, which stays as it is.
@@ -107,7 +110,7 @@ impl Processes {
             Action::Start => {
                 for &node in nodes {
                     let slot = &mut self.slots.lock()[node - 1];
-                    if self.has_ended(node, slot)? && !slot.retired {
+                    if self.has_ended(node, slot)? && !slot.lost {
                         self.spawn(node, slot)?;
                     }
                 }
@@ -142,7 +145,15 @@ impl Processes {
     fn new_slot(&self, node: usize) -> Result<Slot> {
         let (listen, peer_listen) = (free_address()?, free_address()?);
         let advertised = self.proxy.open(node, peer_listen)?;
-        Ok(Slot { listen, peer_listen, advertised, bootstrap: Default::default(), process: None, retired: false })
+        Ok(Slot {
+            listen,
+            peer_listen,
+            advertised,
+            bootstrap: Default::default(),
+            process: None,
+            retired: false,
+            lost: false,
+        })
     }
 
     fn spawn(&self, node: usize, slot: &mut Slot) -> Result<()> {
