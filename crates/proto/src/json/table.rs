@@ -194,7 +194,7 @@ pub struct TableDescription {
     history_seconds: Option<u64>,
     auto_compact: Option<bool>,
     indexes: Vec<IndexDescription>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     synonyms: Vec<Vec<String>>,
     /// The visible rows.
     rows: u64,
