@@ -59,7 +59,8 @@ def test_the_compose_cluster_passes_with_its_network_cut(tmp_path):
     ("snapshot-forgets-request-ids", "kill,flush", "applied_once"),
 ])
 def test_a_planted_bug_is_caught(tmp_path, planted, bug, faults, check):
-    for seed in (3, 6, 9, 12, 15):
+    # Real processes interleave anew in each run, so a bug may need several seeds. Every third keeps no slack in its logs.
+    for seed in range(3, 46, 3):
         result, [verdict] = run(tmp_path, planted, "--seeds", str(seed), "--faults", faults, "--seconds", "6", "--requests", "500", bug=bug)
         if check in {violation["check"] for violation in verdict["violations"]}:
             assert result.returncode == 1
