@@ -5,7 +5,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use lockstep_model::{Error, GroupId, IndexId, IndexKind, NodeId, Result, ShardId, SnapshotId, Table, TableId, quoted};
+use lockstep_model::{
+    Error, FeatureLevel, GroupId, IndexId, IndexKind, NodeId, Result, ShardId, SnapshotId, Table, TableId, quoted,
+};
 
 use crate::{
     Assignment, Catalog, Change, Goal, Member, NamedSnapshot, NewTable, Phase, Placement, Proposal, TableRecord,
@@ -67,16 +69,22 @@ impl Catalog {
             Change::DropTable(table) => {
                 self.live_mut(table)?.phase = Phase::Dropping;
                 self.names.retain(|_, id| *id != table);
-                self.aliases.retain(|_, id| *id != table);
+                let aliases: Vec<_> = self.aliases.extract_if(.., |_, id| *id == table).collect();
+                aliases.into_iter().for_each(|(alias, _)| self.note_former_alias(table, alias));
             }
             Change::ForgetTable(table) => {
                 self.tables.retain(|&id, record| id != table || record.phase != Phase::Dropping)
             }
             Change::SetAlias { alias, table } => self.set_alias(alias, table)?,
             Change::DropAlias(alias) => match self.aliases.remove(&alias) {
-                Some(table) => self.revise(table, |_| true)?,
+                Some(table) => self.take_alias_from(table, alias)?,
                 None => return Err(Error::not_found(format!("unknown alias {}", quoted(&alias)))),
             },
+            Change::ForgetAliases { table, version } => {
+                if let Some(record) = self.record_mut(table) {
+                    record.former_aliases.retain(|_, left_at| *left_at > version);
+                }
+            }
             Change::RecordValueType { table, index, value_type } => {
                 self.revise_index(table, index, |kind| match kind {
                     IndexKind::Value { value_type: recorded @ None } => recorded.replace(value_type).is_none(),
@@ -166,6 +174,12 @@ impl Catalog {
         if self.names.contains_key(&table.name) || self.aliases.contains_key(&table.name) {
             return Err(Error::already_exists(format!("the name {} is taken", quoted(&table.name))));
         }
+        if self.level >= FeatureLevel::SECOND && self.left_by(&table.name).next().is_some() {
+            return Err(Error::unavailable(format!(
+                "the name {} has yet to leave its last table",
+                quoted(&table.name)
+            )));
+        }
         if !assignments.iter().all(|assignment| self.are_members(assignment)) {
             return Err(Error::unavailable("a node left while the table was being placed"));
         }
@@ -181,6 +195,7 @@ impl Catalog {
             seeded: restored_by.is_some(),
             shards,
             snapshots: BTreeMap::new(),
+            former_aliases: BTreeMap::new(),
         };
         self.tables.insert(record.table.id, Arc::new(record));
         Ok(())
@@ -191,10 +206,24 @@ impl Catalog {
             return Err(Error::already_exists(format!("{} is the name of a table", quoted(&alias))));
         }
         self.live_mut(table)?;
-        // The new version makes the old table's shards refuse nodes that still resolve the alias to it.
-        match self.aliases.insert(alias, table) {
-            Some(old) if old != table => self.revise(old, |_| true),
+        match self.aliases.insert(alias.clone(), table) {
+            Some(old) if old != table => self.take_alias_from(old, alias),
             _ => Ok(()),
+        }
+    }
+
+    /// The new version makes the table's shards refuse nodes that still resolve the alias to it.
+    fn take_alias_from(&mut self, table: TableId, alias: String) -> Result<()> {
+        self.revise(table, |_| true)?;
+        self.note_former_alias(table, alias);
+        Ok(())
+    }
+
+    fn note_former_alias(&mut self, table: TableId, alias: String) {
+        if self.level >= FeatureLevel::SECOND
+            && let Some(record) = self.record_mut(table)
+        {
+            record.former_aliases.insert(alias, record.table.version);
         }
     }
 
@@ -230,6 +259,7 @@ impl Catalog {
             record.token_salt ^= salt;
             record.seeded = true;
             record.snapshots.clear();
+            record.former_aliases.clear();
             record.shards.iter_mut().for_each(|placement| *placement = Placement::new(placement.group, &alone));
         }
         self

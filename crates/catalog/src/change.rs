@@ -4,7 +4,8 @@
 //! so that builds with different policies can share a log.
 
 use lockstep_model::{
-    CodebookInfo, FeatureLevel, IndexId, NodeId, Position, ShardId, SnapshotId, Table, TableChange, TableId, ValueType,
+    CodebookInfo, FeatureLevel, IndexId, NodeId, Position, SchemaVersion, ShardId, SnapshotId, Table, TableChange,
+    TableId, ValueType,
 };
 use serde::{Deserialize, Serialize};
 
@@ -54,6 +55,11 @@ pub enum Change {
         table: TableId,
     },
     DropAlias(String),
+    /// No node can still reach the table by an alias that had left it by `version`. Needs the second feature level.
+    ForgetAliases {
+        table: TableId,
+        version: SchemaVersion,
+    },
     /// Takes effect only if the index has no type yet.
     RecordValueType {
         table: TableId,

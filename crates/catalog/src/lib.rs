@@ -29,7 +29,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use lockstep_model::{
-    Error, FeatureLevel, GroupId, NodeId, Position, Result, ShardId, SnapshotId, Table, TableId, nearest_hint, quoted,
+    Error, FeatureLevel, GroupId, NodeId, Position, Result, SchemaVersion, ShardId, SnapshotId, Table, TableId,
+    nearest_hint, quoted,
 };
 use serde::{Deserialize, Serialize};
 
@@ -82,6 +83,10 @@ pub struct TableRecord {
     /// By shard id.
     pub shards: Vec<Placement>,
     pub snapshots: BTreeMap<String, NamedSnapshot>,
+    /// The aliases that have left it, while a node with an older catalog might still reach it by one. Each has the
+    /// table's version from which its shards refuse such a node.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub former_aliases: BTreeMap<String, SchemaVersion>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,7 +96,7 @@ pub enum Phase {
         by: NodeId,
     },
     Live,
-    /// Its name is free. Its replicas stay until its shards have been told.
+    /// No name leads to it. It stays until nodes with an older catalog are fenced off from it.
     Dropping,
 }
 
@@ -127,6 +132,13 @@ impl Catalog {
     /// In name order.
     pub fn live_tables(&self) -> impl Iterator<Item = &Arc<TableRecord>> {
         self.names.values().filter_map(|&id| self.live_table(id))
+    }
+
+    /// The tables that `name` has left, and that a node with an older catalog might still reach by it.
+    pub fn left_by(&self, name: &str) -> impl Iterator<Item = &Arc<TableRecord>> {
+        self.tables.values().filter(move |record| {
+            record.former_aliases.contains_key(name) || record.phase == Phase::Dropping && record.table.name == name
+        })
     }
 
     /// The member with this name, or `not_found`.

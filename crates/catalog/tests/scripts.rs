@@ -10,7 +10,8 @@ use lockstep_catalog::{
     Planner, Proposal, TableRecord, VoterCandidate, throttle,
 };
 use lockstep_model::{
-    ColumnSpec, ColumnType, FeatureLevel, GroupId, NodeId, ReplicaId, ShardId, Table, TableChange, TableId, TableSpec,
+    ColumnSpec, ColumnType, FeatureLevel, GroupId, NodeId, ReplicaId, SchemaVersion, ShardId, Table, TableChange,
+    TableId, TableSpec,
 };
 
 type Result<T = String> = std::result::Result<T, Box<dyn Error>>;
@@ -52,6 +53,10 @@ enum Command {
     Forget(String),
     Alias(String, String),
     Unalias(String),
+    /// Reports that no node can reach a table by the aliases that had left it by this version.
+    ForgetAliases(String, u64),
+    /// The tables that a name has left, and might still lead to.
+    LeftBy(String),
     Resolve(String),
     /// Applies the last proposal again, under the same id.
     Retry,
@@ -136,6 +141,10 @@ impl Cluster {
                 Change::SetAlias { alias: alias.clone(), table: self.record(table)?.table.id }
             }
             Command::Unalias(alias) => Change::DropAlias(alias.clone()),
+            Command::ForgetAliases(table, version) => {
+                Change::ForgetAliases { table: self.record(table)?.table.id, version: SchemaVersion(*version) }
+            }
+            Command::LeftBy(name) => return Ok(lines(self.catalog.left_by(name).map(|it| it.table.name.clone()))),
             Command::Goal { table, nodes, epoch } => {
                 let (record, nodes) = (self.record(table)?, ids(nodes));
                 let (epoch, assignment) =

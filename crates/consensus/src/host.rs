@@ -177,6 +177,11 @@ impl Host {
         self.transport().link_to(node)?.connection(Lane::Calls).await?.call(node_frame(call)).await
     }
 
+    /// Whether the machine at `host:port` answers that nothing listens there. One that is silent may be cut off.
+    pub async fn is_vacant(&self, address: &str) -> bool {
+        self.transport().is_vacant(address).await
+    }
+
     /// Calls whichever node listens at `host:port`, over a connection made for this call.
     pub async fn call_address(&self, address: &str, call: Call) -> Result<Bytes, CallError> {
         self.transport().call_address(address, call).await

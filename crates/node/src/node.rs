@@ -356,6 +356,7 @@ impl Layers {
         match codec::decode(request) {
             Ok(ControlRequest::Commit(proposal)) => reply(metadata.commit_here(proposal).await),
             Ok(ControlRequest::Survey(table)) => reply(Ok(replicas.report(table).await)),
+            Ok(ControlRequest::Refresh) => reply(metadata.refresh().await.map(drop)),
             Ok(ControlRequest::CanLead { table, shard }) => reply(Ok(replicas.can_lead(table, shard))),
             Ok(ControlRequest::DiskFull(full)) => {
                 replicas.disks.note(from, full);

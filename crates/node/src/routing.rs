@@ -73,13 +73,15 @@ impl Router {
 
     /// What each shard made of `command`, by shard id.
     pub async fn tell_shards(&self, record: &TableRecord, command: &Command) -> Result<Vec<Applied>> {
-        let tell = |shard| async move {
-            match self.propose_command(record.table.id, shard, command).await {
-                Ok(Applied::Refused(error)) | Err(error) => Err(Error { outcome: None, ..error }),
-                Ok(applied) => Ok(applied),
-            }
-        };
-        try_join_all(record.table.shard_ids().map(tell)).await
+        try_join_all(record.table.shard_ids().map(|shard| self.tell_shard(record.table.id, shard, command))).await
+    }
+
+    /// A refusal is an error.
+    pub async fn tell_shard(&self, table: TableId, shard: ShardId, command: &Command) -> Result<Applied> {
+        match self.propose_command(table, shard, command).await {
+            Ok(Applied::Refused(error)) | Err(error) => Err(Error { outcome: None, ..error }),
+            Ok(applied) => Ok(applied),
+        }
     }
 
     /// Proposes a command that is not a user's write.

@@ -1,5 +1,6 @@
 //! The real network: each connection is one gRPC stream on a TCP connection of its own, with mutual TLS if asked.
 
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use lockstep_proto::peer::Packet;
 use lockstep_proto::peer::peer_client::PeerClient;
 use lockstep_proto::peer::peer_server::{Peer, PeerServer};
 use parking_lot::Mutex;
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tonic::metadata::MetadataMap;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
@@ -77,6 +78,11 @@ impl Network for GrpcNetwork {
                 Err(status) => Err(CallError::NotDelivered(status.message().into())),
             }
         })
+    }
+
+    fn is_vacant(&self, address: &str) -> BoxFuture<'static, bool> {
+        let connecting = TcpStream::connect(address.to_owned());
+        connecting.map(|result| result.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)).boxed()
     }
 
     fn serve(&self, acceptor: Acceptor) -> Result<BoxFuture<'static, ()>, Error> {

@@ -169,6 +169,11 @@ impl Transport {
         self.link_to(route.to.node)?.ask(route, lane, kind).await
     }
 
+    pub async fn is_vacant(&self, address: &str) -> bool {
+        let LocalNode { env, network, dial_timeout, .. } = &*self.local;
+        env.timeout(*dial_timeout, network.is_vacant(address)).await.unwrap_or(false)
+    }
+
     pub async fn call_address(&self, address: &str, call: Call) -> Result<Bytes, CallError> {
         let connection = Connection::dial(&self.local, address, None, Lane::Calls).await?;
         let _hang_up = connection.closed.clone().drop_guard();

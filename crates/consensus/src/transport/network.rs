@@ -40,6 +40,9 @@ pub trait Network: Send + Sync + 'static {
     /// deadline, and adds the address to an error's message.
     fn dial(&self, address: &str, hello: Hello, packets: Packets) -> BoxFuture<'static, Result<Accepted, CallError>>;
 
+    /// Whether the machine at `address` answers that nothing listens there. The caller sets the deadline.
+    fn is_vacant(&self, address: &str) -> BoxFuture<'static, bool>;
+
     /// Serves until the future is dropped. One network serves one host, once.
     fn serve(&self, acceptor: Acceptor) -> Result<BoxFuture<'static, ()>, Error>;
 }

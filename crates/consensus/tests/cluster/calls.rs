@@ -158,6 +158,10 @@ impl Network for Aged {
         dialling.map_ok(move |accepted| Accepted { level, ..accepted }).boxed()
     }
 
+    fn is_vacant(&self, address: &str) -> BoxFuture<'static, bool> {
+        self.network.is_vacant(address)
+    }
+
     fn serve(&self, acceptor: Acceptor) -> Result<BoxFuture<'static, ()>, Error> {
         self.network.serve(acceptor)
     }

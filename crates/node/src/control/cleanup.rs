@@ -1,4 +1,5 @@
-//! Ends the drops, snapshots and restores whose requester may have died. If it is alive and at work too, no harm is done.
+//! Ends the drops, changes of aliases, snapshots and restores whose requester may have died. If it is alive and at
+//! work too, no harm is done.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -48,8 +49,11 @@ impl Cleanup {
                     self.metadata.commit(Change::AbortRestore(record.table.id)).await?;
                 }
             }
-            Phase::Dropping if leads => self.tables.finish_drop(record).await?,
+            Phase::Dropping if leads => self.tables.fence(record).await?,
             Phase::Live if leads => {
+                if !record.former_aliases.is_empty() {
+                    self.tables.fence(record).await?;
+                }
                 for snapshot in record.snapshots.values().filter(|snapshot| snapshot.positions.is_none()) {
                     self.tables.finish_snapshot(record, snapshot.id).await?;
                 }

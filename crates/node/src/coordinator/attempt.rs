@@ -66,8 +66,10 @@ impl Coordinator {
         run: impl Fn(Attempt) -> F,
     ) -> Result<T> {
         let deadline = self.env.now() + limits::PATIENCE;
-        // A table that was dropped while its replicas were down was never told, and would answer to its old name.
-        self.metadata.refresh_once(REFRESH_PATIENCE).await;
+        // A name may have left its table while this node was stopped, with no word to the table's shards.
+        if aim().1 != Consistency::Local {
+            self.metadata.refresh_once().await?;
+        }
         let mut catalog = self.metadata.catalog();
         let mut fresh = false;
         let mut replicas_schema: Option<Arc<Table>> = None;

@@ -8,6 +8,7 @@
 mod identity;
 mod machine;
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -17,7 +18,7 @@ use lockstep_consensus::{Group, Mark, Start, StateMachine};
 use lockstep_env::Env;
 use lockstep_model::limits::PATIENCE;
 use lockstep_model::{Error, FeatureLevel, Incarnation, NodeId, Result, codec, quoted};
-use tokio::sync::{OnceCell, watch};
+use tokio::sync::watch;
 
 use self::identity::IdentityStore;
 pub use self::machine::CatalogMachine;
@@ -35,7 +36,7 @@ pub struct Metadata {
     machine: Arc<CatalogMachine>,
     /// Set once the node has a cluster.
     group: OnceLock<Group>,
-    first_refresh: OnceCell<()>,
+    has_refreshed: AtomicBool,
 }
 
 impl Metadata {
@@ -46,7 +47,7 @@ impl Metadata {
         let identity = Arc::new(IdentityStore::new(dir.clone(), identity));
         let machine =
             Arc::new(CatalogMachine::new(env.clone(), dir.clone()).on_level(move |level| host.require_level(level)));
-        Self { env, dir, peers, identity, machine, group: OnceLock::new(), first_refresh: OnceCell::new() }
+        Self { env, dir, peers, identity, machine, group: OnceLock::new(), has_refreshed: AtomicBool::new(false) }
     }
 
     pub fn identity(&self) -> Identity {
@@ -105,6 +106,7 @@ impl Metadata {
     /// A catalog with every change that was committed before the call.
     pub async fn refresh(&self) -> Result<Arc<Catalog>> {
         self.retry(|group| async move { group.read_barrier().await.ok() }).await?;
+        self.has_refreshed.store(true, Ordering::Release);
         Ok(self.catalog())
     }
 
@@ -113,9 +115,12 @@ impl Metadata {
         self.env.timeout(patience, self.refresh()).await.ok()?.ok()
     }
 
-    /// Tries once, after each start, to learn what changed while the node was down.
-    pub async fn refresh_once(&self, patience: Duration) {
-        self.first_refresh.get_or_init(|| async { drop(self.refresh_within(patience).await) }).await;
+    /// Learns what changed while the node was down, unless it already has.
+    pub async fn refresh_once(&self) -> Result<()> {
+        match self.has_refreshed.load(Ordering::Acquire) {
+            true => Ok(()),
+            false => self.refresh().await.map(drop),
+        }
     }
 
     /// The live table with this name or alias, from a refreshed catalog.

@@ -93,6 +93,8 @@ pub enum ControlRequest {
     },
     /// Where the caller, who leads the catalog, can be reached. Only for such a peer too.
     Address(String),
+    /// Succeeds once the peer has every change of the catalog so far. Only for such a peer too.
+    Refresh,
 }
 
 /// One shard's part of a backup. It is stored in the backup's manifest too.

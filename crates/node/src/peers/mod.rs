@@ -100,6 +100,11 @@ impl Peers {
         self.ask_those_up::<()>(nodes, || ControlRequest::Address(self.own.address.clone())).await;
     }
 
+    /// Has each of `nodes` that is up refresh its catalog, and gives those that did. Needs the second feature level.
+    pub async fn refresh(&self, nodes: impl Iterator<Item = NodeId>) -> Vec<NodeId> {
+        self.ask_those_up::<()>(nodes, || ControlRequest::Refresh).await.into_keys().collect()
+    }
+
     pub async fn can_lead(&self, peer: NodeId, table: TableId, shard: ShardId) -> Result<bool> {
         self.ask(peer, ControlRequest::CanLead { table, shard }).await
     }

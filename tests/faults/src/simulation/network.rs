@@ -26,6 +26,10 @@ pub fn address_of(node: usize) -> String {
     format!("n{node}:7401")
 }
 
+fn node_at(address: &str) -> Option<usize> {
+    address.strip_prefix('n')?.split(':').next()?.parse().ok()
+}
+
 /// A handle, cheap to clone.
 #[derive(Clone)]
 pub struct Network(Arc<Mutex<State>>);
@@ -166,6 +170,10 @@ impl State {
         Some(Flow { from: ends[1 - side].node, to: ends[side].node, dialler: ends[DIALLER].node })
     }
 
+    fn is_cut(&self, flow: Flow) -> bool {
+        self.impairments.values().any(|impairment| matches!(impairment(flow), Passage::Cut))
+    }
+
     /// Loses the last few of the messages on their way to an end. Nothing may follow them but the close.
     fn lose_some(&mut self, (connection, side): EndId) {
         if let Some(ends) = self.connections.get_mut(&connection) {
@@ -190,7 +198,7 @@ impl State {
     /// `None` once nothing more is on its way to that end.
     fn deliver(&mut self, id: EndId) -> Option<()> {
         let (flow, now) = (self.flow_to(id)?, self.clock.now());
-        let is_cut = self.impairments.values().any(|impairment| matches!(impairment(flow), Passage::Cut));
+        let is_cut = self.is_cut(flow);
         while self.end(id)?.on_the_way.front()?.0 <= now && !is_cut {
             let (_, message) = self.end(id)?.on_the_way.pop_front()?;
             (now, id).hash(&mut self.hash);
@@ -260,8 +268,7 @@ impl lockstep_consensus::Network for Interface {
 
     fn dial(&self, address: &str, hello: Hello, packets: Packets) -> BoxFuture<'static, Result<Accepted, CallError>> {
         let refused = CallError::NotDelivered("connection refused".into());
-        let to = address.strip_prefix('n').and_then(|rest| rest.split(':').next()?.parse().ok());
-        let interface = self.clone();
+        let (to, interface) = (node_at(address), self.clone());
         let dial = async move {
             let (inbox, mut messages) = unbounded_channel();
             let ends = [(interface.node, Some(inbox)), (to.ok_or_else(|| refused.clone())?, None)];
@@ -276,6 +283,16 @@ impl lockstep_consensus::Network for Interface {
             Ok(Accepted { level, packets: packets_of(messages) })
         };
         dial.boxed()
+    }
+
+    fn is_vacant(&self, address: &str) -> BoxFuture<'static, bool> {
+        let (state, dialler) = (self.network.0.lock(), self.node);
+        let is_vacant = node_at(address).is_some_and(|node| {
+            let is_cut = |from, to| state.is_cut(Flow { from, to, dialler });
+            let is_heard = !(state.silent.contains(&node) || is_cut(dialler, node) || is_cut(node, dialler));
+            is_heard && !state.listeners.contains_key(&node)
+        });
+        futures::future::ready(is_vacant).boxed()
     }
 
     fn serve(&self, acceptor: Acceptor) -> Result<BoxFuture<'static, ()>, Error> {

@@ -48,7 +48,7 @@ impl Backups {
         let mut table = manifest.table.clone();
         (table.name, table.replicas) = (name, table.replicas.min(catalog.staying().count() as u32));
         let assignments = self.tables.place(&catalog, &table)?;
-        self.tables.finish_interrupted_changes(&catalog).await?;
+        self.tables.fence_name(&catalog, &table.name).await?;
         let new =
             NewTable { table, token_salt, era: manifest.era, assignments, restored_by: Some(self.peers.own_id()) };
         let catalog = self.metadata.commit(Change::CreateTable(Box::new(new))).await?;

@@ -1,21 +1,22 @@
 //! Creates, changes and drops tables and aliases.
 //!
 //! Invariant: a change returns only once it is in the catalog and in the log of every shard that it
-//! concerns. From then on a node with an older catalog is refused by the shards, and refreshes. A change can be
-//! cut off between the two, so whatever gives a name a meaning first finishes those that took one away.
+//! concerns. From then on a node with an older catalog is refused by the shards, and refreshes. `fencing`
+//! does that for a change that takes a name from a table, whose shards may be lost.
 
 mod describe;
+mod fencing;
 mod flush;
 mod snapshots;
 
 use std::sync::Arc;
 
-use futures::future::{join_all, try_join_all};
-use lockstep_catalog::{Assignment, Catalog, Change, NewTable, Phase, Planner, TableRecord, has_majority};
+use futures::future::try_join_all;
+use lockstep_catalog::{Assignment, Catalog, Change, NewTable, Planner};
 use lockstep_env::Env;
 use lockstep_model::{
-    Analyzer, Code, Command, Error, EventKind, FeatureLevel, IndexKindSpec, IndexSpec, Result, SchemaVersion, Table,
-    TableChange, TableId, TableSpec, TableSummary, check_name, check_synonyms, quoted,
+    Analyzer, Code, Error, EventKind, FeatureLevel, IndexKindSpec, IndexSpec, Result, Table, TableChange, TableId,
+    TableSpec, TableSummary, check_name, check_synonyms, quoted,
 };
 
 use super::inference::TypeInference;
@@ -49,7 +50,7 @@ impl Tables {
                 self.check_synonyms(&spec.synonyms)?;
             }
             let assignments = self.place(&catalog, &table)?;
-            self.finish_interrupted_changes(&catalog).await?;
+            self.fence_name(&catalog, name).await?;
             let new = NewTable { table, token_salt: self.env.random(), era: 0, assignments, restored_by: None };
             catalog = match self.metadata.commit(Change::CreateTable(Box::new(new))).await {
                 // Another request made it first.
@@ -107,28 +108,28 @@ impl Tables {
         let record = match catalog.resolve(name) {
             Ok(record) => record,
             // To a caller who is trying again, this error says that the table is gone.
-            Err(unknown) => return self.finish_drops(&catalog).await.and(Err(unknown)),
+            Err(unknown) => return self.fence_name(&catalog, name).await.and(Err(unknown)),
         };
         if record.table.name != name {
             let (alias, table) = (quoted(name), quoted(&record.table.name));
             return Err(Error::invalid_argument(format!("{alias} is an alias of {table}; drop one by its own name")));
         }
-        self.metadata.commit(Change::DropTable(record.table.id)).await?;
+        let catalog = self.metadata.commit(Change::DropTable(record.table.id)).await?;
         self.record(format!("table {} was dropped", quoted(name)));
-        self.finish_drop(record).await
+        self.fence_name(&catalog, name).await
     }
 
     pub async fn set_alias(&self, alias: &str, table: &str) -> Result<()> {
         check_name("alias", alias)?;
         let before = self.metadata.refresh().await?;
         let change = Change::SetAlias { alias: alias.to_owned(), table: before.resolve(table)?.table.id };
-        self.change_alias(&before, change, format!("alias {} now names {}", quoted(alias), quoted(table))).await
+        self.change_alias(&before, alias, change, format!("alias {} now names {}", quoted(alias), quoted(table))).await
     }
 
     pub async fn drop_alias(&self, alias: &str) -> Result<()> {
         let before = self.metadata.refresh().await?;
-        self.change_alias(&before, Change::DropAlias(alias.to_owned()), format!("alias {} was dropped", quoted(alias)))
-            .await
+        let event = format!("alias {} was dropped", quoted(alias));
+        self.change_alias(&before, alias, Change::DropAlias(alias.to_owned()), event).await
     }
 
     /// The table that an alias stands for. Any other name stands for itself.
@@ -141,46 +142,6 @@ impl Tables {
         Ok(catalog.resolve(name).map_or(name, |record| &record.table.name).to_owned())
     }
 
-    /// Tells the shards of a table that is being dropped, and then lets their replicas go. A shard without a
-    /// majority serves no linearizable request, and is not waited for.
-    pub async fn finish_drop(&self, record: &TableRecord) -> Result<()> {
-        let table = record.table.id;
-        let alive =
-            record.placements().filter(|(_, placement)| has_majority(&placement.nodes, |node| self.peers.is_up(node)));
-        let shards: Vec<_> = alive.map(|(shard, _)| shard).collect();
-        for result in
-            join_all(shards.into_iter().map(|shard| self.router.propose_command(table, shard, &Command::Drop))).await
-        {
-            if let Err(error) = result {
-                tracing::warn!(%error, "a shard of a dropped table was not told");
-            }
-        }
-        self.metadata.commit(Change::ForgetTable(table)).await.map(drop)
-    }
-
-    /// Tells the shards what `catalog` knows and they do not. Until then a node with an older catalog could still
-    /// reach them by a name that has since gone to another table, and its writes would be lost.
-    pub async fn finish_interrupted_changes(&self, catalog: &Catalog) -> Result<()> {
-        self.finish_drops(catalog).await?;
-        let survey = self.peers.survey(catalog.members.keys().copied(), None).await;
-        let is_behind = |record: &TableRecord| {
-            record.placements().any(|(shard, placement)| {
-                let reports = survey.shard(record.table.id, shard, placement);
-                // Without a majority, or without any schema, a shard takes no writes.
-                let is_old = |schema| schema != SchemaVersion::default() && schema < record.table.version;
-                has_majority(&placement.nodes, |node| reports.of(node).is_some())
-                    && reports.furthest().is_some_and(|report| is_old(report.schema))
-            })
-        };
-        let behind = catalog.live_tables().filter(|record| is_behind(record)).map(|record| record.table.id);
-        try_join_all(Vec::from_iter(behind.map(|table| self.router.publish_schema(table)))).await.map(drop)
-    }
-
-    async fn finish_drops(&self, catalog: &Catalog) -> Result<()> {
-        let dropping = catalog.tables.values().filter(|record| record.phase == Phase::Dropping);
-        try_join_all(Vec::from_iter(dropping.map(|record| self.finish_drop(record)))).await.map(drop)
-    }
-
     pub fn place(&self, catalog: &Catalog, table: &Table) -> Result<Vec<Assignment>> {
         let assignments = Planner::new(catalog, |node| self.peers.is_up(node)).place(table);
         assignments.ok_or_else(|| Error::unavailable("no node can take a replica"))
@@ -189,21 +150,28 @@ impl Tables {
     /// Publishes the schema, and waits a short while for the other nodes, so that even `local` reads have it.
     pub async fn announce(&self, table: TableId) -> Result<()> {
         self.router.publish_schema(table).await?;
-        let members: Vec<_> = self.metadata.catalog().members.keys().copied().collect();
-        self.peers.survey(members, Some(table)).await;
+        self.wait_for_members(table).await;
         Ok(())
     }
 
+    async fn wait_for_members(&self, table: TableId) {
+        let members: Vec<_> = self.metadata.catalog().members.keys().copied().collect();
+        self.peers.survey(members, Some(table)).await;
+    }
+
     /// The table that loses the alias gets a new version. Another request may have moved it since `before`.
-    async fn change_alias(&self, before: &Catalog, change: Change, event: String) -> Result<()> {
-        self.finish_interrupted_changes(before).await?;
+    async fn change_alias(&self, before: &Catalog, alias: &str, change: Change, event: String) -> Result<()> {
+        self.fence_name(before, alias).await?;
         let after = self.metadata.commit(change).await?;
         self.record(event);
         let is_revised =
             |table: &Table| before.live_table(table.id).is_none_or(|old| old.table.version < table.version);
-        let revised: Vec<_> =
-            after.live_tables().filter(|record| is_revised(&record.table)).map(|record| record.table.id).collect();
-        try_join_all(revised.into_iter().map(|table| self.announce(table))).await.map(drop)
+        let revised = after.live_tables().filter(|record| is_revised(&record.table)).map(|record| async move {
+            self.fence(record).await?;
+            self.wait_for_members(record.table.id).await;
+            Ok(())
+        });
+        try_join_all(Vec::from_iter(revised)).await.map(drop)
     }
 
     fn record(&self, message: String) {

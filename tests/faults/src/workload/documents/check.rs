@@ -61,6 +61,14 @@ fn judge(snapshot: &Snapshot, question: &Question, rows: &Rows) -> Result<(), (C
             drawn_from(rows, &model::nearest(all, filter, near), 0.0, |distance| distance).map(drop),
         ),
         Subject::Text(text) => (Check::TextAnswers, best_of(rows, &model::best_matches(all, filter, text))),
+        // The model knows which rows match. Their scores are held against the other replicas' alone.
+        Subject::Mistyped(text) => {
+            let matches = model::best_matches(all, filter, text);
+            (Check::TextAnswers, drawn_from(rows, &matches, f64::INFINITY, |score| -score).map(drop))
+        }
+        Subject::BestOfEachTag(most) => {
+            (Check::Pages, identical(rows, &top(&model::best_of_each_tag(all, filter, *most), true)))
+        }
     };
     judged.map_err(|what| (check, what))
 }

@@ -62,6 +62,14 @@ pub fn dearest(rows: &[Document], filter: Filter) -> Vec<Ranked<'_>> {
     by_ascending(passing(rows, filter).map(|row| (row, row.price)), |price| -price)
 }
 
+pub fn best_of_each_tag(rows: &[Document], filter: Filter, most: u64) -> Vec<Ranked<'_>> {
+    let score = |row: &Document| if row.id % 2 == 0 { row.price * 2.0 } else { (row.price - 25.0).abs() };
+    let mut ranking = by_ascending(passing(rows, filter).map(|row| (row, score(row))), |score| -score);
+    let mut seen = BTreeMap::new();
+    ranking.retain(|(row, _)| *seen.entry(&row.tag).and_modify(|count| *count += 1).or_insert(1) <= most);
+    ranking
+}
+
 pub fn totals(rows: &[Document], filter: Filter) -> Vec<Vec<Value>> {
     let mut groups = BTreeMap::<_, Vec<f64>>::new();
     for row in passing(rows, filter) {

@@ -1,6 +1,8 @@
 //! A question about a snapshot, and how it is put to a replica.
 
-use lockstep_client::{AggregateRequest, Operator, OrderBy, QueryRequest, ReadOptions, TextQuery, VectorQuery};
+use lockstep_client::{
+    AggregateRequest, Collapse, Operator, OrderBy, QueryRequest, ReadOptions, TextMode, TextQuery, VectorQuery,
+};
 use rand::prelude::*;
 use serde::Serialize;
 
@@ -22,6 +24,8 @@ pub struct Question {
 #[derive(Clone, Debug, Serialize)]
 pub enum Subject {
     Text(Text),
+    /// In `search` mode, with a slip in each word that is long enough for one.
+    Mistyped(Text),
     Nearest {
         near: Vec<f32>,
         exact: bool,
@@ -29,6 +33,8 @@ pub enum Subject {
     /// The count, sum, least and greatest of the prices, by tag.
     Totals,
     Dearest,
+    /// By a `score` over the price and the key, with at most this many rows of each tag.
+    BestOfEachTag(u64),
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -54,14 +60,17 @@ pub enum Filter {
 
 impl Question {
     pub fn random(rng: &mut StdRng) -> Self {
-        let subject = match rng.random_range(0..10) {
-            0..4 => Subject::Text(Text {
-                column: if rng.random_ratio(1, 4) { "title" } else { "body" },
-                words: (0..rng.random_range(1..=3)).map(|_| random_word(rng)).collect(),
-                matching: [Matching::Any, Matching::Any, Matching::All, Matching::Phrase][rng.random_range(0..4)],
-            }),
+        let text = Text {
+            column: if rng.random_ratio(1, 4) { "title" } else { "body" },
+            words: (0..rng.random_range(1..=3)).map(|_| random_word(rng)).collect(),
+            matching: [Matching::Any, Matching::Any, Matching::All, Matching::Phrase][rng.random_range(0..4)],
+        };
+        let subject = match rng.random_range(0..13) {
+            0..4 => Subject::Text(text),
             4..7 => Subject::Nearest { near: random_vector(rng), exact: rng.random() },
             7..9 => Subject::Totals,
+            9..11 => Subject::Mistyped(text),
+            11 => Subject::BestOfEachTag(rng.random_range(1..=6)),
             _ => Subject::Dearest,
         };
         let filter = match rng.random_range(0..4) {
@@ -90,6 +99,11 @@ impl Question {
         let mut query = QueryRequest { filter, select, limit, options, ..Default::default() };
         match &self.subject {
             Subject::Text(text) => query.text = Some(text.query()),
+            Subject::Mistyped(text) => query.text = Some(text.mistyped()),
+            Subject::BestOfEachTag(rows) => {
+                query.score = Some("CASE WHEN id % 2 = 0 THEN price * 2 ELSE abs(price - 25) END".into());
+                query.collapse = Some(Collapse { column: "tag".into(), rows: Some(*rows) });
+            }
             Subject::Nearest { near, exact } => {
                 query.vector =
                     Some(VectorQuery { near: near.clone(), k: Some(DEPTH), exact: *exact, ..Default::default() });
@@ -136,7 +150,22 @@ impl Text {
                 _ => TextQuery { should: parts, ..Default::default() },
             };
         }
-        let words = self.words.join(" ");
+        self.leaf(self.words.join(" "))
+    }
+
+    /// No slip is within a typo of another word of the table, so the same rows match. A phrase forgives none.
+    fn mistyped(&self) -> TextQuery {
+        let slip = |word: &&str| {
+            let mut letters: Vec<char> = word.chars().collect();
+            if letters.len() >= 5 && self.matching != Matching::Phrase {
+                letters.swap(2, 3);
+            }
+            String::from_iter(letters)
+        };
+        TextQuery { mode: TextMode::Search, ..self.leaf(Vec::from_iter(self.words.iter().map(slip)).join(" ")) }
+    }
+
+    fn leaf(&self, words: String) -> TextQuery {
         TextQuery {
             query: if self.matching == Matching::Phrase { format!("\"{words}\"") } else { words },
             columns: vec![self.column.into()],
