@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import urllib.request
@@ -29,6 +30,16 @@ def build(packages: Sequence[str] = ("lockstep", "lockstep-bench-peers")) -> Non
     """With LOCKSTEP_BIN set, the programs are taken from beside it."""
     if "LOCKSTEP_BIN" not in os.environ:
         subprocess.run(["cargo", "build", "--release", *(f"--package={name}" for name in packages)], cwd=ROOT, check=True)
+
+
+def conda_install(package: str, version: str) -> Path:
+    """The prefix under which a package of conda-forge is cached."""
+    prefix = CACHE / package
+    if not any(prefix.glob(f"conda-meta/{package}-{version}-*.json")):
+        if not shutil.which("micromamba"):
+            raise SystemExit(f"installing {package} needs micromamba on the PATH")
+        subprocess.run(["micromamba", "create", "--yes", "--prefix", prefix, "--channel", "conda-forge", f"{package}={version}"], check=True)
+    return prefix
 
 
 def http(method: str, url: str, body: object = None, seconds: float = 120) -> Any:

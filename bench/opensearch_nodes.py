@@ -9,22 +9,11 @@ import tempfile
 from pathlib import Path
 from typing import Self
 
-from driver import CACHE, http
+from driver import conda_install, http
 from nodes import free_port, wait_until
 
 VERSION = "3.5.0"
 NAMES = ["o1", "o2", "o3"]
-
-
-def install() -> Path:
-    prefix = CACHE / "opensearch"
-    if not any(prefix.glob(f"conda-meta/opensearch-{VERSION}-*.json")):
-        if not shutil.which("micromamba"):
-            raise SystemExit("installing OpenSearch needs micromamba on the PATH")
-        subprocess.run(
-            ["micromamba", "create", "--yes", "--prefix", prefix, "--channel", "conda-forge", f"opensearch={VERSION}"], check=True
-        )
-    return prefix
 
 
 def link_or_copy(source: str, target: str) -> None:
@@ -46,8 +35,9 @@ class OpenSearch:
 
     def __enter__(self) -> Self:
         try:
+            installed = conda_install("opensearch", VERSION)
             # It writes into its own home, and must not run as root, whose cache another user cannot read.
-            prefix = shutil.copytree(install(), self._root / "prefix", symlinks=True, copy_function=link_or_copy)
+            prefix = shutil.copytree(installed, self._root / "prefix", symlinks=True, copy_function=link_or_copy)
             self._root.chmod(0o755)
             for name in NAMES:
                 self._start(name, prefix)

@@ -11,11 +11,19 @@ _DIGITS = {digit: value for value, digit in enumerate(string.ascii_uppercase + s
 
 
 def entries() -> list[str]:
+    return [text for _, text in headwords_and_entries()]
+
+
+def headwords_and_entries() -> list[tuple[list[str], str]]:
     """Each entry once, though the index lists it under all of its headwords."""
     text = gzip.decompress((DICTIONARY / "gcide.dict.dz").read_bytes())
-    lines = (line.split("\t") for line in (DICTIONARY / "gcide.index").read_text(errors="replace").splitlines())
-    spans = {(_number(start), _number(length)) for word, start, length in lines if not word.startswith("00-")}
-    return [" ".join(text[start : start + length].decode(errors="replace").split()) for start, length in sorted(spans)]
+    headwords: dict[tuple[int, int], list[str]] = {}
+    for line in (DICTIONARY / "gcide.index").read_text(errors="replace").splitlines():
+        word, start, length = line.split("\t")
+        if not word.startswith("00-"):
+            headwords.setdefault((_number(start), _number(length)), []).append(word)
+    spans = sorted(headwords.items())
+    return [(words, " ".join(text[start : start + length].decode(errors="replace").split())) for (start, length), words in spans]
 
 
 def queries(texts: list[str], count: int, words: int = 4) -> list[str]:

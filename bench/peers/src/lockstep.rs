@@ -11,7 +11,7 @@ use lockstep_client::{Client, GetRequest, OpResult, Options, QueryRequest, ReadO
 
 use crate::failed;
 use crate::keys::KeyStore;
-use crate::text::{Hits, TOP, TextStore};
+use crate::text::{Hits, TOP, TextSearch, TextStore};
 
 const TABLE: &str = "bench";
 
@@ -55,7 +55,9 @@ impl TextStore for Lockstep {
         let texts = StringArray::from_iter_values(rows.iter().map(|row| row.1));
         self.write([("id", Arc::new(ids)), ("body", Arc::new(texts))]).await
     }
+}
 
+impl TextSearch for Lockstep {
     async fn search(&self, words: &str) -> Result<Hits, Fault> {
         let request = QueryRequest {
             text: Some(TextQuery { query: words.into(), ..TextQuery::default() }),

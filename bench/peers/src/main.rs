@@ -4,9 +4,11 @@
 //! scripts in `bench/` start the servers, create the table or index `bench`, and alternate the rounds.
 
 mod etcd;
+mod json_http;
 mod keys;
 mod lockstep;
 mod opensearch;
+mod search_box;
 mod text;
 
 use std::path::PathBuf;
@@ -17,8 +19,10 @@ use clap::{Parser, ValueEnum};
 use lockstep_bench::{Fault, Pace};
 
 use crate::etcd::Etcd;
+use crate::json_http::JsonHttp;
 use crate::lockstep::Lockstep;
 use crate::opensearch::OpenSearch;
+use crate::search_box::{LockstepBox, MeilisearchBox};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -56,6 +60,7 @@ enum Store {
     Lockstep,
     Etcd,
     Opensearch,
+    Meilisearch,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -64,6 +69,7 @@ enum Work {
     Get,
     Ingest,
     Search,
+    Keystrokes,
 }
 
 impl Arguments {
@@ -76,6 +82,10 @@ impl Arguments {
 
     fn connect<T>(&self, to: fn(&str) -> Result<T>) -> Result<Nodes<T>> {
         self.urls.iter().map(|url| to(url)).collect::<Result<_>>().map(Nodes)
+    }
+
+    fn over_http<T>(&self, to: fn(JsonHttp) -> T) -> Nodes<T> {
+        Nodes(self.urls.iter().map(|url| to(JsonHttp::new(url))).collect())
     }
 
     /// The item that a round takes at `step`. A pass takes each of `items` once, scattered.
@@ -109,9 +119,11 @@ async fn main() -> Result<()> {
         (Store::Lockstep, Work::Search) => text::search(&arguments, arguments.connect(Lockstep::new)?).await?,
         (Store::Etcd, Work::Put) => keys::put(&arguments, arguments.connect(Etcd::new)?).await,
         (Store::Etcd, Work::Get) => keys::get(&arguments, arguments.connect(Etcd::new)?).await,
-        (Store::Opensearch, Work::Ingest) => text::ingest(&arguments, arguments.connect(OpenSearch::new)?).await?,
-        (Store::Opensearch, Work::Search) => text::search(&arguments, arguments.connect(OpenSearch::new)?).await?,
-        (Store::Etcd | Store::Opensearch, _) => bail!("that store is not compared on that work"),
+        (Store::Opensearch, Work::Ingest) => text::ingest(&arguments, arguments.over_http(OpenSearch)).await?,
+        (Store::Opensearch, Work::Search) => text::search(&arguments, arguments.over_http(OpenSearch)).await?,
+        (Store::Lockstep, Work::Keystrokes) => text::search(&arguments, arguments.over_http(LockstepBox)).await?,
+        (Store::Meilisearch, Work::Keystrokes) => text::search(&arguments, arguments.over_http(MeilisearchBox)).await?,
+        (Store::Etcd | Store::Opensearch | Store::Meilisearch, _) => bail!("that store is not compared on that work"),
     };
     println!("{figures}");
     Ok(())

@@ -1,4 +1,4 @@
-//! Durable ingest and BM25 top 10. Text number `n` has the id `n`.
+//! Durable ingest and the top 10 of a text search. Text number `n` has the id `n`.
 
 use std::sync::Arc;
 
@@ -17,7 +17,9 @@ pub type Hits = Vec<(i64, f64)>;
 pub trait TextStore: Send + Sync + 'static {
     /// Inserts or replaces the rows, and returns once they are durable.
     fn upsert(&self, rows: &[(i64, &str)]) -> impl Future<Output = Result<(), Fault>> + Send;
+}
 
+pub trait TextSearch: Send + Sync + 'static {
     /// The best rows that hold any of the words.
     fn search(&self, words: &str) -> impl Future<Output = Result<Hits, Fault>> + Send;
 }
@@ -40,7 +42,7 @@ pub async fn ingest(arguments: &Arguments, nodes: Nodes<impl TextStore>) -> Resu
 }
 
 /// Adds `answers`, the first to each query that was reached, and `changed`, how many later ones differed from it.
-pub async fn search(arguments: &Arguments, nodes: Nodes<impl TextStore>) -> Result<Value> {
+pub async fn search(arguments: &Arguments, nodes: Nodes<impl TextSearch>) -> Result<Value> {
     let queries = strings(arguments)?;
     let (answers, pace) = (vec![None::<Hits>; queries.len()], arguments.pace(queries.len() as u64));
     let shared = Arc::new((nodes, queries, Mutex::new((answers, 0_u64))));
