@@ -34,7 +34,11 @@ impl Holders<'_> {
                         occurrences.extend(positions.drain(..).map(|position| (row, position)));
                     }
                 }
+                let passed = cursor.block_end();
                 cursor.next_block();
+                if cursor.block_end() != END {
+                    cursor.skip_to(mask.first_in(passed.saturating_add(1)..mask.universe() as u32).unwrap_or(END));
+                }
             }
             cursor.check()?;
         }

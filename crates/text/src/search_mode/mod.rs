@@ -2,11 +2,13 @@
 //!
 //! A query is a list of [`Word`]s, and each has [`Form`]s: the ways in which a field may hold it. [`syntax`],
 //! [`synonyms`] and [`forms`] make them from the text, [`weights`] gives each its worth under the table's statistics,
-//! and [`ranking`] scores the rows of a source.
+//! [`finder`] looks for them in a source, and [`ranking`] and [`nearness`] score its rows.
 //!
 //! Invariant: no other form of a word is worth as much as the word as typed, however rare that form is.
 
+mod finder;
 mod forms;
+mod nearness;
 mod ranking;
 mod synonyms;
 mod syntax;

@@ -3,13 +3,15 @@
 use lockstep_model::{Analyzer, Operator, RowMask, Synonyms, TextMode, TextQuery};
 use rand::prelude::*;
 
-use super::ranking::{OTHER_FIELDS, Place, nearness};
+use super::nearness::{Place, bonus};
+use super::ranking::OTHER_FIELDS;
 use super::weights::WeighedWord;
 use super::*;
 use crate::analysis::{is_keyword, is_natural};
+use crate::search::best_of;
 use crate::tests::{ANALYZERS, NATURAL, Tokens, index, length, mask, tokens};
 use crate::tree::tests::with_statistics;
-use crate::{Candidates, Hit, Syntax, TextIndex, Tree, TreeScorer, TreeSearcher};
+use crate::{After, Candidates, Hit, Syntax, TextIndex, TopK, Tree, TreeScorer, TreeSearcher};
 
 fn typed(query: &str) -> TextQuery {
     TextQuery { query: query.into(), mode: TextMode::Search, ..TextQuery::default() }
@@ -168,14 +170,14 @@ fn read_row(weights: &Weights, row: &[&Tokens]) -> Option<f32> {
     let (excluded, wanted): (Vec<_>, Vec<_>) =
         weights.words.iter().partition(|word| word.presence == Presence::Excluded);
 
-    let (mut score, mut held, mut all) = (0.0f32, 0.0f32, 0.0f32);
+    let [mut score, mut nearness, mut held, mut all] = [0.0f32; 4];
     for (number, word) in wanted.iter().enumerate() {
         let [a, b] = [0, 1].map(|field| best(word, field).map_or(0.0, |(score, _)| score));
         score += a.max(b) + OTHER_FIELDS * a.min(b);
         (held, all) = (held + if holds(word) { word.idf } else { 0.0 }, all + word.idf);
         let (before, own) = (wanted[..number].last().map_or(Vec::new(), |before| places(before)), places(word));
-        let pairs = before.iter().flat_map(|a| own.iter().filter(|b| a.0 == b.0).map(|b| nearness(&a.1, &b.1)));
-        score += pairs.fold(0.0, f32::max);
+        let pairs = before.iter().flat_map(|a| own.iter().filter(|b| a.0 == b.0).map(|b| bonus(&a.1, &b.1)));
+        nearness += pairs.fold(0.0, f32::max);
     }
     for (field, tokens) in row.iter().enumerate() {
         let parts: Vec<_> = wanted.iter().map(|word| best(word, field)).collect::<Option<_>>().unwrap_or_default();
@@ -183,7 +185,7 @@ fn read_row(weights: &Weights, row: &[&Tokens]) -> Option<f32> {
             score += parts.iter().fold(0.0, |sum, part| sum + part.0);
         }
     }
-    score *= 0.5 + 0.5 * held / all.max(f32::MIN_POSITIVE);
+    score = (score + nearness) * (0.5 + 0.5 * held / all.max(f32::MIN_POSITIVE));
     let equals = |form: &Form| {
         let analyzer = weights.query.fields[form.field].analyzer;
         !starts(form).is_empty()
@@ -234,9 +236,19 @@ fn ranking_equals_reading_every_row() {
             let hit =
                 |row| Some(Hit { row, score: read_row(&weights, &[&rows[0][row as usize], &rows[1][row as usize]])? });
             let obvious: Vec<_> = allowed.rows().filter_map(hit).collect();
-            let ranking = Ranking { weights: &weights, indexes: indexes.iter().collect(), allowed: &allowed };
-            assert_eq!(ranking.score_all().unwrap(), obvious, "seed {seed}: {text}");
-            assert!(ranking.matches().unwrap().rows().eq(obvious.iter().map(|hit| hit.row)), "seed {seed}: {text}");
+            let ranking = Ranking::new(&weights, indexes.iter().collect());
+            assert_eq!(ranking.score_all(&allowed).unwrap(), obvious, "seed {seed}: {text}");
+            assert!(
+                ranking.matches(&allowed).unwrap().rows().eq(obvious.iter().map(|hit| hit.row)),
+                "seed {seed}: {text}"
+            );
+            for _ in 0..4 {
+                let floor = obvious.choose(rng).filter(|_| rng.random_bool(0.3)).map_or(0.0, |hit| hit.score);
+                let after = obvious.choose(rng).filter(|_| rng.random());
+                let after = after.map(|hit| After { score: hit.score, next_row: hit.row + 1 });
+                let wanted = TopK { k: *[0, 1, 3, 20].choose(rng).unwrap(), floor, after };
+                assert_eq!(ranking.top_k(&allowed, wanted).unwrap(), best_of(&obvious, wanted), "seed {seed}: {text}");
+            }
             hits += obvious.len();
         }
     }

@@ -29,6 +29,12 @@ pub(super) struct WeighedWord {
     pub forms: Vec<(Form, TermScorer)>,
 }
 
+impl WeighedWord {
+    pub fn forms_in(&self, field: usize) -> impl Iterator<Item = &(Form, TermScorer)> {
+        self.forms.iter().filter(move |(form, _)| form.field == field)
+    }
+}
+
 impl<'a> Weights<'a> {
     /// `statistics` must have the query's fields, terms and typos.
     pub fn new(query: &'a SearchQuery, rows: u64, statistics: &[FieldStatistics]) -> Self {
