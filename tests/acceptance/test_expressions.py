@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import duckdb
 import pytest
 
-from harness import eventually
+from harness import ApiError, eventually
 
 # A capital letter in braces stands for an expression of a type: integer, float, string, condition or time. The first
 # line of each has no operands. Nothing here overflows or leaves a function's domain, where DuckDB fails and Lockstep gives NULL.
@@ -82,6 +82,38 @@ def test_arrays_of_objects(cluster):
     facets = table.query(facets=[{"name": "names", "column": "(doc.items[*].name)"}])["facets"]
     assert facets["names"] == [{"value": "mug", "count": 2}, {"value": "kettle", "count": 1}]
     assert [table.ids(order_by=[{"column": column}]) for column in ("doc.n-1", "(doc.n-1)")] == [[2, 1], [1, 2]]
+
+
+def test_indexes_on_paths_through_arrays(cluster):
+    paths = {"names": "items[*].name", "sizes": "items[*].size", "first": "items[0].size"}
+    indexes = [{"name": name, "kind": "value", "column": "doc", "json_path": path} for name, path in paths.items()]
+    indexes[0] |= {"kind": "text", "analyzer": "natural"}
+    table = cluster.create({"id": "int64", "doc": "json"}, indexes=indexes)
+    table.upsert([{"id": 1, "doc": {"items": [{"name": "red kettle", "size": 2}, {"name": ["mug", "cup"], "size": 3}]}},
+                  {"id": 2, "doc": {"items": [{"name": "mug", "size": 3.0}, {"size": "large"}]}},
+                  {"id": 3, "doc": {"items": {"name": "mug", "size": 3}}}])
+    assert {index["name"]: index["json_path"] for index in table.describe()["indexes"] if "path" not in index} == paths
+    found = {query: sorted(table.ids(text={"query": query})) for query in ("kettle", "mug", "cup", '"kettle mug"')}
+    assert found == {"kettle": [1], "mug": [1, 2], "cup": [1], '"kettle mug"': []}
+    [row] = table.query(text={"query": "kettle", "columns": ["doc.items[*].name"]}, highlight={})["rows"]
+    assert row["_highlights"] == {"doc.items[*].name": {"text": "red kettle", "matches": [[4, 10]]}}
+
+    eventually(lambda: all(index["value_type"] for index in table.describe()["indexes"][1:]))
+    table.flush()
+    table.wait_indexed()
+    for condition, index, expected in [("array_contains(doc.items[*].size, 3)", "sizes", [1, 2]),
+                                       ("array_contains(doc.items[*].size, 'large')", "sizes", [2]),
+                                       ("doc.items[0].size > 2", "first", [2])]:
+        reply = table.query(filter=condition, explain=True)
+        assert [row["id"] for row in reply["rows"]] == expected
+        assert {name for shard in reply["plan"]["shards"] for name in shard["indexes"]} == {index}
+
+
+@pytest.mark.parametrize(("place", "cause"), [({"json_path": "items[x]"}, "position 6"), ({"path": ".a"}, "not a path"),
+                                              ({"path": "a", "json_path": "a"}, "not both")])
+def test_a_bad_json_path_is_refused(cluster, place, cause):
+    with pytest.raises(ApiError, match=cause):
+        cluster.create({"id": "int64", "doc": "json"}, indexes=[{"name": "bad", "kind": "text", "column": "doc", **place}])
 
 
 @pytest.mark.parametrize("value_type", [None, "int64", "float64"])

@@ -1,9 +1,5 @@
 """Quick tests of what the fault harness and the simulation once found."""
 
-import contextlib
-import http.client
-import json
-
 import pytest
 
 from harness import ApiError, Cluster, Node, eventually, free_address
@@ -47,24 +43,49 @@ def test_a_node_catches_up_although_every_member_it_knew_has_left(tmp_path):
         assert sorted(members(away)) == ["n3", "n4", "n5"]
 
 
-@pytest.mark.parametrize("change", ["drop", "switch"])
-def test_a_change_that_was_cut_off_is_not_called_done_while_its_shard_has_yet_to_hear(tmp_path, change):
+@pytest.mark.parametrize(("change", "remedy"), [("drop", "resume"), ("switch", "kill"), ("drop", "remove")])
+def test_a_name_gets_no_new_table_while_a_silent_node_could_serve_the_old_one(tmp_path, change, remedy):
     with Cluster(tmp_path) as cluster:
         tables = {}
         while len(tables) < 3:
             table = cluster.create({"id": "int64"}, shards=1, replicas=1)
             tables[holders(table)[0].pop()] = table
         leader = cluster.node(events(cluster.nodes[0], "election", "the catalog")[0]["node"])
-        frozen = next(node for node in cluster.nodes if node is not leader)
-        old, new = tables[frozen.name], tables[leader.name]
+        silent = next(node for node in cluster.nodes if node is not leader)
+        old, new = tables[silent.name], tables[leader.name]
         leader.call("PUT", "/v1/aliases/live", {"table": old.name})
-        request = ("DELETE", f"/v1/tables/{old.name}", {}) if change == "drop" else ("PUT", "/v1/aliases/live", {"table": new.name})
-        gave_up = leader.log.read_text().count("peer is down")
-        frozen.pause()
-        with contextlib.closing(http.client.HTTPConnection(leader.address)) as connection:
-            connection.request(*request[:2], json.dumps(request[2]), {"Lockstep-Timeout-Ms": "300"})
-            connection.getresponse().read()
-        with contextlib.suppress(ApiError):
-            leader.call(*request)
-        # The shard cannot have heard, so the repeat may end only once its node is taken for dead.
-        assert leader.log.read_text().count("peer is down") > gave_up
+        silent.pause()
+        eventually(lambda: members(leader)[silent.name]["state"] == "down")
+
+        definition = {"columns": [{"name": "id", "type": "int64"}], "key": ["id"], "replicas": 1}
+        switch = ("PUT", "/v1/aliases/live", {"table": new.name})
+        requests = [("DELETE", f"/v1/tables/{old.name}"), ("PUT", f"/v1/tables/{old.name}", definition), switch]
+        requests = requests if change == "drop" else [switch]
+        for request in requests * 2:
+            with pytest.raises(ApiError, match=f"do not answer: {silent.name};") as refusal:
+                leader.call(*request)
+            assert refusal.value.code == "unavailable"
+        leader.call("PUT", "/v1/tables/unrelated", definition)
+
+        if remedy == "remove":
+            leader.call("DELETE", f"/v1/cluster/nodes/{silent.name}")
+        else:
+            getattr(silent, remedy)()
+        for request in requests[-2:]:
+            eventually(lambda request=request: leader.call(*request) is not None)
+
+
+def test_a_lost_table_is_dropped_at_once_if_its_node_is_stopped_and_is_not_served_when_that_starts_alone(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        table = cluster.create({"id": "int64"}, shards=1, replicas=1)
+        holder = cluster.node(holders(table)[0].pop())
+        other = next(node for node in cluster.nodes if node is not holder)
+        holder.kill()
+        eventually(lambda: members(other)[holder.name]["state"] == "down")
+        other.call("DELETE", f"/v1/tables/{table.name}")
+        cluster.kill()
+        holder.start()
+        eventually(lambda: holder.send("GET", "/healthz")[0] == 200)
+        with pytest.raises(ApiError) as refusal:
+            table.via(holder).upsert([{"id": 1}])
+        assert refusal.value.code == "unavailable"

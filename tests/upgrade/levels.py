@@ -134,6 +134,28 @@ class NaturalAnalyzer(Gate):
         assert Table(self.cluster.nodes[0], "unindexed").ids(text={"query": "creme"}) == [1]
 
 
+class JsonPaths(Gate):
+    """An old node would skip the steps into arrays, and index something else."""
+
+    INDEX: ClassVar = {"name": "names", "kind": "text", "column": "doc", "json_path": "items[*].name"}
+
+    def __init__(self, cluster: MixedCluster) -> None:
+        super().__init__(cluster)
+        cluster.create({"id": "int64", "doc": "json"}, name="baskets").upsert([{"id": 1, "doc": {"items": [{"name": "mug"}]}}])
+
+    def add(self, through: Node) -> None:
+        Table(through, "baskets").call("POST", "/indexes", self.INDEX)
+
+    def while_mixed(self) -> None:
+        old, new = self.cluster.one_of_each_build()
+        assert "json_path" in refusal(self.add, old).message
+        assert "feature level" in refusal(self.add, new).message
+
+    def once_upgraded(self) -> None:
+        self.add(self.cluster.nodes[0])
+        assert Table(self.cluster.nodes[0], "baskets").ids(text={"query": "mug"}) == [1]
+
+
 class TextQueries(Gate):
     """An old replica would skip the new fields of a text query, and the synonyms of a table, and so answer otherwise."""
 
@@ -182,4 +204,4 @@ def contents(folder: Path) -> dict[Path, bytes | None]:
     return {path: path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}
 
 
-GATES = [Level, NewBackups, NaturalAnalyzer, TextQueries, Expressions, OldBinary]
+GATES = [Level, NewBackups, NaturalAnalyzer, JsonPaths, TextQueries, Expressions, OldBinary]

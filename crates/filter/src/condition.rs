@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::ops::Bound::{self, Excluded, Included, Unbounded};
 use std::sync::Arc;
 
-use lockstep_model::{Column, ColumnId, ColumnType, Target, Value};
+use lockstep_model::{Column, ColumnId, ColumnType, PathStep, Target, Value};
 
 use crate::Scalar;
 use crate::expr::{Comparison, Expr, Field, Set};
@@ -30,7 +30,7 @@ pub enum Condition {
 pub enum Test {
     Null,
     NotNull,
-    /// The value equals one of these, or a `string_list` has one of them. Ascending, without NULL.
+    /// The value equals one of these, or a `string_list` or a path with `[*]` has one of them. Ascending, without NULL.
     OneOf(Arc<[Value]>),
     /// The value lies between bounds of its own kind. At least one is set.
     Range(Bound<Value>, Bound<Value>),
@@ -63,7 +63,7 @@ impl Condition {
             Self::Any(parts) => parts.iter().any(|part| part.may_hold(zone)),
             Self::Test(target, test) => zone(target.column).is_none_or(|zone| match test {
                 // A path can be missing from a document that is there.
-                Test::Null => zone.has_nulls || !target.path.is_empty(),
+                Test::Null => zone.has_nulls || !target.is_column(),
                 _ => zone.has_values && test.may_hold_between(zone.min, zone.max),
             }),
         }
@@ -167,7 +167,10 @@ impl Distiller<'_> {
             | Expr::Like(subject, _)
             | Expr::HasAll(subject, _)
             | Expr::HasAny(subject, _) => match &**subject {
-                Expr::Field(field) => self.on_field(field, expr, truth),
+                Expr::Field(field) => self.on_field(field, &[], expr, truth),
+                Expr::Descend(field, steps) if self.columns[field.slot].ty == ColumnType::Json => {
+                    self.on_field(field, steps, expr, truth)
+                }
                 _ => Condition::Unknown,
             },
             _ => Condition::Unknown,
@@ -179,15 +182,24 @@ impl Distiller<'_> {
         let columns = subjects.iter().enumerate().filter_map(|(at, subject)| {
             let Expr::Field(Field { slot, path }) = subject else { return None };
             let values = Set::new(members.iter().map(|member| member[at].clone()).collect()).values;
-            Some(Condition::Test(Target { column: self.columns[*slot].id, path: path.clone() }, Test::OneOf(values)))
+            Some(Condition::Test(Target::at_keys(self.columns[*slot].id, path.clone()), Test::OneOf(values)))
         });
         Condition::join(true, columns).at_least()
     }
 
-    fn on_field(&self, field: &Field, expr: &Expr, truth: bool) -> Condition {
+    fn on_field(&self, field: &Field, steps: &[PathStep], expr: &Expr, truth: bool) -> Condition {
         let column = &self.columns[field.slot];
-        let test = |test| Condition::Test(Target { column: column.id, path: field.path.clone() }, test);
+        let target = Target { column: column.id, path: field.path.clone(), steps: steps.to_vec() };
+        let test = |test| Condition::Test(target.clone(), test);
+        let takes_every = steps.contains(&PathStep::Every);
+        let is_list = takes_every || column.ty == ColumnType::StringList;
         match expr {
+            Expr::HasAny(_, set) if truth && is_list => test(Test::OneOf(set.values.clone())),
+            Expr::HasAll(_, set) if truth && is_list && !set.values.is_empty() => {
+                Condition::join(true, set.values.iter().map(|value| test(Test::OneOf([value.clone()].into()))))
+            }
+            // An index of the elements cannot tell an empty list from none.
+            _ if takes_every => Condition::Unknown,
             Expr::IsNull(_) => test(if truth { Test::Null } else { Test::NotNull }),
             Expr::Compare(_, junction, operands) => {
                 let parts = operands.iter().map(|(comparison, operand)| match operand {
@@ -198,12 +210,6 @@ impl Distiller<'_> {
             }
             Expr::In(_, set) if truth => test(Test::OneOf(set.values.clone())),
             Expr::In(_, set) if set.has_null => Condition::FALSE,
-            Expr::HasAny(_, set) if truth && column.ty == ColumnType::StringList => {
-                test(Test::OneOf(set.values.clone()))
-            }
-            Expr::HasAll(_, set) if truth && column.ty == ColumnType::StringList && !set.values.is_empty() => {
-                Condition::join(true, set.values.iter().map(|value| test(Test::OneOf([value.clone()].into()))))
-            }
             Expr::Like(_, pattern) if truth && pattern.is_prefix() => test(prefix_range(pattern)),
             Expr::Like(_, pattern) if truth && !pattern.prefix().is_empty() => test(prefix_range(pattern)).at_least(),
             _ => test(Test::NotNull).at_least(),

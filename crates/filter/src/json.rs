@@ -6,6 +6,7 @@
 use std::borrow::Cow;
 
 use lockstep_model::FeatureLevel;
+pub(crate) use lockstep_model::PathStep as Step;
 use memchr::{memchr, memchr2};
 
 use crate::Scalar;
@@ -22,15 +23,6 @@ impl Integers {
     pub fn at(level: FeatureLevel) -> Self {
         if level < FeatureLevel::SECOND { Self::Rounded } else { Self::Exact }
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Step {
-    Key(String),
-    /// Counts from 0.
-    Index(usize),
-    /// `[*]`
-    Every,
 }
 
 /// The value at `path`, a list of object keys. A missing path and JSON `null` are [`Scalar::Null`]; an array

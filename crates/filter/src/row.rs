@@ -7,7 +7,6 @@ use std::collections::BTreeSet;
 use lockstep_model::Value;
 
 use crate::expr::{Expr, Junction, Set};
-use crate::json::{self, Step};
 use crate::like::Pattern;
 use crate::{Cells, Ranks, Scalar};
 
@@ -18,7 +17,7 @@ pub(crate) fn evaluate<'a>(expr: &'a Expr, columns: &[Cells<'a>], row: usize, ra
         Expr::Interval(interval) => Scalar::Interval(*interval),
         Expr::Field(field) => columns[field.slot].get(row, &field.path),
         Expr::Rank(rank) => ranks.get(*rank).and_then(Scalar::finite).unwrap_or(Scalar::Null),
-        Expr::Descend(field, steps) => descend(columns[field.slot].get(row, &field.path), steps),
+        Expr::Descend(field, steps) => columns[field.slot].get(row, &field.path).descend(steps),
         Expr::Arithmetic(first, rest) => {
             rest.iter().fold(value(first), |left, (operator, right)| operator.apply(&left, &value(right)))
         }
@@ -69,14 +68,6 @@ fn test<'a>(expr: &'a Expr, value: &impl Fn(&'a Expr) -> Scalar<'a>) -> Option<b
 
 fn equal(a: &Scalar<'_>, b: &Scalar<'_>) -> Option<bool> {
     a.compare(b).map(Ordering::is_eq)
-}
-
-fn descend<'a>(value: Scalar<'a>, steps: &[Step]) -> Scalar<'a> {
-    match (&value, steps) {
-        (Scalar::Json(text, integers), _) => json::descend(text, steps, *integers),
-        (_, [Step::Index(index)]) => value.list().nth(*index).map_or(Scalar::Null, |text| Scalar::String(text.into())),
-        _ => Scalar::Null,
-    }
 }
 
 fn row_in(subjects: &[Scalar<'_>], members: &[Vec<Value>]) -> Option<bool> {

@@ -9,7 +9,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::types::{Float64Type, Int64Type, TimestampMicrosecondType};
 use arrow_array::{Array, BinaryArray, BooleanArray, StringArray};
 use arrow_buffer::NullBuffer;
-use lockstep_model::{ColumnType, Value, cmp_digits, cmp_digits_float, cmp_int_float};
+use lockstep_model::{ColumnType, PathStep, Value, cmp_digits, cmp_digits_float, cmp_int_float};
 
 use crate::json::{self, Integers};
 use crate::time::Interval;
@@ -159,6 +159,18 @@ impl<'a> Scalar<'a> {
             false
         };
         self.any_element(never).is_some()
+    }
+
+    /// What `steps` lead to inside JSON, or an element of a list.
+    pub fn descend(self, steps: &[PathStep]) -> Self {
+        match (&self, steps) {
+            (_, []) => self,
+            (Self::Json(text, integers), _) => json::descend(text, steps, *integers),
+            (_, [PathStep::Index(index)]) => {
+                self.list().nth(*index).map_or(Self::Null, |text| Self::String(text.into()))
+            }
+            _ => Self::Null,
+        }
     }
 
     /// `None` unless it is a list or a JSON array.

@@ -386,6 +386,7 @@ fn random_filter(rng: &mut StdRng, depth: u32) -> String {
         (id, user) IN ((#, @), (#, @));(?, s) NOT IN ((#, @));(meta.p, ?) IN ((#, #), (@, #));array_has_all(tags, [@, @]);\
         starts_with(s, @);starts_with(meta.p, @);coalesce(meta.p, @) ^ ? ~ #;abs(?) ^ ? ~ #;meta.p[0] ~ ?;meta.p ~ 9223372036854775809;\
         \"made at\" + interval '1 microsecond' * n ~ '1970-01-01';\"made at\" ~ now() - interval '1 day' * 19881 - interval '12 hours';\
+        array_contains(meta.p[*], #);array_has_all(meta.p[*], [#, #]);meta.p[1] ~ @;meta.p[1] IS NULL;meta.p[*] IS NULL;\
         tags IS NULL;\"made at\" ~ '1970-01-01'";
     let leaf = pick(rng, &leaves.split(';').collect::<Vec<_>>());
     let fill = |next| match next {
@@ -408,7 +409,12 @@ fn holds(condition: &Condition, row: &Row, unknown: bool) -> bool {
         Condition::Test(target, test) => (target, test),
     };
     let value = match &row[slot(target.column)] {
-        Value::Json(document) => json::extract(document, &target.path, Integers::Exact).into_value(),
+        Value::Json(document) => match json::extract(document, &target.path, Integers::Exact).descend(&target.steps) {
+            found @ Scalar::Found(..) => {
+                Value::List(found.elements().unwrap().into_iter().map(Scalar::into_value).collect())
+            }
+            value => value.into_value(),
+        },
         value => value.clone(),
     };
     match (test, &value) {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Analyzer, Column, ColumnId, ColumnType, Error, FeatureLevel, Index, IndexId, IndexKind, Metric, Result,
-    SchemaVersion, Synonyms, Table, TableId, ValueType, limits, nearest_hint, quoted,
+    SchemaVersion, Synonyms, Table, TableId, Target, ValueType, limits, nearest_hint, quoted,
 };
 
 const DEFAULT_SHARDS: u32 = 2;
@@ -42,8 +42,37 @@ pub struct ColumnSpec {
 pub struct IndexSpec {
     pub name: String,
     pub column: String,
+    /// Object keys in a `json` column, such as `a.b`. After a leading dot it is the API's `json_path`, which may pass
+    /// through arrays: `.items[*].name`.
     pub path: Option<String>,
     pub kind: IndexKindSpec,
+}
+
+impl IndexSpec {
+    /// What [`Self::path`] holds for the API's `path` and `json_path`.
+    pub fn path_of(keys: Option<String>, json_path: Option<String>) -> Result<Option<String>> {
+        match (keys, json_path) {
+            (Some(_), Some(_)) => refuse("an index has a path or a json_path, not both"),
+            (Some(keys), None) if keys.starts_with('.') => {
+                refuse(format!("{} is not a path such as a.b", quoted(&keys)))
+            }
+            (keys, json_path) => Ok(keys.or(json_path.map(|path| format!(".{path}")))),
+        }
+    }
+
+    /// The API's `path`.
+    pub fn key_path(&self) -> Option<&str> {
+        self.path.as_deref().filter(|_| self.json_path().is_none())
+    }
+
+    /// The API's `json_path`.
+    pub fn json_path(&self) -> Option<&str> {
+        self.path.as_deref()?.strip_prefix('.')
+    }
+
+    fn target_in(&self, column: &Column) -> Result<Target> {
+        self.json_path().map_or_else(|| column.target(self.key_path()), |path| column.json_target(path))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -122,6 +151,10 @@ impl Table {
 
     /// This table after `change`, one version later. Adding exactly what is already there succeeds.
     pub fn changed(&self, change: &TableChange, members: u32) -> Result<Self> {
+        // An older build passes such a `path` on to the catalog's log, and refuses it there.
+        if matches!(change, TableChange::AddIndex(index) if index.json_path().is_some()) {
+            self.level.allow(FeatureLevel::SECOND, "a json_path")?;
+        }
         let mut table = self.clone();
         match change {
             TableChange::AddColumn(column) if self.has_column(column) => {}
@@ -209,14 +242,15 @@ impl Table {
 
     fn has_index(&self, spec: &IndexSpec) -> bool {
         use IndexKindSpec::{Text, Value, Vector};
-        self.indexes.iter().filter(|index| index.name == spec.name).map(|index| self.index_spec(index)).any(|own| {
-            let same_kind = match (&spec.kind, &own.kind) {
+        let target = self.column(&spec.column).and_then(|column| spec.target_in(column)).ok();
+        self.indexes.iter().filter(|index| index.name == spec.name).any(|index| {
+            let same_kind = match (&spec.kind, &self.index_spec(index).kind) {
                 (Text { analyzer: stated }, Text { analyzer }) => agrees(stated, analyzer),
                 (Vector { metric: stated }, Vector { metric }) => agrees(stated, metric),
                 (Value { value_type: stated }, Value { value_type }) => agrees(stated, value_type),
                 _ => false,
             };
-            same_kind && own.column == spec.column && own.path == spec.path
+            same_kind && target.as_ref() == Some(&index.target)
         })
     }
 
@@ -224,7 +258,10 @@ impl Table {
         IndexSpec {
             name: index.name.clone(),
             column: self.column_by_id(index.target.column).map(|column| column.name.clone()).unwrap_or_default(),
-            path: (!index.target.path.is_empty()).then(|| index.target.path.join(".")),
+            path: match index.target.json_path() {
+                Some(path) => Some(format!(".{}", path.strip_prefix('.').unwrap_or(&path))),
+                None => (!index.target.is_column()).then(|| index.target.path.join(".")),
+            },
             kind: match index.kind {
                 IndexKind::Text { analyzer } => IndexKindSpec::Text { analyzer: Some(analyzer) },
                 IndexKind::Vector { metric, .. } => IndexKindSpec::Vector { metric: Some(metric) },
@@ -320,7 +357,7 @@ impl Table {
         check_name("index", &spec.name)?;
         let place = format!("index {}", quoted(&spec.name));
         let column = self.column(&spec.column).map_err(|error| error.at(&place))?;
-        let target = column.target(spec.path.as_deref()).map_err(|error| error.at(&place))?;
+        let target = spec.target_in(column).map_err(|error| error.at(&place))?;
         let kind = index_kind(spec, column).map_err(|error| error.at(&place))?;
         for other in &self.indexes {
             if other.name == spec.name {
@@ -357,7 +394,10 @@ fn index_kind(spec: &IndexSpec, column: &Column) -> Result<IndexKind> {
     use ColumnType::{Json, String, StringList, Vector};
     let needs = match (spec.kind, column.ty) {
         (IndexKindSpec::Text { .. } | IndexKindSpec::Value { .. }, Json) if spec.path.is_none() => {
-            return refuse(format!("an index on the json column {} needs a \"path\"", quoted(&column.name)));
+            return refuse(format!(
+                "an index on the json column {} needs a \"path\" or a \"json_path\"",
+                quoted(&column.name)
+            ));
         }
         (IndexKindSpec::Text { analyzer }, String | StringList | Json) => {
             return Ok(IndexKind::Text { analyzer: analyzer.unwrap_or_default() });

@@ -8,8 +8,8 @@ use arrow_schema::{DataType, Field, FieldRef, TimeUnit};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Analyzer, ColumnId, Error, FeatureLevel, IndexId, Result, SchemaVersion, ShardId, Synonyms, TableId, nearest_hint,
-    quoted,
+    Analyzer, ColumnId, Error, FeatureLevel, IndexId, PathStep, Result, SchemaVersion, ShardId, Synonyms, TableId,
+    json_path, nearest_hint, quoted,
 };
 
 pub const VERSION_COLUMN: &str = "_version";
@@ -86,6 +86,26 @@ pub struct Target {
     pub column: ColumnId,
     /// Object keys from the outside in; empty for the column itself.
     pub path: Vec<String>,
+    /// What follows `path`, from the first step into an array on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<PathStep>,
+}
+
+impl Target {
+    pub fn at_keys(column: ColumnId, path: Vec<String>) -> Self {
+        Self { column, path, steps: Vec::new() }
+    }
+
+    pub fn is_column(&self) -> bool {
+        self.path.is_empty() && self.steps.is_empty()
+    }
+
+    /// As it follows the column's name, unless keys with dots between them can say it.
+    pub(crate) fn json_path(&self) -> Option<String> {
+        let is_plain = self.steps.is_empty() && self.path.iter().all(|key| !key.is_empty() && !key.contains('.'));
+        let keys = self.path.iter().cloned().map(PathStep::Key);
+        (!is_plain).then(|| json_path::spell(keys.chain(self.steps.iter().cloned())))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -314,7 +334,7 @@ impl Table {
     /// Resolves `price` or `meta.a.b`. A column whose whole name matches wins over a path.
     pub fn target(&self, name: &str) -> Result<Target> {
         if let Some(column) = self.columns.iter().find(|column| column.name == name) {
-            return Ok(Target { column: column.id, path: Vec::new() });
+            return Ok(Target::at_keys(column.id, Vec::new()));
         }
         let inside = self.columns.iter().filter_map(|column| {
             let path = name.strip_prefix(column.name.as_str())?.strip_prefix('.')?;
@@ -326,24 +346,52 @@ impl Table {
         }
     }
 
-    /// The inverse of [`Table::target`].
+    /// The text index on the column or path that has this [name](Table::target_name).
+    pub fn text_index(&self, name: &str) -> Result<&Index> {
+        let all = || self.indexes.iter().filter(|index| matches!(index.kind, IndexKind::Text { .. }));
+        let target = self.target(name);
+        let on_target = all().find(|index| target.as_ref().is_ok_and(|target| index.target == *target));
+        let bare = name.strip_prefix('(').and_then(|name| name.strip_suffix(')')).unwrap_or(name);
+        match on_target.or_else(|| all().find(|index| self.target_name(&index.target) == bare)) {
+            Some(index) => Ok(index),
+            None => target.and(Err(Error::invalid_argument(format!("{} has no text index", quoted(name))))),
+        }
+    }
+
+    /// The inverse of [`Table::target`], and for a path through an array the name that expressions have for it.
     pub fn target_name(&self, target: &Target) -> String {
         let column = self.column_by_id(target.column).map_or("", |column| &column.name);
-        target.path.iter().fold(column.to_owned(), |name, step| name + "." + step)
+        match target.json_path() {
+            Some(path) => column.to_owned() + &path,
+            None => target.path.iter().fold(column.to_owned(), |name, step| name + "." + step),
+        }
     }
 }
 
 impl Column {
     pub(crate) fn target(&self, path: Option<&str>) -> Result<Target> {
-        let Some(path) = path else { return Ok(Target { column: self.id, path: Vec::new() }) };
-        if self.ty != ColumnType::Json {
-            let (name, ty) = (quoted(&self.name), self.ty);
-            return Err(Error::invalid_argument(format!("a path needs a json column, and {name} is {ty}")));
-        }
+        let Some(path) = path else { return Ok(Target::at_keys(self.id, Vec::new())) };
+        self.check_is_json()?;
         let steps: Vec<String> = path.split('.').take(crate::limits::JSON_DEPTH + 1).map(str::to_owned).collect();
         if steps.len() > crate::limits::JSON_DEPTH || steps.iter().any(String::is_empty) {
             return Err(Error::invalid_argument(format!("{} is not a path such as a.b", quoted(path))));
         }
-        Ok(Target { column: self.id, path: steps })
+        Ok(Target::at_keys(self.id, steps))
+    }
+
+    pub(crate) fn json_target(&self, json_path: &str) -> Result<Target> {
+        self.check_is_json()?;
+        let mut steps = json_path::parse(json_path)?;
+        let key = |step: &PathStep| if let PathStep::Key(key) = step { Some(key.clone()) } else { None };
+        let path: Vec<String> = steps.iter().map_while(key).collect();
+        Ok(Target { column: self.id, steps: steps.split_off(path.len()), path })
+    }
+
+    fn check_is_json(&self) -> Result<()> {
+        if self.ty != ColumnType::Json {
+            let (name, ty) = (quoted(&self.name), self.ty);
+            return Err(Error::invalid_argument(format!("a path needs a json column, and {name} is {ty}")));
+        }
+        Ok(())
     }
 }

@@ -274,7 +274,7 @@ fn ranked(query: TextQuery) -> Search {
 /// By key, by score, and by each column that has an order.
 fn orders() -> impl Iterator<Item = Search> {
     let by =
-        |column| vec![SortKey { target: Some(Operand::Stored(Target { column, path: Vec::new() })), descending: true }];
+        |column| vec![SortKey { target: Some(Operand::Stored(Target::at_keys(column, Vec::new()))), descending: true }];
     let sorted = columns().take(7).map(move |column| Search { order: by(column), ..everything() });
     [everything(), ranked(TextQuery { prefix: true, ..text("\"running dog\" a r") })].into_iter().chain(sorted)
 }

@@ -34,6 +34,8 @@ class TextIndex:
     language: str | None = None
     """For `natural`: adds the stems of a language, such as "english" or "german"."""
     path: str | None = None
+    json_path: str | None = None
+    """In place of `path`, one that may pass through arrays, such as "items[*].name"."""
     name: str | None = None
 
 
@@ -54,6 +56,8 @@ class ValueIndex:
     column: str
     _: KW_ONLY
     path: str | None = None
+    json_path: str | None = None
+    """In place of `path`, one that may pass through arrays, such as "items[*].name"."""
     value_type: Literal["bool", "int64", "float64", "string"] | None = None
     name: str | None = None
 
@@ -85,10 +89,10 @@ def column_message(name: str, kind: ColumnType) -> pb.Column:
 
 
 def index_message(index: Index) -> pb.Index:
-    path = None if isinstance(index, VectorIndex) else index.path
-    spelt = index.column if path is None else f"{index.column}_{path}"
+    path, json_path = (None, None) if isinstance(index, VectorIndex) else (index.path, index.json_path)
+    spelt = "_".join(part for part in (index.column, path, json_path) if part is not None)
     name = index.name or "".join(c if c.isascii() and c.isalnum() or c == "-" else "_" for c in spelt)
-    message = pb.Index(name=name, column=index.column, path=path)
+    message = pb.Index(name=name, column=index.column, path=path, json_path=json_path)
     match index:
         case TextIndex():
             message.text.CopyFrom(pb.TextIndex(analyzer=enum_value(pb.Analyzer, index.analyzer), language=index.language))

@@ -27,7 +27,7 @@ pub fn is_alike(index: &IndexSpec, column: &str, path: Option<&str>, kind: Index
 
 /// The target's name, made legal for an index and distinct from those `taken`.
 pub fn default_index_name(column: &str, path: Option<&str>, taken: &[&IndexSpec]) -> String {
-    let target = path.map_or(column.to_owned(), |path| format!("{column}_{path}"));
+    let target = path.map_or(column.to_owned(), |path| format!("{column}_{}", path.trim_start_matches('.')));
     let legal = target.chars().map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' });
     let base: String = legal.take(limits::NAME_BYTES - 4).collect();
     let mut names =
@@ -49,7 +49,7 @@ pub fn print_definition(spec: &TableSpec, output: Output) -> Result<()> {
             format!(
                 "{} index{}",
                 Index::of(index).kind,
-                index.path.as_ref().map_or(String::new(), |path| format!(" on {path}"))
+                index.key_path().or(index.json_path()).map_or(String::new(), |path| format!(" on {path}"))
             )
         });
         grid.add_row();
@@ -81,6 +81,8 @@ struct Index<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     path: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    json_path: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     analyzer: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     language: Option<&'static str>,
@@ -110,7 +112,8 @@ impl<'a> Definition<'a> {
 
 impl<'a> Index<'a> {
     fn of(spec: &'a IndexSpec) -> Self {
-        let index = Self { name: &spec.name, column: &spec.column, path: spec.path.as_deref(), ..Self::default() };
+        let (path, json_path) = (spec.key_path(), spec.json_path());
+        let index = Self { name: &spec.name, column: &spec.column, path, json_path, ..Self::default() };
         match spec.kind {
             IndexKindSpec::Text { analyzer } => {
                 let language = analyzer.and_then(|it| it.language()).map(|it| it.name());

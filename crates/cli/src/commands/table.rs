@@ -184,6 +184,9 @@ pub struct IndexArgs {
     /// A place inside a JSON column, such as a.b
     #[arg(long)]
     path: Option<String>,
+    /// A place that may lie inside arrays, such as 'items[*].name' or 'items[0].name'
+    #[arg(long, value_name = "PATH", conflicts_with = "path")]
+    json_path: Option<String>,
     /// [default: the column's name]
     #[arg(long)]
     name: Option<String>,
@@ -222,7 +225,8 @@ pub(super) async fn index(client: &Client, group: Group<IndexCommand>, output: O
 }
 
 async fn create_index(client: &Client, args: IndexArgs) -> Result<()> {
-    let IndexArgs { table, column, path, .. } = args;
+    let IndexArgs { table, column, path, json_path, .. } = args;
+    let path = IndexSpec::path_of(path, json_path)?;
     let kind = match (args.kind, analyzer_in(args.analyzer, args.language)?, args.metric, args.value_type) {
         (IndexKind::Text, analyzer, None, None) => IndexKindSpec::Text { analyzer },
         (IndexKind::Vector, None, metric, None) => IndexKindSpec::Vector { metric },

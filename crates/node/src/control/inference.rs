@@ -77,7 +77,7 @@ impl TypeInference {
 }
 
 fn is_untyped(index: &Index) -> bool {
-    !index.target.path.is_empty() && index.kind == IndexKind::Value { value_type: None }
+    !index.target.is_column() && index.kind == IndexKind::Value { value_type: None }
 }
 
 /// The commonest kind of value. Numbers are one kind, which is `float64` if any of them has a fraction.

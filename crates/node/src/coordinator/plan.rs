@@ -4,7 +4,7 @@ use lockstep_env::{Cost, Env};
 use lockstep_filter::Rank;
 use lockstep_model::{
     Column, DISTANCE_COLUMN, Error, FeatureLevel, Fusion, IndexId, IndexKind, OrderBy, QueryRequest, Result,
-    SCORE_COLUMN, Table, TextQuery, VERSION_COLUMN, codec, limits, quoted,
+    SCORE_COLUMN, Table, TextQuery, VERSION_COLUMN, codec, limits,
 };
 use lockstep_shard::query::{Collapse, HighlightSpec, Operand, Scope, SortKey};
 use lockstep_shard::search::text;
@@ -224,16 +224,7 @@ fn highlight(table: &Table, columns: &[String], text: Option<&TextQuery>) -> Res
 
 /// The text indexes of `columns`, or all of them if none is named.
 fn text_indexes(table: &Table, columns: &[String]) -> Result<Vec<IndexId>> {
-    let all = || table.indexes.iter().filter(|index| matches!(index.kind, IndexKind::Text { .. }));
-    let mut targets = Vec::new();
-    for name in columns {
-        let target = table.target(name)?;
-        if all().all(|index| index.target != target) {
-            return refuse(format!("{} has no text index", quoted(name)));
-        }
-        if !targets.contains(&target) {
-            targets.push(target);
-        }
-    }
-    Ok(all().filter(|index| targets.is_empty() || targets.contains(&index.target)).map(|index| index.id).collect())
+    let named = columns.iter().map(|name| Ok(table.text_index(name)?.id)).collect::<Result<Vec<_>>>()?;
+    let all = table.indexes.iter().filter(|index| matches!(index.kind, IndexKind::Text { .. }));
+    Ok(all.map(|index| index.id).filter(|id| named.is_empty() || named.contains(id)).collect())
 }

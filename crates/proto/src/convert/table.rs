@@ -77,7 +77,8 @@ impl From<IndexSpec> for v1::Index {
                 Kind::Value(v1::ValueIndex { value_type: value_type.map_or(0, |ty| ty.0.cast_signed()) })
             }
         };
-        Self { name: index.name, column: index.column, path: index.path, kind: Some(kind) }
+        let [path, json_path] = [index.key_path(), index.json_path()].map(|path| path.map(str::to_owned));
+        Self { name: index.name, column: index.column, path, json_path, kind: Some(kind) }
     }
 }
 
@@ -93,7 +94,9 @@ impl TryFrom<v1::Index> for IndexSpec {
                 IndexKindSpec::Value { value_type: (value_type != 0).then(|| ValueType(value_type.cast_unsigned())) }
             }
         };
-        Ok(Self { name: index.name, column: index.column, path: index.path, kind })
+        let path = Self::path_of(index.path, index.json_path);
+        let path = path.map_err(|error| error.at(format_args!("index {}", lockstep_model::quoted(&index.name))))?;
+        Ok(Self { name: index.name, column: index.column, path, kind })
     }
 }
 

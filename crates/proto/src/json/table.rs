@@ -98,6 +98,8 @@ pub struct Index {
     column: String,
     /// A place inside a `json` column, such as `a.b`.
     path: Option<String>,
+    /// In place of `path`, one that may pass through arrays, such as `items[0].name` or `items[*].name`.
+    json_path: Option<String>,
     /// For a text index. Default: `standard`.
     #[schemars(extend("enum" = ["standard", "english", "keyword", "keyword_lowercase", "natural", null]))]
     analyzer: Option<String>,
@@ -139,8 +141,10 @@ impl TryFrom<Index> for IndexSpec {
     type Error = Error;
 
     fn try_from(index: Index) -> Result<Self> {
-        let kind = index.kind().map_err(|error| error.at(format!("index {}", quoted(&index.name))))?;
-        Ok(Self { name: index.name, column: index.column, path: index.path, kind })
+        let place = format!("index {}", quoted(&index.name));
+        let kind = index.kind().map_err(|error| error.at(&place))?;
+        let path = Self::path_of(index.path, index.json_path).map_err(|error| error.at(&place))?;
+        Ok(Self { name: index.name, column: index.column, path, kind })
     }
 }
 
@@ -208,6 +212,8 @@ struct IndexDescription {
     column: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     path: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    json_path: Option<String>,
     #[serde(flatten)]
     details: IndexDetails,
     /// `ready` once no build or training is pending on any replica.
@@ -272,7 +278,8 @@ fn describe_index((index, status): (IndexSpec, model::IndexStatus)) -> IndexDesc
         }
     };
     let state = if status.ready { "ready" } else { "building" };
-    IndexDescription { name: index.name, column: index.column, path: index.path, details, state }
+    let [path, json_path] = [index.key_path(), index.json_path()].map(|path| path.map(str::to_owned));
+    IndexDescription { name: index.name, column: index.column, path, json_path, details, state }
 }
 
 fn describe_replica(replica: model::ReplicaLayout) -> ReplicaLayout {

@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::Schema;
-use foldhash::HashMap;
 use lockstep_filter::Scalar;
 use lockstep_model::{ColumnType, Error, OrderBy, Result, Value, limits, nearest_hint, quoted};
 use serde::{Deserialize, Serialize};
 
+use super::buckets::Buckets;
 use super::field::{self, Field};
 use super::metric::{Input, Metric, State};
 use super::selector::{Selected, Selector};
@@ -134,16 +134,11 @@ impl Aggregation {
         let (reader, table) = (selector.reader, selector.reader.table());
         let inputs =
             self.metrics.iter().map(|metric| metric.field.as_ref().map(|input| input.field(table)).transpose());
-        let mut grouper = Grouper {
-            aggregation: self,
-            numbers: HashMap::default(),
-            groups: Vec::new(),
-            bytes: ReplyBytes::default(),
-        };
+        let mut grouper = Grouper { aggregation: self, groups: Buckets::default(), bytes: ReplyBytes::default() };
         let keys = self.group_by.iter().map(|(_, input)| input.field(table)).collect::<Result<Vec<_>>>()?;
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         selector.for_each(|_, selected| grouper.add(&keys, &inputs, &selected, || reader.check_cancelled()))?;
-        Ok(Groups { groups: grouper.groups.into_iter().collect(), bytes: grouper.bytes.0 })
+        Ok(Groups { groups: grouper.groups.finish(), bytes: grouper.bytes.0 })
     }
 
     fn start(&self) -> Vec<State> {
@@ -177,9 +172,7 @@ impl Groups {
 /// One shard's groups while they are being filled.
 struct Grouper<'a> {
     aggregation: &'a Aggregation,
-    /// From the identity of a group's values to its place in `groups`.
-    numbers: HashMap<Vec<u8>, usize>,
-    groups: Vec<(Vec<Value>, Vec<State>)>,
+    groups: Buckets<(Vec<Value>, Vec<State>)>,
     bytes: ReplyBytes,
 }
 
@@ -195,7 +188,7 @@ impl Grouper<'_> {
         let keys = keys.iter().map(|field| field.open(source, block)).collect::<Result<Vec<_>, _>>()?;
         let inputs = inputs.iter().map(|field| field.as_ref().map(|field| field.open(source, block)).transpose());
         let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
-        let (mut choices, mut identity) = (vec![Vec::new(); keys.len()], Vec::new());
+        let mut choices = vec![Vec::new(); keys.len()];
         for place in selected.places.rows().map(|place| place as usize) {
             keys.iter().zip(&mut choices).for_each(|(key, choices)| key.spread(place, choices));
             // A row belongs to each combination of its lists' elements, and those are all different groups.
@@ -205,8 +198,15 @@ impl Grouper<'_> {
                 go_on()?;
             }
             for combination in 0..combinations {
-                let group = self.group(pick(&choices, combination), &mut identity)?;
-                for (state, input) in self.groups[group].1.iter_mut().zip(&inputs) {
+                let values = pick(&choices, combination);
+                let (_, states) = self.groups.of(values.clone(), |groups| {
+                    check_count(groups)?;
+                    let (group, states) =
+                        (Vec::from_iter(values.cloned().map(Scalar::into_value)), self.aggregation.start());
+                    self.bytes.add(group_bytes(&group, &states), "groups")?;
+                    Ok((group, states))
+                })?;
+                for (state, input) in states.iter_mut().zip(&inputs) {
                     self.bytes.remove(state.bytes());
                     state.add(input.as_ref(), place);
                     self.bytes.add(state.bytes(), "groups")?;
@@ -214,26 +214,6 @@ impl Grouper<'_> {
             }
         }
         Ok(())
-    }
-
-    /// The place of the group of these values, which is added if it is new.
-    fn group<'v>(
-        &mut self,
-        values: impl Iterator<Item = &'v Scalar<'v>> + Clone,
-        identity: &mut Vec<u8>,
-    ) -> Result<usize> {
-        identity.clear();
-        values.clone().for_each(|value| field::push_identity(value, identity));
-        if let Some(&number) = self.numbers.get(identity) {
-            return Ok(number);
-        }
-        check_count(self.groups.len() + 1)?;
-        let (group, states): (Vec<_>, _) =
-            (values.cloned().map(Scalar::into_value).collect(), self.aggregation.start());
-        self.bytes.add(group_bytes(&group, &states), "groups")?;
-        self.numbers.insert(identity.clone(), self.groups.len());
-        self.groups.push((group, states));
-        Ok(self.groups.len() - 1)
     }
 }
 

@@ -1,47 +1,36 @@
 //! Counts the values that the selected rows hold.
 
-use foldhash::HashMap;
 use lockstep_filter::{Ranks, Scalar};
 use lockstep_model::{Result, Target, Value};
 
+use super::buckets::Buckets;
 use super::field::{self, Field};
 use super::selector::Selector;
 use super::{Census, Counts, Operand, ReplyBytes};
 use crate::ReadError;
 
-/// Fills [`Counts`] without copying a value that it has seen before.
-#[derive(Clone, Default)]
-struct Counter {
-    seen: HashMap<Vec<u8>, (Value, u64)>,
-    identity: Vec<u8>,
-}
+type Counter = Buckets<(Value, u64)>;
 
-impl Counter {
-    #[inline]
-    fn add<'a>(&mut self, value: Scalar<'a>, copy: fn(Scalar<'a>) -> Value, bytes: &mut ReplyBytes) -> Result<()> {
-        self.identity.clear();
-        field::push_identity(&value, &mut self.identity);
-        if let Some((_, count)) = self.seen.get_mut(&self.identity) {
-            *count += 1;
-        } else {
-            bytes.add(
-                self.identity.len() + size_of::<(Value, u64)>(),
-                "distinct values of the facets or the collapse",
-            )?;
-            self.seen.insert(self.identity.clone(), (copy(value), 1));
-        }
-        Ok(())
-    }
-
-    fn finish(self) -> Counts {
-        self.seen.into_values().collect()
-    }
+#[inline]
+fn count<'a>(
+    counter: &mut Counter,
+    value: Scalar<'a>,
+    copy: fn(Scalar<'a>) -> Value,
+    bytes: &mut ReplyBytes,
+) -> Result<()> {
+    let (_, rows) = counter.of([&value], |_| {
+        let value = copy(value.clone());
+        bytes.add(value.bytes() + size_of::<u64>(), "distinct values of the facets or the collapse")?;
+        Ok((value, 0))
+    })?;
+    *rows += 1;
+    Ok(())
 }
 
 /// For each operand, what [`Counts::add_row`] gives over the selected rows.
 pub fn facets(selector: &mut Selector<'_>, operands: &[Operand]) -> Result<Vec<Counts>, ReadError> {
     let fields = Field::all(selector.reader.table(), operands)?;
-    let (mut counters, mut bytes) = (vec![Counter::default(); fields.len()], ReplyBytes::default());
+    let (mut counters, mut bytes) = (Vec::from_iter(fields.iter().map(|_| Counter::default())), ReplyBytes::default());
     selector.for_each(|_, selected| {
         let mut values = Vec::new();
         for (field, counter) in fields.iter().zip(&mut counters) {
@@ -49,7 +38,7 @@ pub fn facets(selector: &mut Selector<'_>, operands: &[Operand]) -> Result<Vec<C
             for place in selected.places.rows() {
                 field.spread(place as usize, &mut values);
                 for value in values.drain(..).filter(|value| !value.is_null()) {
-                    counter.add(value, Scalar::into_value, &mut bytes)?;
+                    count(counter, value, Scalar::into_value, &mut bytes)?;
                 }
             }
         }
@@ -65,7 +54,7 @@ pub fn groups(selector: &mut Selector<'_>, operand: &Operand) -> Result<Counts, 
     selector.for_each(|_, selected| {
         let field = field.open(selected.source, selected.block)?;
         for place in selected.places.rows() {
-            counter.add(field.get(place as usize, &Ranks::NONE), field::to_value, &mut bytes)?;
+            count(&mut counter, field.get(place as usize, &Ranks::NONE), field::to_value, &mut bytes)?;
         }
         Ok(())
     })?;
@@ -78,13 +67,13 @@ pub fn census(mut selector: Selector<'_>, target: &Target) -> Result<Census, Rea
     selector.for_each(|_, selected| {
         let field = field.open(selected.source, selected.block)?;
         for place in selected.places.rows() {
-            match field.raw(place as usize) {
+            field.for_each_indexed(place as usize, |value| match value {
                 Scalar::Bool(_) => census.bools += 1,
                 Scalar::Int(_) => census.ints += 1,
                 Scalar::Float(_) | Scalar::BigInt(_) => census.floats += 1,
                 Scalar::String(_) => census.strings += 1,
                 _ => {}
-            }
+            });
         }
         Ok(())
     })?;

@@ -29,14 +29,14 @@ pub struct Field {
 }
 
 enum Origin {
-    Stored(Column, Vec<String>),
+    Stored(Column, Target),
     Computed(Expression),
 }
 
 impl Field {
     pub fn stored(table: &Table, target: &Target) -> Result<Self> {
         let column = column_of(table, target.column)?;
-        Ok(Self::of(table, Origin::Stored(column.clone(), target.path.clone()), column.ty))
+        Ok(Self::of(table, Origin::Stored(column.clone(), target.clone()), column.ty))
     }
 
     pub fn new(table: &Table, operand: &Operand) -> Result<Self> {
@@ -90,10 +90,22 @@ impl<'a> BlockField<'a> {
         self.raw_with(place, &Ranks::NONE)
     }
 
+    /// Calls `visit` with what a value index holds for a row: each element of a list, or the one value, unless NULL.
+    #[inline]
+    pub fn for_each_indexed(&self, place: usize, mut visit: impl FnMut(Scalar<'a>)) {
+        match self.raw(place) {
+            Scalar::Null => {}
+            list @ Scalar::List(..) => list.list().for_each(|text| visit(Scalar::String(text.into()))),
+            found @ Scalar::Found(..) => _ = found.for_each_element(visit),
+            value => visit(value),
+        }
+    }
+
     #[inline]
     fn raw_with(&self, place: usize, ranks: &Ranks) -> Scalar<'a> {
         match &self.field.origin {
-            Origin::Stored(_, path) => self.cells[0].get(place, path),
+            Origin::Stored(_, target) if target.steps.is_empty() => self.cells[0].get(place, &target.path),
+            Origin::Stored(_, target) => self.cells[0].get(place, &target.path).descend(&target.steps),
             Origin::Computed(expression) => expression.evaluate(&self.cells, place, ranks),
         }
     }

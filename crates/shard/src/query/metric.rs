@@ -48,7 +48,7 @@ pub enum Input {
 impl Input {
     pub fn new(table: &Table, Resolved { operand, ty, .. }: Resolved<'_>) -> Result<Self> {
         match operand {
-            Operand::Stored(Target { column, path }) => {
+            Operand::Stored(Target { column, path, .. }) => {
                 Ok(Self::Stored { column: field::column_of(table, column)?.clone(), path })
             }
             Operand::Computed(expression) => Ok(Self::Computed { expression, ty }),
@@ -64,7 +64,7 @@ impl Input {
 
     pub fn field(&self, table: &Table) -> Result<Field> {
         match self {
-            Self::Stored { column, path } => Field::stored(table, &Target { column: column.id, path: path.clone() }),
+            Self::Stored { column, path } => Field::stored(table, &Target::at_keys(column.id, path.clone())),
             Self::Computed { expression, .. } => Field::new(table, &Operand::Computed(expression.clone())),
         }
     }

@@ -10,6 +10,7 @@
 mod aggregate;
 mod best;
 mod brief;
+mod buckets;
 mod counts;
 mod digest;
 mod exact_sum;

@@ -88,11 +88,7 @@ impl ValueIndex {
         for block in 0..source.blocks() {
             let field = self.field.open(source, block)?;
             for (place, row) in source.block_rows(block).enumerate() {
-                match field.raw(place) {
-                    Scalar::Null => {}
-                    list @ Scalar::List(..) => list.list().for_each(|text| add(Scalar::String(text.into()), row)),
-                    value => add(value, row),
-                }
+                field.for_each_indexed(place, |value| add(value, row));
             }
         }
         entries.sort_unstable();

@@ -95,6 +95,7 @@ impl Tables {
     /// Refuses an index that a node of an older build could not read from the catalog.
     fn check_level(&self, index: &IndexSpec) -> Result<()> {
         match index.kind {
+            _ if index.json_path().is_some() => self.metadata.check_level(FeatureLevel::SECOND, "a json_path"),
             IndexKindSpec::Text { analyzer: Some(Analyzer::Natural { .. }) } => {
                 self.metadata.check_level(FeatureLevel::SECOND, "the analyzer \"natural\"")
             }

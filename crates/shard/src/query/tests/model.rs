@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use lockstep_filter::json::{self, Integers};
 use lockstep_filter::{Cells, Expression, Filter, Ranks, Scalar};
-use lockstep_model::{ColumnType, Key, Op, Params, Position, Table, TableChange, Target, Value, ValueType};
+use lockstep_model::{ColumnType, IndexSpec, Key, Op, Params, Position, Table, TableChange, Target, Value, ValueType};
 use rand::prelude::*;
 
 use super::{ShardRead, ShardReply, Shortcuts, aggregation, filter, groups, operand, scan, search, value_index};
@@ -53,6 +53,8 @@ fn random_row(rng: &mut StdRng) -> Vec<Value> {
         "true",
         "null",
         "[1, 1.0, \"a\"]",
+        "[2.5, [1], null, \"ab\", -3]",
+        "[]",
         "{}",
         &text,
         &text,
@@ -78,7 +80,9 @@ fn random_filter(rng: &mut StdRng, depth: u32) -> String {
         return pick(rng, &[format!("({left} AND {right})"), format!("({left} OR {right})"), format!("NOT ({left})")]);
     }
     let leaves = "? ~ #;? ~ #;? IN (#, #);? BETWEEN # AND #;? IS NULL;? + 1 ~ #;s ~ @;part ~ @;meta.p ~ @;meta.p IN (#, @);\
-        meta.p = true;ok;s LIKE 'a%';meta.p LIKE 'a_';array_has_any(tags, [@, @]);tags IS NULL;raw ~ x'ff';raw > x'ffff'";
+        meta.p = true;ok;s LIKE 'a%';meta.p LIKE 'a_';array_has_any(tags, [@, @]);tags IS NULL;raw ~ x'ff';raw > x'ffff';\
+        meta.p[0] ~ #;meta.p[0] IS NULL;meta.p[*] IS NULL;array_contains(meta.p[*], #);array_contains(meta.p[*], @);\
+        array_has_all(meta.p[*], [#, #])";
     let leaf = pick(rng, &leaves.split(';').collect::<Vec<_>>());
     let fill = |next| match next {
         '#' => pick(
@@ -114,6 +118,10 @@ fn history(rng: &mut StdRng) -> ([Fixture; 2], Vec<(Position, Rows)>) {
     let mut indexes = ["n", "x", "s", "ok", "raw", "tags"].map(|column| value_index(column, None)).to_vec();
     indexes.retain(|_| rng.random());
     indexes.push(value_index("meta.p", Some(value_type)));
+    indexes.push(IndexSpec {
+        name: "inner".into(),
+        ..value_index(pick(rng, &["meta..p[0]", "meta..p[*]"]), Some(value_type))
+    });
     let mut replicas = [1..6, 1..100].map(|block_rows| Fixture::new(&spec, rng.random_range(block_rows)));
     let (mut rows, mut history) = (Rows::new(), Vec::new());
     for _ in 0..8 {
@@ -159,7 +167,7 @@ fn matching(table: &Table, rows: &Rows, sql: &str) -> Rows {
         return rows.clone();
     };
     let arrays = filter.columns().iter().map(|column| {
-        let target = Target { column: column.id, path: Vec::new() };
+        let target = Target::at_keys(column.id, Vec::new());
         let cells: Vec<_> = rows.values().map(|row| cell(table, row, &target).clone()).collect();
         Value::to_array(column.ty, &cells).unwrap()
     });
@@ -181,7 +189,7 @@ fn value_at(table: &Table, row: &[Value], operand: &Operand) -> Value {
         Operand::Computed(text) => {
             let expression = Expression::compile(table, &text.sql, &text.params, &[]).unwrap();
             let array = |column: &lockstep_model::Column| {
-                let value = cell(table, row, &Target { column: column.id, path: Vec::new() });
+                let value = cell(table, row, &Target::at_keys(column.id, Vec::new()));
                 (Value::to_array(column.ty, std::slice::from_ref(value)).unwrap(), column.ty)
             };
             let arrays: Vec<_> = expression.columns().iter().map(array).collect();

@@ -19,7 +19,7 @@ impl<'a> Highlights<'a> {
         let field = |&id| {
             let postings = table.index_by_id(id).and_then(Postings::of);
             let postings = postings.ok_or_else(|| Error::invalid_argument("a highlighted column has no text index"))?;
-            let is_this = |name: &String| table.target(name).is_ok_and(|target| target == postings.index.target);
+            let is_this = |name: &String| table.text_index(name).is_ok_and(|index| index.id == id);
             let searches = |part: &TextQuery| part.columns.is_empty() || part.columns.iter().any(is_this);
             // A column that no part searches shows the words of them all.
             let is_searched = scoring_parts(&spec.text).into_iter().any(searches);

@@ -6,7 +6,7 @@ use arrow_array::Array;
 use arrow_array::cast::AsArray;
 use lockstep_filter::Scalar;
 use lockstep_filter::json::{self, Integers};
-use lockstep_model::{Analyzer, Blob, Corrupt, Index, IndexKind};
+use lockstep_model::{Analyzer, Blob, Corrupt, Index, IndexKind, Target};
 use lockstep_text::{IndexBuilder, TextIndex};
 
 use crate::{AnySideIndex, DROPPED, MergeInput, ReadError, SideIndex, SideKey, SideKind, Source, View};
@@ -40,9 +40,9 @@ impl<'a> Postings<'a> {
             return;
         }
         if let Some(strings) = cells.as_string_opt::<i32>() {
-            match &self.index.target.path[..] {
-                [] => out.push(strings.value(cell).into()),
-                path => json_strings(strings.value(cell), path, out),
+            match &self.index.target {
+                target if target.is_column() => out.push(strings.value(cell).into()),
+                target => json_strings(strings.value(cell), target, out),
             }
         } else if let Some(lists) = cells.as_list_opt::<i32>()
             && let Some(strings) = lists.values().as_string_opt::<i32>()
@@ -53,11 +53,15 @@ impl<'a> Postings<'a> {
     }
 }
 
-fn json_strings<'a>(document: &'a str, path: &[String], out: &mut Vec<Cow<'a, str>>) {
+fn json_strings<'a>(document: &'a str, target: &Target, out: &mut Vec<Cow<'a, str>>) {
     let string = |scalar| if let Scalar::String(text) = scalar { Some(text) } else { None };
-    match json::extract(document, path, Integers::Exact) {
+    let mut add = |value| match value {
         array @ Scalar::Json(..) => _ = array.for_each_element(|element| out.extend(string(element))),
         scalar => out.extend(string(scalar)),
+    };
+    match json::extract(document, &target.path, Integers::Exact).descend(&target.steps) {
+        found @ Scalar::Found(..) => _ = found.for_each_element(add),
+        value => add(value),
     }
 }
 

@@ -12,7 +12,7 @@ mod thinning;
 
 use std::sync::Arc;
 
-use lockstep_model::{Error, Index, IndexKind, Key, RowMask, Synonyms, Table, TextQuery, quoted};
+use lockstep_model::{Error, Index, Key, RowMask, Synonyms, Table, TextQuery, quoted};
 use lockstep_text::{After, Field, Hit, TextIndex, TopK, Tree, TreeScorer, TreeSearcher, scoring_parts};
 pub use lockstep_text::{feature_level, uses_search_mode};
 
@@ -52,14 +52,7 @@ fn resolve<'a>(table: &'a Table, text: &TextQuery, synonyms: &Synonyms) -> Resul
 
 /// The indexes that one `query` searches, in the table's order, which is the order that their scores are added in.
 fn fields_of<'a>(table: &'a Table, text: &TextQuery) -> Result<(Vec<Postings<'a>>, Vec<Field>), Error> {
-    let is_text = |index: &&Index| matches!(index.kind, IndexKind::Text { .. });
-    let index_named = |name: &String| {
-        let target = table.target(name)?;
-        let index = table.indexes.iter().filter(is_text).find(|index| index.target == target);
-        index
-            .map(|index| index.id)
-            .ok_or_else(|| Error::invalid_argument(format!("{} has no text index", quoted(name))))
-    };
+    let index_named = |name: &String| table.text_index(name).map(|index| index.id);
     let listed = text.columns.iter().map(index_named).collect::<Result<Vec<_>, _>>()?;
     let searched = table.indexes.iter().filter(|index| listed.is_empty() || listed.contains(&index.id));
     let searched: Vec<_> = searched.filter_map(Postings::of).collect();
