@@ -22,6 +22,8 @@ from nodes import Cluster
 TOP = 10
 BATCH = 5000
 EXACT_TARGET, TYPO_TARGET, KEYSTROKE_TARGET = 0.99, 0.97, 2.0
+MOST_BLANK = 0.03
+"""Of keystrokes. Some are a mistyped word that is still too short to be forgiven."""
 ANALYZERS = {"search": {"analyzer": "natural", "language": "english"}, "bm25": {"analyzer": "english"}}
 STOP_WORDS = ["a", "an", "and", "are", "as", "at", "be", "by", "for", "in", "is", "it", "of", "on", "or", "that", "the", "to", "with"]
 """Meilisearch reads ten words of a query, so these would crowd out the rest of a gloss."""
@@ -68,17 +70,19 @@ def reciprocal_rank(sides: Sequence[Search], questions: Sequence[data.Question])
     return [f"{statistics.mean(1 / rank for rank in ranks(search, questions)):.3f}" for search in sides]
 
 
-def keystrokes(urls: Mapping[str, str], typed: Sequence[str], concurrency: int, rounds: int) -> list[str]:
-    """A row of the table. Each round goes once through `typed`, after one that does not count."""
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as strings:
-        json.dump(typed, strings)
-        strings.flush()
-        figures = driver.alternate(
-            1 + rounds, list(urls), lambda store, _: driver.run(store, "keystrokes", [urls[store]], strings=strings.name, concurrency=concurrency)
-        )
-    blank = {store: statistics.mean(not hits for hits in own[0]["answers"]) for store, own in figures.items()}
+def keystrokes(urls: Mapping[str, str], typed: Sequence[Sequence[str]], concurrency: int) -> list[str]:
+    """A row of the table. Each round goes once through its own part of `typed`, so that no cache has seen it. The first does not count."""
+
+    def measure(store: str, number: int) -> driver.Figures:
+        with tempfile.NamedTemporaryFile("w", suffix=".json") as strings:
+            json.dump(typed[number], strings)
+            strings.flush()
+            return driver.run(store, "keystrokes", [urls[store]], strings=strings.name, concurrency=concurrency)
+
+    figures = driver.alternate(len(typed), list(urls), measure)
+    blank = {store: statistics.mean(not hits for each in own for hits in each["answers"]) for store, own in figures.items()}
     report.progress(", ".join(f"{store} finds nothing at {share:.1%} of keystrokes" for store, share in blank.items()))
-    report.require(all(again["answers"] == figures["lockstep"][0]["answers"] for again in figures["lockstep"]), "Lockstep's answers changed")
+    report.require(blank["lockstep"] < MOST_BLANK, "Lockstep finds nothing too often")
     ours, theirs = figures["lockstep"][1:], figures["meilisearch"][1:]
     ratio = f"{driver.speed(ours) / driver.speed(theirs):.2f}×"
     return [f"each keystroke, {concurrency} in flight", driver.cell(ours), driver.cell(theirs), ratio, f"≥ {KEYSTROKE_TARGET:g}×"]
@@ -87,16 +91,18 @@ def keystrokes(urls: Mapping[str, str], typed: Sequence[str], concurrency: int, 
 def main() -> None:
     parser = report.parser(__doc__)
     parser.add_argument("--questions", type=int, default=1000, help="of each kind")
-    parser.add_argument("--typists", type=int, default=150, help="how many queries are typed, a key at a time")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--typists", type=int, default=150, help="how many queries are typed in a round, a key at a time")
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     driver.build()
     packages, count, rng = data.packages(), arguments.questions, random.Random(arguments.seed)
     with Meilisearch() as theirs, Cluster(size=1) as ours:
         sides = load(ours.urls[0], theirs, "bench", [vars(package) for package in packages], {})
-        typed, urls = data.keystrokes(packages, arguments.typists, rng), {"lockstep": ours.urls[0], "meilisearch": theirs.url}
-        speeds = [keystrokes(urls, typed, concurrency, arguments.rounds) for concurrency in (1, 8)]
+        urls, speeds = {"lockstep": ours.urls[0], "meilisearch": theirs.url}, []
+        for concurrency in (1, 8):
+            typed = [data.keystrokes(packages, arguments.typists, rng) for _ in range(1 + arguments.rounds)]
+            speeds.append(keystrokes(urls, typed, concurrency))
         rows = [
             ["a package's exact name finds it first", *share_within(1, sides, data.exact_names(packages, count, rng)), f"≥ {EXACT_TARGET:.0%}"],
             ["a name with one typo finds it in the top 5", *share_within(5, sides, data.mistyped_names(packages, count, rng)), f"≥ {TYPO_TARGET:.0%}"],

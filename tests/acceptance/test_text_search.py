@@ -240,3 +240,19 @@ def test_load_makes_natural_indexes(cluster, tmp_path):
         ("name", "natural", "german"), ("summary", "natural", "german")]
     assert json.loads(node.cli("query", "games", "--text", "Spiele").stdout)["id"] == 1
     assert "another analyzer or language" in node.cli("load", "games", str(file), "--search", "name").stderr
+
+
+def test_load_searches_inside_arrays_and_search_takes_exclusions_as_further_words(cluster, tmp_path):
+    node, file = cluster.nodes[0], tmp_path / "baskets.jsonl"
+    rows = [{"id": key, "doc": {"my items": [{"name": name}]}} for key, name in enumerate(["hot mug", "mug and kettle", "tall mug"], 1)]
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for _ in range(2):
+        assert node.cli("load", "baskets", file, "--search", "doc.my items[*].name").returncode == 0
+    found = node.cli("search", "baskets", "mug", "-hot", "-kettle", "--text-columns", 'doc."my items"[*].name')
+    assert json.loads(found.stdout)["id"] == 3
+
+
+@both_modes
+def test_a_word_without_its_accents_finds_its_other_forms(cluster, mode):
+    table = corpus(cluster, ["les activités du jour", "un jour"], language="french")
+    assert [table.ids(text={"query": query, "mode": mode, "typos": False}) for query in ("activité", "activite")] == [[1], [1]]

@@ -17,5 +17,6 @@ use clap::Parser;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    commands::Cli::parse().run().map_or_else(|error| failure::report(&error), |()| ExitCode::SUCCESS)
+    let cli = commands::Cli::parse_from(commands::keep_exclusions(std::env::args_os()));
+    cli.run().map_or_else(|error| failure::report(&error), |()| ExitCode::SUCCESS)
 }

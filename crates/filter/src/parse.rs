@@ -116,6 +116,7 @@ impl Parser {
     fn members(&mut self) -> Result<Vec<Node>> {
         match self.tokens.peek() {
             Token::Placeholder(_) | Token::LBracket => Ok(vec![self.primary()?]),
+            Token::Word(_) => Err(self.tokens.expected_with("\"(\"", "for a list column, use array_contains(list, x)")),
             _ => self.tokens.expect(&Token::LParen).and_then(|()| self.list(&Token::RParen)),
         }
     }
@@ -184,6 +185,9 @@ impl Parser {
         if name.eq_ignore_ascii_case("double") {
             self.tokens.eat_keyword("precision");
         }
+        if self.tokens.peek() == &Token::LParen {
+            return Err(self.tokens.place().error("a type has no size; use text, bigint or double"));
+        }
         Ok(name)
     }
 
@@ -211,6 +215,9 @@ impl Parser {
         let is_case = next_is(&["case"]) && starts_operand(second);
         let is_typed_constant = next_is(&["date", "timestamp", "timestamptz", "interval"])
             && matches!(second, Token::SingleQuotedString(_) | Token::Placeholder(_));
+        if next_is(&["interval"]) && matches!(second, Token::Number(..)) {
+            return Err(self.tokens.place().error("an interval goes in quotes, as in interval '7 days'"));
+        }
         let Some(name) = self.tokens.take_as(|token| word(token).filter(|_| !reserved)) else {
             return Err(self.tokens.expected("a column or a value"));
         };
@@ -247,11 +254,15 @@ impl Parser {
 
     /// What follows a name and its opening parenthesis.
     fn call(&mut self, name: String) -> Result<Syntax> {
-        if name.eq_ignore_ascii_case("cast") {
+        if name.eq_ignore_ascii_case("cast") || name.eq_ignore_ascii_case("try_cast") {
             let subject = self.nested(Self::or)?;
             self.tokens.expect_keyword("as")?;
             let cast = Syntax::Cast(subject.into(), self.type_name()?);
             return self.tokens.expect(&Token::RParen).map(|()| cast);
+        }
+        let has_side = ["both", "leading", "trailing"].iter().any(|side| is_keyword(self.tokens.peek(), side));
+        if has_side && matches!(self.tokens.peek_second(), Token::SingleQuotedString(_)) {
+            return Err(self.tokens.place().error("write trim(s, 'x'), ltrim(s, 'x') or rtrim(s, 'x')"));
         }
         let mut arguments = Vec::new();
         if name.eq_ignore_ascii_case("extract") {

@@ -281,6 +281,26 @@ fn an_error_names_the_position_and_the_cause() {
 }
 
 #[test]
+fn another_dialect_is_refused_with_the_nearest_form() {
+    for (sql, advice) in [
+        ("now() > now() - interval '1' day", "interval '7 days'"),
+        ("now() > now() - interval 7 day", "interval '7 days'"),
+        ("current_date > now()", "now()"),
+        ("'a' = ANY(tags)", "array_contains"),
+        ("'a' IN tags", "array_contains"),
+        ("mod(n, 2) = 0", "a % b"),
+        ("substring(s from 2 for 3) = 'a'", "substr(s, 2, 3)"),
+        ("trim(both ' ' from s) = 'a'", "ltrim"),
+        ("CAST(s AS varchar(10)) = 'a'", "no size"),
+        ("now() > TIMESTAMP WITH TIME ZONE '2024-01-01'", "UTC"),
+        ("(id, s) = (1, 'a')", "IN ((1, 2))"),
+    ] {
+        let message = compile(sql).unwrap_err().message;
+        assert!(message.contains(advice), "{sql}: {message}");
+    }
+}
+
+#[test]
 fn long_and_deep_filters_fit_a_small_stack() {
     let nest = |open: &str, inner: &str, close: &str, levels| open.repeat(levels) + inner + &close.repeat(levels);
     let check = move || {

@@ -102,26 +102,35 @@ impl Tokens {
     }
 
     pub fn expected(&self, what: &str) -> Error {
+        self.expected_with(what, nearest_form(self.peek()))
+    }
+
+    pub fn expected_with(&self, what: &str, advice: &str) -> Error {
         let found = match self.peek() {
             Token::EOF => "the end".to_owned(),
             token => quoted(&token.to_string()),
         };
-        self.place().error(format!("expected {what}, found {found}{}", nearest_form(self.peek())))
+        let separator = if advice.is_empty() { "" } else { "; " };
+        self.place().error(format!("expected {what}, found {found}{separator}{advice}"))
     }
 }
 
 /// What to write in place of another dialect's operator.
 fn nearest_form(token: &Token) -> &'static str {
+    let is_any = |words: &[&str]| words.iter().any(|word| is_keyword(token, word));
     match token {
-        Token::Arrow | Token::LongArrow | Token::HashArrow | Token::HashLongArrow => {
-            "; write a JSON path as meta.a[0].b"
+        Token::Arrow | Token::LongArrow | Token::HashArrow | Token::HashLongArrow => "write a JSON path as meta.a[0].b",
+        Token::Tilde | Token::TildeAsterisk => "use LIKE or ILIKE",
+        Token::Overlap => "use AND, or array_has_any",
+        Token::AtArrow => "use array_has_all",
+        Token::Caret => "use power(x, y)",
+        Token::ExclamationMark => "use NOT",
+        _ if is_any(&["regexp", "rlike", "similar", "glob"]) => "use LIKE or ILIKE",
+        _ if is_any(&["year", "month", "week", "day", "hour", "minute", "second"]) => "write as in interval '7 days'",
+        _ if is_any(&["from", "for"]) => "put commas between arguments, as in substr(s, 2, 3)",
+        _ if is_any(&["with", "without", "at"]) => {
+            "times are in UTC; write as in TIMESTAMP '2024-05-31T12:00:00+02:00'"
         }
-        Token::Tilde | Token::TildeAsterisk => "; use LIKE or ILIKE",
-        Token::Overlap => "; use AND, or array_has_any",
-        Token::AtArrow => "; use array_has_all",
-        Token::Caret => "; use power(x, y)",
-        Token::ExclamationMark => "; use NOT",
-        _ if ["regexp", "rlike", "similar", "glob"].iter().any(|word| is_keyword(token, word)) => "; use LIKE or ILIKE",
         _ => "",
     }
 }

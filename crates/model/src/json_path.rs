@@ -15,9 +15,11 @@ pub enum PathStep {
     Every,
 }
 
-/// A key with a dot, a bracket or a quote in it goes in double quotes, within which a quote is doubled.
+/// A key with a dot, a bracket or a quote in it goes in double quotes, within which a quote is doubled. A `$`
+/// at the start is the whole document, as in other dialects.
 pub(crate) fn parse(text: &str) -> Result<Vec<PathStep>> {
-    let (mut steps, mut rest) = (Vec::new(), text);
+    let rooted = text.strip_prefix("$.").or(text.strip_prefix('$').filter(|rest| rest.starts_with('[')));
+    let (mut steps, mut rest) = (Vec::new(), rooted.unwrap_or(text));
     while steps.is_empty() || !rest.is_empty() {
         let next = match rest.strip_prefix('[') {
             Some(inside) => take_position(inside),
@@ -65,7 +67,7 @@ const NEEDS_QUOTES: [char; 4] = ['.', '[', ']', '"'];
 pub(crate) fn spell(steps: impl Iterator<Item = PathStep>) -> String {
     steps.fold(String::new(), |mut text, step| {
         _ = match step {
-            PathStep::Key(key) if key.is_empty() || key.contains(NEEDS_QUOTES) => {
+            PathStep::Key(key) if key.is_empty() || key == "$" || key.contains(NEEDS_QUOTES) => {
                 write!(text, ".\"{}\"", key.replace('"', "\"\""))
             }
             PathStep::Key(key) => write!(text, ".{key}"),
@@ -86,6 +88,7 @@ mod tests {
             let spelled = spell(parse(text).unwrap().into_iter());
             assert_eq!(spelled.strip_prefix('.').unwrap_or(&spelled), text);
         }
+        assert_eq!([parse("$.a[0]"), parse("$[0]")], [parse("a[0]"), parse("[0]")]);
         let key = |key: &str| PathStep::Key(key.into());
         assert_eq!(parse(r#""a.b"[1][*].c"#).unwrap(), [key("a.b"), PathStep::Index(1), PathStep::Every, key("c")]);
     }

@@ -352,7 +352,15 @@ impl Table {
         let target = self.target(name);
         let on_target = all().find(|index| target.as_ref().is_ok_and(|target| index.target == *target));
         let bare = name.strip_prefix('(').and_then(|name| name.strip_suffix(')')).unwrap_or(name);
-        match on_target.or_else(|| all().find(|index| self.target_name(&index.target) == bare)) {
+        let is_named = |index: &&Index| {
+            let column = self.column_by_id(index.target.column);
+            let path = column.and_then(|column| Some((column, bare.strip_prefix(&column.name)?)));
+            let path = path.filter(|(_, path)| path.starts_with(['.', '[']));
+            path.is_some_and(|(column, path)| {
+                column.json_target(path.strip_prefix('.').unwrap_or(path)).is_ok_and(|target| target == index.target)
+            })
+        };
+        match on_target.or_else(|| all().find(is_named)) {
             Some(index) => Ok(index),
             None => target.and(Err(Error::invalid_argument(format!("{} has no text index", quoted(name))))),
         }

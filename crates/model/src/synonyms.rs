@@ -1,6 +1,7 @@
 //! A table's groups of equivalent words and phrases, which searches look up and no index holds.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::ops::Bound;
 use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
@@ -14,7 +15,7 @@ pub struct Synonyms {
     revision: u64,
     /// The groups that have each key. Made on first use, since analysing every phrase costs far more than a search.
     #[serde(skip)]
-    by_key: Arc<OnceLock<HashMap<String, Vec<usize>>>>,
+    by_key: Arc<OnceLock<BTreeMap<String, Vec<usize>>>>,
 }
 
 impl PartialEq for Synonyms {
@@ -32,17 +33,25 @@ impl Synonyms {
         self.revision
     }
 
-    /// The phrases of each group in which one has this key, in order. `key_of` must always be the same function.
-    pub fn equivalents(&self, key: &str, key_of: fn(&str) -> String) -> impl Iterator<Item = &str> + use<'_> {
+    /// The phrases of each group in which one has this key or, if it `is_open`, a key that begins so. `key_of` must
+    /// always be the same function.
+    pub fn equivalents<'a>(
+        &'a self,
+        key: &str,
+        is_open: bool,
+        key_of: fn(&str) -> String,
+    ) -> impl Iterator<Item = &'a str> {
         let by_key = self.by_key.get_or_init(|| {
-            let mut by_key = HashMap::<_, Vec<_>>::new();
+            let mut by_key = BTreeMap::<_, Vec<_>>::new();
             for (number, group) in self.groups.iter().enumerate() {
                 group.iter().for_each(|phrase| by_key.entry(key_of(phrase)).or_default().push(number));
             }
             by_key.values_mut().for_each(Vec::dedup);
             by_key
         });
-        by_key.get(key).into_iter().flatten().flat_map(|&group| &self.groups[group]).map(String::as_str)
+        let from_key = by_key.range::<str, _>((Bound::Included(key), Bound::Unbounded));
+        let found = from_key.take_while(move |(own, _)| if is_open { own.starts_with(key) } else { *own == key });
+        found.flat_map(|(_, groups)| groups).flat_map(|&group| &self.groups[group]).map(String::as_str)
     }
 
     pub(crate) fn were_never_set(&self) -> bool {

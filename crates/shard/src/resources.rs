@@ -79,7 +79,8 @@ pub struct CacheKey {
     pub detail: Vec<u8>,
 }
 
-/// Values of any type, weighed in bytes.
+/// Values of any type, weighed in bytes. A clone is a handle on the same values.
+#[derive(Clone)]
 pub struct Cache {
     entries: moka::sync::Cache<CacheKey, (Arc<dyn Any + Send + Sync>, usize), foldhash::fast::RandomState>,
     hits: metrics::Counter,

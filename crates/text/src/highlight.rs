@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use lockstep_model::{Analyzer, Result, Synonyms, TextQuery};
 
-use crate::analysis::{Splitter, is_natural, is_stacked, term_of};
+use crate::analysis::{Splitter, is_natural, is_stacked, natural, stem_initial, term_of};
 use crate::query::Slot;
 use crate::query::spelling::Terms;
 use crate::{Field, Term, Tree, Typos};
@@ -29,6 +29,8 @@ pub struct Highlighter {
     typos: Vec<Typos>,
     /// A single word is a phrase of one.
     phrases: Vec<Vec<Slot>>,
+    /// The first bytes of the stems among `terms`. Stemming is costly, and a word that begins otherwise needs none.
+    stem_initials: Vec<u8>,
 }
 
 /// A token that one of the query's terms accepts.
@@ -59,7 +61,8 @@ impl Highlighter {
         }
         let terms = terms.into_list();
         phrases.extend((terms.len()..terms.len() + typos.len()).map(|term| vec![Slot { term, offset: 0 }]));
-        Ok(Self { analyzer, terms, typos, phrases })
+        let initial = |term: &Term| if let Term::Exact(term) = term { natural::initial_of_stem(term) } else { None };
+        Ok(Self { analyzer, stem_initials: terms.iter().filter_map(initial).collect(), terms, typos, phrases })
     }
 
     /// The passage with the most distinct query terms, or the opening of a text that has none.
@@ -91,7 +94,11 @@ impl Highlighter {
         Splitter::new(self.analyzer).split(text, |word, span| {
             (bytes, chars) = (span.start, chars + text[bytes..span.start].chars().count());
             let (position, span) = (words.len() as u32, chars..chars + text[span].chars().count());
-            if let Some(token) = term_of(self.analyzer, word).filter(|_| !span.is_empty()) {
+            let may_match = stem_initial(self.analyzer, word).is_none_or(|first| self.stem_initials.contains(&first));
+            if may_match
+                && !span.is_empty()
+                && let Some(token) = term_of(self.analyzer, word)
+            {
                 let verdicts = self.terms.iter().map(|term| term.accepts(&token));
                 let verdicts = verdicts.chain(self.typos.iter().map(|typos| typos.accepts(&token)));
                 let accepting = verdicts.enumerate().filter(|&(_, accepts)| accepts);

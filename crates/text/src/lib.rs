@@ -20,7 +20,7 @@ mod tree;
 mod typos;
 
 pub use highlight::{Highlighter, Snippet};
-pub use index::{DROPPED, Holders, IndexBuilder, MergeInput, TextIndex, Thinned, merge};
+pub use index::{DROPPED, Holders, IndexBuilder, IndexCache, MergeInput, TextIndex, Thinned, merge};
 use query::Syntax;
 pub use query::{Field, Term};
 pub use search::{After, FieldStatistics, Hit, TopK};

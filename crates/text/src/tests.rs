@@ -320,7 +320,7 @@ fn malformed_bytes_are_reported_without_a_panic() {
             index.holders(term)?.count_in(&all)?;
             index.holders(term)?.count_among(&[3, 300, 599])?;
         }
-        index.candidates(&Typos::of("cabin", true).unwrap(), |_| Ok(1))?;
+        index.candidates(&Typos::of("cabin", true).unwrap(), |_, stored| Ok(stored))?;
         index.holders(&query.terms(0)[4])?.occurrences_in(&all)?;
         let searcher = Searcher::new(&query, &[&index], &all)?;
         searcher.top_k(&scorer, TopK { k: 5, floor: 0.0, after: None })?;

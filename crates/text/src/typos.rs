@@ -10,12 +10,16 @@ use std::cmp::Reverse;
 use lockstep_model::limits;
 use serde::{Deserialize, Serialize};
 
-use crate::analysis::natural::{is_number, split_kind};
+use crate::analysis::natural::{hangul, is_number, split_kind};
 
 const ONE_TYPO_FROM: usize = 5;
 const TWO_TYPOS_FROM: usize = 9;
-/// In characters. The cost of comparing grows with it, and nobody types a longer word by hand.
-const LONGEST_WORD: usize = 64;
+/// In characters. Each needs a bit of a [`Distances`] word, and nobody types a longer one by hand.
+const LONGEST_WORD: usize = 63;
+/// In characters. A longer token is nobody's typo.
+pub(crate) const LONGEST_TOKEN: usize = 128;
+
+const TOO_FAR: u8 = 3;
 
 const CANDIDATES: usize = if cfg!(test) { 12 } else { limits::TYPO_CANDIDATES };
 const CHOSEN: usize = if cfg!(test) { 5 } else { limits::TYPO_EXPANSIONS };
@@ -36,7 +40,7 @@ impl Typos {
     pub(crate) fn of(term: &str, prefix: bool) -> Option<Self> {
         let (kind, word) = split_kind(term);
         let word: Vec<char> = word.chars().take(LONGEST_WORD + 1).collect();
-        let signs = word.iter().filter(|c| !c.is_ascii_punctuation()).count();
+        let signs = word.iter().filter(|&&c| !c.is_ascii_punctuation() && !hangul::is_consonant(c)).count();
         let digits = word.iter().filter(|&&c| is_number(c)).count();
         let edits = if signs >= TWO_TYPOS_FROM { 2 } else { 1 };
         (signs >= ONE_TYPO_FROM && 2 * digits < signs && word.len() <= LONGEST_WORD).then(|| Self {
@@ -50,81 +54,84 @@ impl Typos {
     pub(crate) fn accepts(&self, token: &str) -> bool {
         let (kind, token) = split_kind(token);
         let is_long_enough = token.len() + usize::from(self.edits) >= self.word.len();
-        kind == self.kind && is_long_enough && matches!(Distances::new(self).compare(token), Comparison::Near(_))
+        let read = |distances: Distances, c| {
+            Some(distances.after(self, self.places_of(c))).filter(|distances| distances.may_lead_to_a_typo(self))
+        };
+        kind == self.kind
+            && is_long_enough
+            && token.chars().try_fold(Distances::START, read).is_some_and(|whole| whole.penalty(self).is_some())
+            && token.chars().count() <= LONGEST_TOKEN
+    }
+
+    /// Bit `n` is set if `c` is the word's `n`th character, counting from 1.
+    pub(crate) fn places_of(&self, c: char) -> u64 {
+        self.word.iter().rev().fold(0, |places, &own| (places | u64::from(own == c)) << 1)
     }
 }
 
-pub(crate) enum Comparison {
-    /// With its penalty: 0 for one typo and 2 for two, and one more if only the token's beginning is that near.
-    Near(u8),
-    /// Too far, or no typo at all.
-    Unwanted,
-    /// No token is near from this one up to these bytes.
-    NoneBefore(Vec<u8>),
+/// How far a token's beginning is from each beginning of a word: the bit-parallel automaton of Wu and Manber, with swaps.
+#[derive(Clone, Copy)]
+pub(crate) struct Distances {
+    /// Bit `n` of `within[k]` is set if the word's first `n` characters are at most `k` edits away.
+    within: [u64; 3],
+    /// The bits that one edit and two would gain if the next character completed a swap.
+    swapping: [u64; 2],
+    /// For an unfinished word, the least distance from all of it to any beginning of the token so far.
+    nearest: u8,
 }
 
-/// The table of edit distances between a word and the last token, whose rows serve the next one that begins alike.
-pub(crate) struct Distances<'a> {
-    typos: &'a Typos,
-    token: Vec<char>,
-    /// A row for each prefix of `token`, with a cell for each prefix of the word.
-    cells: Vec<u8>,
-}
+impl Distances {
+    pub const START: Self = Self { within: [0b1, 0b11, 0b111], swapping: [0; 2], nearest: TOO_FAR };
 
-impl<'a> Distances<'a> {
-    pub fn new(typos: &'a Typos) -> Self {
-        Self { typos, token: Vec::new(), cells: (0..=typos.word.len() as u8).collect() }
+    /// With one more character, which the word has at `places`.
+    #[inline]
+    pub fn after(self, typos: &Typos, places: u64) -> Self {
+        let in_word = u64::MAX >> (LONGEST_WORD - typos.word.len());
+        let mut next = Self { within: [(self.within[0] << 1) & places, 0, 0], ..self };
+        for edits in 1..3 {
+            let (matched, fewer) = ((self.within[edits] << 1) & places, self.within[edits - 1]);
+            let (added, changed, lost) = (fewer, fewer << 1, next.within[edits - 1] << 1);
+            let swapped = self.swapping[edits - 1] & (places << 1);
+            next.within[edits] = (matched | added | changed | lost | swapped) & in_word;
+            next.swapping[edits - 1] = (fewer << 2) & places;
+        }
+        if typos.prefix {
+            next.nearest = self.nearest.min(next.whole(typos));
+        }
+        next
     }
 
-    pub fn compare(&mut self, token: &str) -> Comparison {
-        let Typos { word, edits, prefix, .. } = self.typos;
-        let (width, mut nearest_prefix, mut whole) = (word.len() + 1, u8::MAX, u8::MAX);
-        for (depth, (offset, c)) in token.char_indices().enumerate() {
-            if self.token.get(depth) != Some(&c) {
-                self.replace_from(depth, c);
-            }
-            let row = &self.cells[(depth + 1) * width..][..width];
-            whole = row[word.len()];
-            if *prefix {
-                nearest_prefix = nearest_prefix.min(whole);
-            }
-            if row.iter().all(|distance| distance > edits) {
-                if nearest_prefix <= *edits {
-                    break;
-                }
-                // Only a letter from this part of the word can do better than `c` did.
-                let reach = usize::from(*edits) + 1;
-                let nearby = word.iter().take(depth + reach).skip(depth.saturating_sub(reach));
-                let mut next = token.as_bytes()[..offset].to_vec();
-                match nearby.filter(|&&other| other > c).min() {
-                    Some(other) => next.extend(other.encode_utf8(&mut [0; 4]).bytes()),
-                    None => next.push(u8::MAX),
-                }
-                return Comparison::NoneBefore(next);
-            }
-        }
-        match whole.min(nearest_prefix) {
-            distance if distance == 0 || distance > *edits => Comparison::Unwanted,
-            distance => Comparison::Near(2 * (distance - 1) + u8::from(distance < whole)),
-        }
+    /// `None` if any next character will do. Otherwise the word must have it at one of these places.
+    #[inline]
+    pub fn needed_places(self, typos: &Typos) -> Option<u64> {
+        let edits = usize::from(typos.edits);
+        let has_slack = self.within[edits - 1] != 0 || self.nearest <= typos.edits;
+        (!has_slack).then(|| self.within[edits] << 1 | self.swapping[edits - 1] >> 1)
     }
 
-    /// Makes `c` the last character of the token, after `depth` others.
-    fn replace_from(&mut self, depth: usize, c: char) {
-        let (word, width) = (&self.typos.word, self.typos.word.len() + 1);
-        self.token.truncate(depth);
-        self.cells.truncate((depth + 1) * width);
-        let (above, here) = (depth * width, (depth + 1) * width);
-        self.cells.push(self.cells[above] + 1);
-        for (at, &wanted) in word.iter().enumerate() {
-            let changed = self.cells[above + at] + u8::from(wanted != c);
-            let mut distance = changed.min(self.cells[above + at + 1] + 1).min(self.cells[here + at] + 1);
-            if at > 0 && word[at - 1] == c && self.token.last() == Some(&wanted) {
-                distance = distance.min(self.cells[above - width + at - 1] + 1);
-            }
-            self.cells.push(distance);
-        }
-        self.token.push(c);
+    /// Whether the token, or one that begins like it, can be a typo.
+    #[inline]
+    pub fn may_lead_to_a_typo(self, typos: &Typos) -> bool {
+        self.nearest != 0 && (self.nearest <= typos.edits || !self.is_settled(typos))
+    }
+
+    /// Whether every token that begins like this one has its penalty.
+    #[inline]
+    pub fn is_settled(self, typos: &Typos) -> bool {
+        self.within[usize::from(typos.edits)] == 0
+    }
+
+    /// 0 for one typo and 2 for two, and one more if only the token's beginning is that near.
+    #[inline]
+    pub fn penalty(self, typos: &Typos) -> Option<u8> {
+        let whole = self.whole(typos);
+        let distance = whole.min(self.nearest);
+        (1..=typos.edits).contains(&distance).then(|| 2 * (distance - 1) + u8::from(distance < whole))
+    }
+
+    #[inline]
+    fn whole(self, typos: &Typos) -> u8 {
+        TOO_FAR - self.within.iter().map(|within| (within >> typos.word.len()) as u8 & 1).sum::<u8>()
     }
 }
 
@@ -143,27 +150,18 @@ pub(crate) struct Candidate {
 pub struct Candidates(Vec<Candidate>);
 
 impl Candidates {
-    pub(crate) fn count<E>(
-        mut tokens: Vec<(u8, String)>,
-        mut visible_rows: impl FnMut(&str) -> Result<u64, E>,
-    ) -> Result<Self, E> {
-        tokens.sort_unstable();
-        let mut candidates = Vec::new();
-        for (penalty, token) in tokens {
-            match visible_rows(&token)? {
-                0 => {}
-                rows => candidates.push(Candidate { penalty, token, rows }),
-            }
-            if candidates.len() == CANDIDATES {
-                break;
-            }
-        }
-        Ok(Self(candidates))
+    /// Tokens must come in order. Says whether there is room for more.
+    pub(crate) fn push(&mut self, penalty: u8, token: &str, rows: u64) -> bool {
+        self.0.extend((rows > 0).then(|| Candidate { penalty, token: token.into(), rows }));
+        self.0.len() < CANDIDATES
     }
 
     /// Adds those of other rows.
-    pub fn add(&mut self, other: &Self) {
-        self.0.extend_from_slice(&other.0);
+    pub fn add(&mut self, mut other: Self) {
+        if self.0.is_empty() {
+            return *self = other;
+        }
+        self.0.append(&mut other.0);
         self.0.sort_by(|a, b| (a.penalty, &a.token).cmp(&(b.penalty, &b.token)));
         self.0.dedup_by(|next, kept| {
             let is_same = next.token == kept.token;

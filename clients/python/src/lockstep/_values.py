@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,8 @@ def message(name: str, value: Any) -> pb.Value:
             return pb.Value(binary_value=value)
         case datetime():
             return pb.Value(timestamp_value=micros(value))
+        case date():
+            return message(name, datetime.combine(value, time()))
         case list() | tuple() | set() | frozenset() | range() | np.ndarray():
             return pb.Value(list_value=pb.ValueList(values=[message(name, element) for element in value]))
     raise InvalidArgument(f"parameter ${name}: cannot bind {value!r:.60}")

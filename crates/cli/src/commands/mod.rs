@@ -23,6 +23,7 @@ use anyhow::{Context, Result};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use lockstep_client::{Client, Options};
 
+pub use self::search::keep_exclusions;
 use crate::output::{self, Format, Output};
 use crate::{demo, load};
 

@@ -1,5 +1,7 @@
 //! `lockstep search`: a text query in `search` mode, with the few options that a search box has.
 
+use std::ffi::OsString;
+
 use anyhow::Result;
 use clap::Args;
 use lockstep_client::Client;
@@ -55,6 +57,21 @@ pub struct SearchArgs {
     filter: FilterFlags,
     #[command(flatten)]
     read: ReadFlags,
+}
+
+/// Puts a space before each `-word` of a search, which would otherwise be read as a run of short options.
+pub fn keep_exclusions(arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
+    let mut arguments = Vec::from_iter(arguments);
+    if arguments.get(1).is_some_and(|command| command == "search") {
+        for argument in &mut arguments[2..] {
+            if let Some(text) =
+                argument.to_str().filter(|text| text.starts_with('-') && !text.starts_with("--") && text.len() > 2)
+            {
+                *argument = format!(" {text}").into();
+            }
+        }
+    }
+    arguments
 }
 
 pub async fn run(client: &Client, args: SearchArgs, output: Output) -> Result<()> {

@@ -127,7 +127,13 @@ pub fn missing_indexes(args: &LoadArgs, spec: &TableSpec) -> Result<Vec<IndexSpe
     let mut missing: Vec<IndexSpec> = Vec::new();
     for (flag, name, kind) in searches.chain(texts).chain(vectors) {
         let (column, path) = match (resolve(flag, name, names()), name.split_once('.')) {
-            (Err(_), Some((column, path))) => (resolve(flag, column, names())?, Some(path.to_owned())),
+            // The older flags take brackets for a part of a key, as the API's `path` does.
+            (Err(_), Some((column, path))) if flag == "--search" && path.contains('[') => {
+                (resolve(flag, column, names())?, IndexSpec::path_of(None, Some(path.to_owned()))?)
+            }
+            (Err(_), Some((column, path))) => {
+                (resolve(flag, column, names())?, IndexSpec::path_of(Some(path.to_owned()), None)?)
+            }
             (column, _) => (column?, None),
         };
         let existing = || spec.indexes.iter().chain(&missing);

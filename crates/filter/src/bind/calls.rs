@@ -86,7 +86,13 @@ const SPECIAL: [(&str, &str); 11] = [
 ];
 
 /// Other dialects' functions, and what to write for each.
-const FOREIGN: [(&[&str], &str); 8] = [
+const FOREIGN: [(&[&str], &str); 14] = [
+    (&["any", "some", "all"], "array_contains(list, x) or x IN $list"),
+    (&["mod"], "a % b"),
+    (&["left", "right"], "substr(s, start, count)"),
+    (&["char_length", "character_length", "len"], "length(s)"),
+    (&["strpos", "position", "instr", "contains", "regexp_matches"], "s LIKE '%part%'"),
+    (&["current_timestamp", "current_date", "getdate", "today"], "now() or date_trunc('day', now())"),
     (&["ifnull", "nvl", "isnull"], "coalesce(a, b)"),
     (&["if", "iif"], "CASE WHEN … THEN … ELSE … END"),
     (&["concat"], "a || b"),

@@ -68,7 +68,11 @@ impl<'a> Binder<'a> {
         let bound = match &node.syntax {
             Syntax::Literal(value) => return self.literal(value.clone(), place),
             Syntax::Parameter(name) => return self.parameter(name, place).and_then(|value| self.literal(value, place)),
-            Syntax::List(_) => return self.literal(Value::List(Vec::new()), place),
+            Syntax::List(_) => {
+                let cause =
+                    "a list can only follow IN, or be given to array_has_any; compare rows as in (a, b) IN ((1, 2))";
+                return Err(place.error(cause));
+            }
             Syntax::Name(name, path) => self.field(name, path).map_err(|error| place.locate(error)),
             Syntax::Call(name, arguments) => self.call(name, arguments, place),
             Syntax::Cast(subject, name) => self.cast(subject, name, place),
@@ -116,7 +120,18 @@ impl<'a> Binder<'a> {
             let missing = || Error::invalid_argument(format!("there is no {name} here"));
             return self.ranks.contains(&rank).then_some((Expr::Rank(rank), Type::Float)).ok_or_else(missing);
         }
-        let column = self.table.column(name)?;
+        let column = self.table.column(name).map_err(|unknown| {
+            let hint = match name.to_ascii_lowercase().as_str() {
+                "current_timestamp" | "current_date" => "; use now() or date_trunc('day', now())".to_owned(),
+                _ if name.starts_with('_') => nearest_hint(name, self.ranks.iter().map(|rank| rank.name())),
+                _ => String::new(),
+            };
+            if hint.is_empty() {
+                unknown
+            } else {
+                Error::invalid_argument(format!("unknown column {}{hint}", quoted(name)))
+            }
+        })?;
         let ty = match (column.ty, path) {
             (ty, []) => Type::of_column(ty),
             (ColumnType::Json, _) if path.contains(&Step::Every) => Type::JsonList,

@@ -154,9 +154,11 @@ impl ReadService {
     /// Waking another thread takes as long as a brief search. But one that waits for the disk would hold up this
     /// thread's other tasks, so searches stay here only while the last one was quick.
     async fn read_where_it_is_quickest(&self, reader: &Reader, read: Arc<ShardRead>) -> Result<ShardReply, ReadError> {
-        let ShardRead::Search(search) = &*read else { return self.read_on_a_search_thread(reader, read).await };
+        if !matches!(*read, ShardRead::Search(_) | ShardRead::Fetch { highlight: Some(_), .. }) {
+            return self.read_on_a_search_thread(reader, read).await;
+        }
         let (was_quick, started) = (&self.last_search_was_quick, self.env.now());
-        let brief = if was_quick.load(Relaxed) { reader.search_if_brief(search)? } else { None };
+        let brief = if was_quick.load(Relaxed) { reader.read_if_brief(&read)? } else { None };
         let reply = match brief {
             Some(reply) => reply,
             None => self.read_on_a_search_thread(reader, read).await?,

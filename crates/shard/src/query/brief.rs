@@ -1,12 +1,12 @@
-//! Answers the searches that take less time than handing them to another thread would.
+//! Answers the searches and highlights that take less time than handing them to another thread would.
 //!
-//! Invariant: an answer given here is the one that [`Reader::read`] gives. Any other search is declined early.
+//! Invariant: an answer given here is the one that [`Reader::read`] gives. Any other is declined early.
 
 use lockstep_filter::Filter;
 use lockstep_model::{TextMode, TextQuery, Value};
 
 use super::selector::{Selector, Shortcuts};
-use super::{FilterText, Ranking, Search, ShardReply, search};
+use super::{FilterText, HighlightSpec, Ranking, Search, ShardRead, ShardReply, search};
 use crate::{ReadError, Reader};
 
 const MOST_FILTER_BYTES: usize = 128;
@@ -14,10 +14,24 @@ const MOST_FILTERED_ROWS: u64 = 1 << 16;
 const MOST_QUERY_BYTES: usize = 64;
 const MOST_TEXT_ROWS: u64 = 1 << 18;
 const MOST_TEXT_HITS: usize = 32;
+const MOST_SNIPPETS: usize = 32;
 
 impl Reader {
-    /// `None` if the search may take long, or must first build an index.
-    pub fn search_if_brief(&self, request: &Search) -> Result<Option<ShardReply>, ReadError> {
+    /// `None` if the read may take long, or must first build an index.
+    pub fn read_if_brief(&self, read: &ShardRead) -> Result<Option<ShardReply>, ReadError> {
+        let reply = match read {
+            ShardRead::Search(search) => self.search_if_brief(search),
+            ShardRead::Fetch { keys, highlight: Some(HighlightSpec { text, indexes }), .. }
+                if keys.len() * indexes.len() <= MOST_SNIPPETS && is_one_short_query(text) =>
+            {
+                self.clone().hurried().read(read).map(Some)
+            }
+            _ => Ok(None),
+        };
+        if matches!(reply, Err(ReadError::Cancelled)) { Ok(None) } else { reply }
+    }
+
+    pub(crate) fn search_if_brief(&self, request: &Search) -> Result<Option<ShardReply>, ReadError> {
         let is_short = |text: &FilterText| {
             text.sql.len() <= MOST_FILTER_BYTES
                 && text.params.values().all(|value| !matches!(value, Value::List(_)))
@@ -38,18 +52,18 @@ impl Reader {
             return Ok(None);
         }
         let reader = self.clone().hurried();
-        match search::search(Selector::new(&reader, filter.as_ref(), Shortcuts::Built)?, request) {
-            Err(ReadError::Cancelled) => Ok(None),
-            hits => Ok(Some(ShardReply::Hits(hits?))),
-        }
+        let hits = search::search(Selector::new(&reader, filter.as_ref(), Shortcuts::Built)?, request)?;
+        Ok(Some(ShardReply::Hits(hits)))
     }
+}
+
+fn is_one_short_query(text: &TextQuery) -> bool {
+    text.query.len() <= MOST_QUERY_BYTES && [&text.must, &text.should, &text.must_not].iter().all(|it| it.is_empty())
 }
 
 /// The first few hits for a few plain words. Anything else reads every posting of some term.
 fn prunes_well(request: &Search, text: &TextQuery) -> bool {
-    let is_plain = text.query.len() <= MOST_QUERY_BYTES && !text.query.contains('"') && !text.prefix;
-    let is_one_query =
-        text.mode == TextMode::Bm25 && [&text.must, &text.should, &text.must_not].iter().all(|it| it.is_empty());
+    let is_plain = text.mode == TextMode::Bm25 && !text.query.contains('"') && !text.prefix;
     let is_top = request.is_by_text_score() && request.after.is_none();
-    is_plain && is_one_query && is_top && request.limit <= MOST_TEXT_HITS && request.facets.is_empty()
+    is_plain && is_one_short_query(text) && is_top && request.limit <= MOST_TEXT_HITS && request.facets.is_empty()
 }

@@ -68,6 +68,11 @@ pub(crate) fn stem_of(analyzer: Analyzer, word: &str) -> Option<String> {
     analyzer.language().map(|language| natural::stem_of(language, word))
 }
 
+/// The first byte of the stem that a word from [`Splitter`] asks for, if that is known without stemming it.
+pub(crate) fn stem_initial(analyzer: Analyzer, word: &str) -> Option<u8> {
+    natural::stem_initial(analyzer.language()?, word)
+}
+
 pub(crate) struct Splitter {
     analyzer: Analyzer,
     scratch: String,
@@ -85,7 +90,7 @@ impl Splitter {
             Analyzer::Keyword => emit(text, 0..text.len()),
             Analyzer::KeywordLowercase => emit(&text.to_lowercase(), 0..text.len()),
             Analyzer::Standard | Analyzer::English => self.split_words(text, emit),
-            Analyzer::Natural { language } => natural::split(text, language.is_some(), &mut self.scratch, emit),
+            Analyzer::Natural { language } => natural::split(text, language, &mut self.scratch, emit),
         }
     }
 

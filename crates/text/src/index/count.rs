@@ -3,15 +3,20 @@
 //! Invariant: the counts are exact integers, so sources can be summed in any order, and a count taken under one
 //! mask can be moved to another by counting only the rows in which they differ.
 
+use std::sync::Arc;
+
 use lockstep_model::{Corrupt, RowMask};
 
+use super::broad::{BroadPrefix, FEW_TOKENS};
 use super::{END, Entry, TextIndex};
 use crate::Term;
 
 /// The rows of one index that hold a term.
 pub struct Holders<'a> {
     pub(super) index: &'a TextIndex,
+    /// None if `broad` stands for them.
     pub(super) entries: Vec<Entry>,
+    pub(super) broad: Option<Arc<BroadPrefix>>,
 }
 
 impl TextIndex {
@@ -22,17 +27,23 @@ impl TextIndex {
     }
 
     pub fn holders(&self, term: &Term) -> Result<Holders<'_>, Corrupt> {
-        Ok(Holders { index: self, entries: self.entries(term)? })
+        let (Term::Prefix { start, stem: None }, Some(_)) = (term, &self.cache) else {
+            return Ok(Holders { index: self, entries: self.entries(term)?, broad: None });
+        };
+        Ok(match self.expand(start, None, FEW_TOKENS + 1)? {
+            entries if entries.len() <= FEW_TOKENS => Holders { index: self, entries, broad: None },
+            _ => Holders { index: self, entries: Vec::new(), broad: Some(self.broad_prefix(start)?) },
+        })
     }
 }
 
 impl Holders<'_> {
     /// How many postings [`Holders::count_in`] reads.
     pub fn postings(&self) -> u64 {
-        self.entries.iter().map(|entry| u64::from(entry.rows)).sum()
+        self.entries.iter().map(|entry| u64::from(entry.rows)).sum::<u64>() + self.broad_postings().len() as u64
     }
 
-    /// How many there are, hidden or not. Only the dictionary of a single token can tell.
+    /// How many there are, hidden or not. Only a single list can tell.
     pub fn stored(&self) -> Option<u64> {
         (self.entries.len() <= 1).then(|| self.postings())
     }
@@ -40,7 +51,7 @@ impl Holders<'_> {
     /// How many of them are in `mask`.
     pub fn count_in(&self, mask: &RowMask) -> Result<u64, Corrupt> {
         if self.entries.len() <= 1 {
-            let mut count = 0;
+            let mut count = self.broad_postings().iter().filter(|&&(row, _)| mask.contains(row)).count() as u64;
             self.for_each_block(|rows| count += rows.iter().map(|&row| u64::from(mask.contains(row))).sum::<u64>())?;
             return Ok(count);
         }
@@ -55,7 +66,9 @@ impl Holders<'_> {
         if rows.is_empty() {
             return Ok(0);
         }
-        let mut holds = vec![false; rows.len()];
+        let mut holds = Vec::from_iter(
+            rows.iter().map(|row| self.broad_postings().binary_search_by_key(row, |&(row, _)| row).is_ok()),
+        );
         for entry in &self.entries {
             let mut cursor = self.index.cursor(entry, false)?;
             let mut at = 0;
@@ -70,6 +83,10 @@ impl Holders<'_> {
             cursor.check()?;
         }
         Ok(holds.into_iter().map(u64::from).sum())
+    }
+
+    fn broad_postings(&self) -> &[(u32, u32)] {
+        self.broad.as_ref().map_or(&[], |broad| &broad.postings)
     }
 
     fn for_each_block(&self, mut visit: impl FnMut(&[u32])) -> Result<(), Corrupt> {

@@ -168,21 +168,6 @@ impl Terms<'_> {
         self.read_term(self.entry.positions.end).ok_or_else(|| self.dictionary.malformed())
     }
 
-    /// Moves on to the first term that is not below `term`.
-    pub fn skip_to(&mut self, term: &[u8]) -> Result<(), Corrupt> {
-        let next = self.dictionary.directory()?.get(self.next_group);
-        if next.is_some_and(|group| u64::from_le_bytes(group[0]) <= head(term)) {
-            let group = self.dictionary.group_for(term)?;
-            if group >= self.next_group {
-                self.enter(group)?;
-            }
-        }
-        while !self.exhausted && *self.term < *term {
-            self.advance()?;
-        }
-        Ok(())
-    }
-
     fn enter(&mut self, group: usize) -> Result<(), Corrupt> {
         let Some(unread) = self.dictionary.group(group)? else {
             self.exhausted = true;

@@ -11,10 +11,13 @@
 //!
 //! Invariant: the bytes depend on the rows' texts alone, whether they were built at once or merged.
 
+mod broad;
 mod build;
+mod cache;
 mod count;
 mod cursor;
 mod dictionary;
+mod lanes;
 mod merge;
 mod occurrences;
 mod postings;
@@ -25,13 +28,16 @@ mod varint;
 mod writer;
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use lockstep_model::{Analyzer, Blob, Corrupt};
 
 pub use self::build::IndexBuilder;
+pub use self::cache::IndexCache;
 pub use self::count::Holders;
 pub(crate) use self::cursor::{Cursor, END, List};
 use self::dictionary::{Dictionary, Entry};
+pub(crate) use self::lanes::Lane;
 pub use self::merge::{DROPPED, MergeInput, merge};
 pub(crate) use self::postings::{Lengths, Peak};
 pub use self::thinned::Thinned;
@@ -57,6 +63,7 @@ pub struct TextIndex {
     dictionary: Dictionary,
     lengths: Blob,
     tokens: u64,
+    cache: Option<Arc<dyn IndexCache>>,
 }
 
 impl TextIndex {
@@ -83,6 +90,7 @@ impl TextIndex {
             dictionary: Dictionary { groups: blob.slice(lists..groups)?, directory: blob.slice(groups..directory)? },
             lengths: blob.slice(directory..blob.len() - size_of::<Footer>())?,
             tokens: u64::from_le_bytes(footer.tokens),
+            cache: None,
         })
     }
 
@@ -117,7 +125,7 @@ impl TextIndex {
     fn entries(&self, term: &Term) -> Result<Vec<Entry>, Corrupt> {
         match term {
             Term::Exact(term) => Ok(self.dictionary.get(term.as_bytes())?.into_iter().collect()),
-            Term::Prefix { start, stem } => self.expand(start, stem.as_deref()),
+            Term::Prefix { start, stem } => self.expand(start, stem.as_deref(), usize::MAX),
         }
     }
 

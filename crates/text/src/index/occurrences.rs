@@ -5,24 +5,25 @@ use lockstep_model::{Corrupt, RowMask};
 use super::{END, Holders};
 
 impl Holders<'_> {
-    /// Calls `visit` with a row and a frequency, once for each token of the term that the row holds.
+    /// Calls `visit` with a row and a frequency, for each token of the term that the row holds or only for the most frequent.
     pub(crate) fn for_each_in(&self, mask: &RowMask, mut visit: impl FnMut(u32, u32)) -> Result<(), Corrupt> {
-        for entry in &self.entries {
-            let mut cursor = self.index.cursor(entry, false)?;
-            while cursor.block_end() != END {
-                let (rows, repeats) = cursor.block_postings(0, END);
-                for (&row, &repeats) in rows.iter().zip(repeats).filter(|&(&row, _)| mask.contains(row)) {
-                    visit(row, repeats.wrapping_add(1));
+        for lane in self.lanes() {
+            let mut lane = lane?;
+            lane.read(&(0..END), |row, frequency| {
+                if mask.contains(row) {
+                    visit(row, frequency);
                 }
-                cursor.next_block();
-            }
-            cursor.check()?;
+            });
+            lane.check()?;
         }
         Ok(())
     }
 
     /// Each row and position, in ascending order.
     pub(crate) fn occurrences_in(&self, mask: &RowMask) -> Result<Vec<(u32, u32)>, Corrupt> {
+        if let Some(broad) = &self.broad {
+            return Ok(broad.occurrences_in(mask));
+        }
         let (mut occurrences, mut rows, mut positions) = (Vec::new(), Vec::new(), Vec::new());
         for entry in &self.entries {
             let mut cursor = self.index.cursor(entry, true)?;

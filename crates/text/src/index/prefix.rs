@@ -7,13 +7,16 @@ use super::postings::ListWriter;
 use super::{END, List, TextIndex};
 
 impl TextIndex {
-    pub(super) fn expand(&self, start: &str, stem: Option<&str>) -> Result<Vec<Entry>, Corrupt> {
+    /// Stops at `most` entries.
+    pub(super) fn expand(&self, start: &str, stem: Option<&str>, most: usize) -> Result<Vec<Entry>, Corrupt> {
         let mut entries = Vec::new();
         if let Some(stem) = stem {
             entries.extend(self.dictionary.get(stem.as_bytes())?);
         }
         let mut terms = self.dictionary.seek(start.as_bytes())?;
-        while let Some((_, entry)) = terms.current().filter(|(term, _)| term.starts_with(start.as_bytes())) {
+        while entries.len() < most
+            && let Some((_, entry)) = terms.current().filter(|(term, _)| term.starts_with(start.as_bytes()))
+        {
             entries.push(entry.clone());
             terms.advance()?;
         }

@@ -1,41 +1,185 @@
-//! Finds the tokens that are a typo away from a word, passing over each stretch of the dictionary that begins too far off.
+//! Finds the tokens that are a typo away from a word, in a trie that is made from the dictionary and then cached.
+//!
+//! A word with two typos leads to thousands of places in the dictionary, and the trie reaches each in one step.
+
+use std::ops::Range;
 
 use lockstep_model::Corrupt;
 
 use super::TextIndex;
 use crate::analysis::natural::FIRST_WORD;
-use crate::typos::{Candidates, Comparison, Distances, Typos};
+use crate::typos::{Candidates, Distances, LONGEST_TOKEN, Typos};
 
 impl TextIndex {
-    /// `visible_rows` counts the rows that hold a token.
+    /// `visible_rows` counts the rows that hold a token, given how many stored rows do.
     pub fn candidates(
         &self,
         typos: &Typos,
-        visible_rows: impl FnMut(&str) -> Result<u64, Corrupt>,
+        mut visible_rows: impl FnMut(&str, u64) -> Result<u64, Corrupt>,
     ) -> Result<Candidates, Corrupt> {
-        Candidates::count(self.near(typos)?, visible_rows)
+        let mut candidates = Candidates::default();
+        self.for_each_near(typos, |penalty, token, stored| {
+            Ok(candidates.push(penalty, token, visible_rows(token, stored)?))
+        })?;
+        Ok(candidates)
     }
 
-    /// Each token with its penalty.
-    fn near(&self, typos: &Typos) -> Result<Vec<(u8, String)>, Corrupt> {
-        let kind = typos.kind.as_bytes();
-        let mut terms = self.dictionary.seek(if kind.is_empty() { FIRST_WORD } else { kind })?;
-        let (mut distances, mut found) = (Distances::new(typos), Vec::new());
-        while let Some(token) = terms.current().and_then(|(term, _)| term.strip_prefix(kind)) {
-            let token = str::from_utf8(token).map_err(|_| self.dictionary.malformed())?;
-            match distances.compare(token) {
-                Comparison::Near(penalty) => {
-                    found.push((penalty, [&typos.kind, token].concat()));
-                    terms.advance()?;
-                }
-                Comparison::Unwanted => terms.advance()?,
-                Comparison::NoneBefore(mut next) => {
-                    next.splice(..0, kind.iter().copied());
-                    terms.skip_to(&next)?;
-                }
+    /// Calls `visit` with each token's penalty, the token and its stored rows, in that order, while it returns true.
+    fn for_each_near(
+        &self,
+        typos: &Typos,
+        mut visit: impl FnMut(u8, &str, u64) -> Result<bool, Corrupt>,
+    ) -> Result<(), Corrupt> {
+        let trie = self.cached("token trie", typos.kind.as_bytes(), || self.trie(&typos.kind), Trie::bytes)?;
+        // Each keystroke asks again for the words before the last.
+        let near = match typos.prefix {
+            true => trie.near(typos).into(),
+            false => {
+                let name = String::from_iter(typos.kind.chars().chain(typos.word.iter().copied()));
+                let bytes = |near: &Vec<Near>| near.iter().map(|it| size_of::<Near>() + it.token.capacity()).sum();
+                self.cached("near tokens", name.as_bytes(), || Ok(trie.near(typos)), bytes)?
+            }
+        };
+        let mut spelled = String::new();
+        for &Near { penalty, ref token, node, with_longer } in near.iter() {
+            spelled.clone_from(token);
+            if !trie.for_each_token(node, with_longer, &mut spelled, &mut |token, rows| visit(penalty, token, rows))? {
+                break;
             }
         }
-        Ok(found)
+        Ok(())
+    }
+
+    /// Of the tokens that begin with `kind`, less that mark.
+    fn trie(&self, kind: &str) -> Result<Trie, Corrupt> {
+        let kind = kind.as_bytes();
+        let mut terms = self.dictionary.seek(if kind.is_empty() { FIRST_WORD } else { kind })?;
+        // A node's `children` count from the start of the next level until the levels are joined.
+        let mut levels = vec![Vec::new(); LONGEST_TOKEN + 2];
+        levels[0].push(Node::default());
+        let mut previous = Vec::new();
+        while let Some((token, entry)) =
+            terms.current().and_then(|(term, entry)| Some((term.strip_prefix(kind)?, entry)))
+        {
+            let token = str::from_utf8(token).map_err(|_| self.dictionary.malformed())?;
+            if token.chars().nth(LONGEST_TOKEN).is_none() {
+                previous.truncate(token.chars().zip(&previous).take_while(|(own, other)| own == *other).count());
+                for label in token.chars().skip(previous.len()) {
+                    previous.push(label);
+                    let children = levels[previous.len() + 1].len() as u32;
+                    levels[previous.len()].push(Node { label, children, rows: 0 });
+                }
+                levels[previous.len()].last_mut().into_iter().for_each(|node| node.rows = entry.rows);
+            }
+            terms.advance()?;
+        }
+        let mut nodes = Vec::with_capacity(levels.iter().map(Vec::len).sum::<usize>() + 1);
+        for level in levels {
+            let next_level = (nodes.len() + level.len()) as u32;
+            nodes.extend(level.into_iter().map(|node| Node { children: next_level + node.children, ..node }));
+        }
+        nodes.push(Node { children: nodes.len() as u32, ..Node::default() });
+        Ok(Trie(nodes))
+    }
+}
+
+/// The root, then each level in the order of the tokens, then a node that only marks the end.
+struct Trie(Vec<Node>);
+
+#[derive(Clone, Copy, Default)]
+struct Node {
+    label: char,
+    /// The first of them. They end where those of the next node begin.
+    children: u32,
+    /// Those that hold the token which ends here; zero if none does.
+    rows: u32,
+}
+
+impl Trie {
+    fn bytes(&self) -> usize {
+        size_of_val(&self.0[..])
+    }
+
+    /// By penalty, then by token.
+    fn near(&self, typos: &Typos) -> Vec<Near> {
+        let mut ascii_places = [0; 128];
+        typos.word.iter().filter(|c| c.is_ascii()).for_each(|&c| ascii_places[c as usize] = typos.places_of(c));
+        let mut walk = Walk { trie: self, typos, ascii_places, path: Vec::new(), found: Vec::new() };
+        walk.descend(0, Distances::START);
+        walk.found.sort_by_key(|near| near.penalty);
+        walk.found
+    }
+
+    fn children(&self, node: usize) -> Range<usize> {
+        self.0[node].children as usize..self.0[node + 1].children as usize
+    }
+
+    /// Visits the token that ends at `node`, and perhaps those that go on from it. False once `visit` has had enough.
+    fn for_each_token(
+        &self,
+        node: usize,
+        with_longer: bool,
+        token: &mut String,
+        visit: &mut impl FnMut(&str, u64) -> Result<bool, Corrupt>,
+    ) -> Result<bool, Corrupt> {
+        if self.0[node].rows > 0 && !visit(token, self.0[node].rows.into())? {
+            return Ok(false);
+        }
+        for child in self.children(node).take_while(|_| with_longer) {
+            token.push(self.0[child].label);
+            if !self.for_each_token(child, true, token, visit)? {
+                return Ok(false);
+            }
+            token.pop();
+        }
+        Ok(true)
+    }
+}
+
+struct Walk<'a> {
+    trie: &'a Trie,
+    typos: &'a Typos,
+    ascii_places: [u64; 128],
+    path: Vec<char>,
+    /// In the order of the tokens.
+    found: Vec<Near>,
+}
+
+struct Near {
+    penalty: u8,
+    token: String,
+    node: usize,
+    /// Every token that begins so has this penalty. They may be thousands, so they are listed only on demand.
+    with_longer: bool,
+}
+
+impl Walk<'_> {
+    fn descend(&mut self, parent: usize, distances: Distances) {
+        let (trie, typos) = (self.trie, self.typos);
+        let needed = distances.needed_places(typos);
+        for node in trie.children(parent) {
+            let Node { label, rows, .. } = trie.0[node];
+            let places = self.ascii_places.get(label as usize).copied().unwrap_or_else(|| typos.places_of(label));
+            if needed.is_some_and(|needed| needed & places == 0) {
+                continue;
+            }
+            let next = distances.after(typos, places);
+            if !next.may_lead_to_a_typo(typos) {
+                continue;
+            }
+            self.path.push(label);
+            let with_longer = next.is_settled(typos);
+            if (with_longer || rows > 0)
+                && let Some(penalty) = next.penalty(typos)
+            {
+                let token = typos.kind.chars().chain(self.path.iter().copied()).collect();
+                self.found.push(Near { penalty, token, node, with_longer });
+            }
+            if !with_longer {
+                self.descend(node, next);
+            }
+            self.path.pop();
+        }
     }
 }
 
@@ -73,12 +217,32 @@ mod tests {
                 let word = word(5);
                 let (typos, edits) = (Typos::of(&word, prefix).unwrap(), if word.chars().count() < 9 { 1 } else { 2 });
                 let near = |token: &String| Some((penalty(&word, token, edits, prefix)?, token.clone()));
-                let expected: Vec<_> = tokens.iter().filter_map(near).collect();
-                assert_eq!(index.near(&typos).unwrap(), expected, "seed {seed}: {word}");
+                let (mut expected, mut walked) = (Vec::from_iter(tokens.iter().filter_map(near)), Vec::new());
                 assert!(tokens.iter().filter(|token| typos.accepts(token)).eq(expected.iter().map(|(_, token)| token)));
+                let note = |penalty, token: &str, rows| {
+                    walked.push((penalty, token.to_owned()));
+                    Ok(rows == 1)
+                };
+                index.for_each_near(&typos, note).unwrap();
+                expected.sort();
+                assert_eq!(walked, expected, "seed {seed}: {word}");
                 found += expected.len();
             }
         }
         assert!(found > 100);
+    }
+
+    #[test]
+    fn the_longest_word_and_the_longest_token_have_typos() {
+        let word = "ab".repeat(31) + "c";
+        let tokens = ["ab".repeat(31) + "d", format!("x{word:z<127}"), format!("y{word:z<128}")];
+        let mut builder = IndexBuilder::new(Analyzer::Keyword);
+        builder.push_row(&tokens);
+        let index = TextIndex::open(&Blob::in_memory(builder.finish().unwrap())).unwrap();
+        let typos = Typos::of(&word, true).unwrap();
+        let candidates = index.candidates(&typos, |_, stored| Ok(stored)).unwrap();
+        assert!(candidates.chosen().iter().map(|candidate| &candidate.token).eq(&tokens[..2]));
+        assert_eq!(tokens.map(|token| typos.accepts(&token)), [true, true, false]);
+        assert_eq!(Typos::of(&(word + "c"), true), None);
     }
 }

@@ -16,7 +16,7 @@ use lockstep_model::{Corrupt, RowMask};
 pub use self::bm25::FieldStatistics;
 pub(crate) use self::bm25::{Scorer, TermScorer, idf};
 pub use self::top_k::{After, TopK};
-pub(crate) use self::top_k::{best_of, pruned_top_k};
+pub(crate) use self::top_k::{Best, best_of, pruned_top_k};
 use crate::index::{END, Lengths, List};
 use crate::query::Query;
 use crate::{TextIndex, Thinned};

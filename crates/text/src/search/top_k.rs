@@ -294,7 +294,7 @@ impl<'a> Window<'a> {
 }
 
 /// The best rows so far.
-struct Best {
+pub(crate) struct Best {
     wanted: TopK,
     /// The worst on top. Scores are never negative, so their bits sort as they do.
     heap: BinaryHeap<(Reverse<u32>, u32)>,
@@ -305,7 +305,7 @@ struct Best {
 }
 
 impl Best {
-    fn new(wanted: TopK, terms: usize) -> Self {
+    pub fn new(wanted: TopK, terms: usize) -> Self {
         let margin = (2 * terms + 16) as f32 * f32::EPSILON;
         let mut best = Self { wanted, heap: BinaryHeap::with_capacity(wanted.k.min(64) + 1), margin, cutoff: 0.0 };
         best.raise_floor(0.0);
@@ -324,7 +324,18 @@ impl Best {
         estimate >= self.cutoff && !self.wanted.after.is_some_and(on_earlier_page)
     }
 
-    fn offer(&mut self, row: u32, score: f32) {
+    /// No row that scores less is wanted.
+    pub fn floor(&self) -> f32 {
+        self.wanted.floor
+    }
+
+    /// For a row that comes after all those offered, and so loses a tie with them. `bound` must be exact.
+    #[inline]
+    pub fn may_take_later_row(&self, bound: f32) -> bool {
+        bound > self.floor() || bound == self.floor() && self.heap.len() < self.wanted.k
+    }
+
+    pub fn offer(&mut self, row: u32, score: f32) {
         let follows = |after: After| score < after.score || (score == after.score && row >= after.next_row);
         if score < self.wanted.floor || !self.wanted.after.is_none_or(follows) {
             return;

@@ -5,6 +5,8 @@ use std::cell::OnceCell;
 use lockstep_model::{Corrupt, RowMask};
 
 use super::Form;
+use super::weights::WeighedWord;
+use crate::index::Lane;
 use crate::{Holders, Term, TextIndex};
 
 pub(super) struct Finder<'a> {
@@ -12,7 +14,7 @@ pub(super) struct Finder<'a> {
     pub indexes: Vec<&'a TextIndex>,
     /// By field, then by term.
     terms: &'a [Vec<Term>],
-    /// Likewise. A prefix may take thousands of tokens, so each is looked up only once.
+    /// Likewise. Each is looked up only once.
     holders: Vec<Vec<OnceCell<Holders<'a>>>>,
 }
 
@@ -22,14 +24,28 @@ impl<'a> Finder<'a> {
         Self { indexes, terms, holders }
     }
 
-    /// Calls `visit` with each of `rows` that holds `form`, and how often. A prefix does so for each of its tokens.
-    pub fn for_each_row(&self, form: &Form, rows: &RowMask, mut visit: impl FnMut(u32, u32)) -> Result<(), Corrupt> {
+    /// Between them they have each of `rows` that holds `form`, and how often. They may have other rows too.
+    pub fn lanes(&self, form: &Form, rows: &RowMask) -> Result<Vec<Lane<'_>>, Corrupt> {
         if let [only] = form.slots[..] {
-            return self.holders(form.field, only.term)?.for_each_in(rows, visit);
+            return self.holders(form.field, only.term)?.lanes().collect();
         }
         let starts = self.starts(form, rows)?;
-        starts.chunk_by(|a, b| a.0 == b.0).for_each(|of_row| visit(of_row[0].0, of_row.len() as u32));
-        Ok(())
+        let postings = starts.chunk_by(|a, b| a.0 == b.0).map(|of_row| (of_row[0].0, of_row.len() as u32));
+        Ok(Vec::from_iter((!starts.is_empty()).then(|| Lane::Listed(0, postings.collect()))))
+    }
+
+    /// How many postings of `word` would be scored. A phrase has few, and counts as none.
+    pub fn postings(&self, word: &WeighedWord) -> Result<u64, Corrupt> {
+        let single = word.forms.iter().filter(|(form, _)| form.slots.len() == 1);
+        single.map(|(form, _)| Ok(self.holders(form.field, form.slots[0].term)?.postings())).sum()
+    }
+
+    /// Adds those of `rows` that hold `form` to `found`.
+    pub fn add_rows(&self, form: &Form, rows: &RowMask, found: &mut RowMask) -> Result<(), Corrupt> {
+        match form.slots[..] {
+            [only] => self.holders(form.field, only.term)?.for_each_in(rows, |row, _| found.insert(row)),
+            _ => self.starts(form, rows).map(|starts| starts.into_iter().for_each(|(row, _)| found.insert(row))),
+        }
     }
 
     /// Each row and position at which `form` begins, in ascending order.

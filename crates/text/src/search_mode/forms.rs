@@ -7,7 +7,7 @@ use lockstep_model::{Analyzer, Result, limits};
 
 use super::syntax::items;
 use super::{Form, Kind, Presence, SHARES, SearchQuery, Thesaurus, Word};
-use crate::analysis::natural::{is_number, query_words, value_of, whole_of};
+use crate::analysis::natural::{is_number, query_words, stem_term, value_of, whole_of};
 use crate::analysis::{is_keyword, is_natural};
 use crate::query::spelling::{NATURAL, Terms, as_stems, as_written, spend, tokens};
 use crate::query::{Slot, check_weight};
@@ -16,6 +16,11 @@ use crate::{Field, Syntax, Term, Typos};
 /// In characters, the words that may have been run together.
 const SPLIT_LENGTHS: std::ops::RangeInclusive<usize> = 4..=32;
 const MOST_JOINED: usize = 3;
+/// How many of a compound's first words may have a typo of their own.
+const MOST_MISTYPED_PARTS: usize = 4;
+/// In characters, the most that an unfinished word may have beyond a stem, and the shortest such stem.
+const LONGEST_ENDING: usize = 5;
+const SHORTEST_STEM: usize = 3;
 
 /// A word as it stands in the query.
 struct Typed<'a> {
@@ -25,6 +30,8 @@ struct Typed<'a> {
     sign: Option<Presence>,
     quoted: bool,
     unfinished: bool,
+    /// It is a part of a compound whose last part is unfinished.
+    whole_is_unfinished: bool,
     /// It may have a typo, or belong with its neighbours.
     lenient: bool,
 }
@@ -41,8 +48,8 @@ impl SearchQuery {
         spend(&mut { limits::QUERY_TERMS }, NATURAL, text)?;
         let typed = cut(text, syntax.prefix, lenient_words);
         let takes_synonyms = |word: &Typed| !word.quoted && word.sign != Some(Presence::Excluded);
-        let synonyms =
-            thesaurus.look_up(&Vec::from_iter(typed.iter().map(|word| takes_synonyms(word).then_some(word.text))));
+        let takers = Vec::from_iter(typed.iter().map(|word| takes_synonyms(word).then_some(word.text)));
+        let synonyms = thesaurus.look_up(&takers, typed.last().is_some_and(|word| word.unfinished));
         let presence = |word: &Typed| {
             word.sign.unwrap_or(if syntax.require_all { Presence::Required } else { Presence::Optional })
         };
@@ -77,7 +84,15 @@ fn cut<'a>(text: &'a str, prefix: bool, lenient_words: &mut usize) -> Vec<Typed<
     let (mut words, mut is_open) = (Vec::new(), false);
     for item in items(text) {
         let (before, sign, quoted) = (words.len(), item.sign, item.quoted);
-        let typed = |text, whole, lenient| Typed { text, whole, sign, quoted, unfinished: false, lenient };
+        let typed = |text, whole, lenient| Typed {
+            text,
+            whole,
+            sign,
+            quoted,
+            unfinished: false,
+            whole_is_unfinished: false,
+            lenient,
+        };
         query_words(item.text, |word| {
             if !quoted && sign.is_none() {
                 words.push(typed(&item.text[word.span], word.whole.map(|whole| &item.text[whole]), *lenient_words > 0));
@@ -91,6 +106,10 @@ fn cut<'a>(text: &'a str, prefix: bool, lenient_words: &mut usize) -> Vec<Typed<
     }
     if let Some(last) = words.last_mut() {
         last.unfinished = prefix && is_open;
+        if let Some(whole) = last.whole.filter(|_| last.unfinished) {
+            let is_part = |word: &&mut Typed| word.whole.is_some_and(|own| std::ptr::eq(own, whole));
+            words.iter_mut().filter(is_part).for_each(|word| word.whole_is_unfinished = true);
+        }
     }
     words
 }
@@ -127,6 +146,7 @@ impl Speller {
         }
         if typed.unfinished {
             word.forms.extend(self.form(Kind::Prefix, as_written(analyzer, &tokens, true)));
+            self.add_beginnings(word, &written);
         }
         let shares = SHARES * written.len() as u32;
         if let Some(text) = typed.whole {
@@ -134,34 +154,57 @@ impl Speller {
             let width = words.last().map_or(1, |&(_, at)| at + 1);
             let whole = if is_natural(analyzer) { vec![(Term::Exact(whole_of(text)), 0)] } else { words };
             if whole != written {
-                word.mistyped.extend(self.mistyped(&whole, typed).map(|form| Form { width, shares, ..form }));
+                if typed.lenient && whole.len() == 1 {
+                    let form = self.mistyped(&whole, 0, typed.whole_is_unfinished);
+                    word.mistyped.extend(form.map(|form| (Form { width, shares, ..form }, 0)));
+                }
                 word.forms.extend(self.form(Kind::Whole, whole).map(|form| Form { width, shares, ..form }));
             }
         }
-        word.mistyped.extend(self.mistyped(&written, typed));
         if typed.lenient {
+            let spelled =
+                if written.len() > 1 { as_written(analyzer, &tokens, typed.unfinished) } else { written.clone() };
+            for varied in (0..written.len()).take(MOST_MISTYPED_PARTS) {
+                let mut terms = spelled.clone();
+                terms[varied] = written[varied].clone();
+                let form = self.mistyped(&terms, varied, typed.unfinished && varied + 1 == written.len());
+                word.mistyped.extend(form.map(|form| (form, varied)));
+            }
             self.add_split_forms(word, typed);
         }
     }
 
-    fn mistyped(&mut self, terms: &[(Term, u32)], typed: &Typed) -> Option<Form> {
-        let [(Term::Exact(term), _)] = terms else { return None };
-        let typos = Typos::of(term, typed.unfinished).filter(|_| typed.lenient)?;
-        let term = self.typos.iter().position(|known| *known == typos).unwrap_or_else(|| {
+    /// `terms` side by side, with a typo in the one at `varied`.
+    fn mistyped(&mut self, terms: &[(Term, u32)], varied: usize, unfinished: bool) -> Option<Form> {
+        let (Term::Exact(term), _) = &terms[varied] else { return None };
+        let typos = Typos::of(term, unfinished)?;
+        let mut form = self.form(Kind::Typo { penalty: 0 }, terms.to_vec())?;
+        form.slots[varied].term = self.typos.iter().position(|known| *known == typos).unwrap_or_else(|| {
             self.typos.push(typos);
             self.typos.len() - 1
         });
-        let slots = vec![Slot { term, offset: 0 }];
-        Some(Form { field: self.field, kind: Kind::Typo { penalty: 0 }, slots, width: 1, shares: SHARES })
+        Some(form)
+    }
+
+    fn add_beginnings(&mut self, word: &mut Word, written: &[(Term, u32)]) {
+        let ([(Term::Exact(term), _)], Some(_)) = (written, self.analyzer.language()) else { return };
+        let ends = Vec::from_iter(term.char_indices().map(|(at, _)| at));
+        let shortest = SHORTEST_STEM.max(ends.len().div_ceil(2));
+        for &end in ends.iter().skip(shortest).rev().take(LONGEST_ENDING) {
+            word.forms.extend(self.form(Kind::Beginning, vec![(Term::Exact(stem_term(&term[..end])), 0)]));
+        }
     }
 
     /// `libreoffice` finds `libre office`.
     fn add_split_forms(&mut self, word: &mut Word, typed: &Typed) {
         let [token] = &tokens(NATURAL, typed.text)[..] else { return };
-        if !SPLIT_LENGTHS.contains(&token.chars().count()) {
-            return;
-        }
+        let length = token.chars().count();
         for (left, right) in token.char_indices().skip(1).map(|(at, _)| token.split_at(at)) {
+            // `mp3` is short, but plainly has two parts.
+            let is_plain = length < *SPLIT_LENGTHS.start() && left.ends_with(is_number) != right.starts_with(is_number);
+            if !SPLIT_LENGTHS.contains(&length) && !is_plain {
+                continue;
+            }
             let halves = self.spell(&format!("{left} {right}"), typed.unfinished);
             if halves.len() == 2 && !is_within_number(left, right) {
                 word.forms.extend(self.form(Kind::Apart, halves));
@@ -184,6 +227,8 @@ impl Speller {
                 }
                 let terms = self.spell(&joined, run[count - 1].unfinished);
                 self.add_shared_form(&mut words[first..first + count], Kind::Together, terms);
+                let stems = as_stems(self.analyzer, &tokens(self.analyzer, &joined));
+                self.add_shared_form(&mut words[first..first + count], Kind::Together, stems);
             }
         }
     }

@@ -2,10 +2,13 @@
 //!
 //! A query is a list of [`Word`]s, and each has [`Form`]s: the ways in which a field may hold it. [`syntax`],
 //! [`synonyms`] and [`forms`] make them from the text, [`weights`] gives each its worth under the table's statistics,
-//! [`finder`] looks for them in a source, and [`ranking`] and [`nearness`] score its rows.
+//! [`finder`] looks for them in a source, and [`ranking`] scores its rows,
+//! with the help of [`contenders`], [`drafts`] and [`nearness`].
 //!
 //! Invariant: no other form of a word is worth as much as the word as typed, however rare that form is.
 
+mod contenders;
+mod drafts;
 mod finder;
 mod forms;
 mod nearness;
@@ -38,8 +41,8 @@ pub(crate) struct SearchQuery {
 struct Word {
     presence: Presence,
     forms: Vec<Form>,
-    /// Each stands for a form for every token that is chosen. Its one slot indexes the field's `typos`.
-    mistyped: Vec<Form>,
+    /// Each stands for a form for every token that is chosen. The slot with this number indexes the field's `typos`.
+    mistyped: Vec<(Form, usize)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,6 +74,8 @@ enum Kind {
     Typed,
     Stem,
     Prefix,
+    /// A stem that an unfinished word begins with, as `runn` does with `run`. It counts only if no other form occurs.
+    Beginning,
     Synonym,
     Together,
     Apart,
@@ -84,6 +89,6 @@ impl SearchQuery {
     pub fn phrases(&self, field: usize) -> impl Iterator<Item = &[Slot]> {
         let wanted = self.words.iter().filter(|word| word.presence != Presence::Excluded);
         let forms = wanted.flat_map(|word| &word.forms).chain(&self.equal);
-        forms.filter(move |form| form.field == field).map(|form| &form.slots[..])
+        forms.filter(move |form| form.field == field && form.kind != Kind::Beginning).map(|form| &form.slots[..])
     }
 }

@@ -19,46 +19,34 @@ pub(super) struct Place {
     pub ceiling: f32,
 }
 
-/// Two words that follow each other in the query.
-pub(super) struct Neighbours<'a> {
-    pub words: [&'a WeighedWord; 2],
-    /// By field, the rows that hold both.
-    pub together: Vec<RowMask>,
+/// No bonus for these two words exceeds this.
+pub(super) fn bound(words: [&WeighedWord; 2]) -> f32 {
+    NEARNESS * words[0].ceiling().min(words[1].ceiling())
 }
 
-impl Neighbours<'_> {
-    /// No bonus in `field` exceeds this.
-    pub fn bound(&self, field: usize) -> f32 {
-        let ceiling = |word: &WeighedWord| word.forms_in(field).map(|(_, scorer)| scorer.ceiling).fold(0.0, f32::max);
-        NEARNESS * ceiling(self.words[0]).min(ceiling(self.words[1]))
-    }
-
-    /// Calls `offer` with one of `rows` and a bonus, for each two places in it that are near.
-    pub fn for_each_bonus(
-        &self,
-        finder: &Finder,
-        rows: &RowMask,
-        mut offer: impl FnMut(u32, f32),
-    ) -> Result<(), Corrupt> {
-        for (field, together) in self.together.iter().enumerate() {
-            let mut both = together.clone();
-            both.intersect(rows);
-            if !both.any() {
-                continue;
-            }
-            let left = places(finder, self.words[0], field, &both)?;
-            let right = places(finder, self.words[1], field, &both)?;
-            let mut from = 0;
-            let widest = right.iter().map(|place| place.end - place.start).max().unwrap_or(0);
-            for a in &left {
-                let earliest = (a.row, a.start.saturating_sub(FURTHEST + widest));
-                from += right[from..].iter().take_while(|b| (b.row, b.start) < earliest).count();
-                let is_in_reach = |b: &&Place| b.row == a.row && b.start < a.end.saturating_add(FURTHEST);
-                right[from..].iter().take_while(is_in_reach).for_each(|b| offer(a.row, bonus(a, b)));
-            }
+/// Calls `offer` with one of `rows` and a bonus, for each two places of `words` in it that are near.
+pub(super) fn for_each_bonus(
+    finder: &Finder,
+    words: [&WeighedWord; 2],
+    rows: &RowMask,
+    mut offer: impl FnMut(u32, f32),
+) -> Result<(), Corrupt> {
+    for field in 0..finder.indexes.len() {
+        let left = places(finder, words[0], field, rows)?;
+        if left.is_empty() {
+            continue;
         }
-        Ok(())
+        let right = places(finder, words[1], field, rows)?;
+        let mut from = 0;
+        let widest = right.iter().map(|place| place.end - place.start).max().unwrap_or(0);
+        for a in &left {
+            let earliest = (a.row, a.start.saturating_sub(FURTHEST + widest));
+            from += right[from..].iter().take_while(|b| (b.row, b.start) < earliest).count();
+            let is_in_reach = |b: &&Place| b.row == a.row && b.start < a.end.saturating_add(FURTHEST);
+            right[from..].iter().take_while(is_in_reach).for_each(|b| offer(a.row, bonus(a, b)));
+        }
     }
+    Ok(())
 }
 
 /// By row, then by start.

@@ -8,6 +8,9 @@ use crate::analysis::natural::query_words;
 use crate::analysis::prefix_of;
 use crate::query::spelling::{NATURAL, tokens};
 
+/// In characters. Fewer would begin too many phrases to tell which is meant.
+const SHORTEST_BEGINNING: usize = 4;
+
 /// A table's synonyms, and how many more of them a query may use.
 pub(crate) struct Thesaurus<'a> {
     synonyms: &'a Synonyms,
@@ -20,7 +23,8 @@ impl<'a> Thesaurus<'a> {
     }
 
     /// Each phrase that may stand for a run of `words`, with that run. `None` is a word that takes no synonym.
-    pub(super) fn look_up(&mut self, words: &[Option<&str>]) -> Vec<(Range<usize>, &'a str)> {
+    /// A run that ends in an `unfinished` word also stands for the phrases that it begins.
+    pub(super) fn look_up(&mut self, words: &[Option<&str>], unfinished: bool) -> Vec<(Range<usize>, &'a str)> {
         let mut found = Vec::new();
         if self.synonyms.groups().is_empty() {
             return found;
@@ -33,7 +37,9 @@ impl<'a> Thesaurus<'a> {
             {
                 key.push_str(next);
                 // The phrase that was typed is among its equivalents, and counts against the limit.
-                for phrase in self.synonyms.equivalents(&key, key_of).take(self.left) {
+                let is_open = unfinished && end == keys.len() && key.chars().count() > SHORTEST_BEGINNING;
+                let sought = if is_open { key.trim_end() } else { &key };
+                for phrase in self.synonyms.equivalents(sought, is_open, key_of).take(self.left) {
                     self.left -= 1;
                     found.extend((key_of(phrase) != key).then_some((first..end, phrase)));
                 }

@@ -1,9 +1,13 @@
 //! Finds the signs and quotes of a query. Any text is accepted: what is not an operator is punctuation.
 
 use super::Presence;
+use crate::analysis::natural::is_invisible;
 
 /// Keyboards and autocorrection differ on which opens and which closes, so any of them does either.
-const QUOTES: [char; 15] = ['"', '“', '”', '„', '‟', '«', '»', '＂', '「', '」', '『', '』', '〝', '〞', '〟'];
+const QUOTES: [char; 25] = [
+    '"', '“', '”', '„', '‟', '⹂', '«', '»', '＂', '″', '‶', '❝', '❞', '「', '」', '｢', '｣', '『', '』', '﹁', '﹂',
+    '〝', '〞', '〟', '❠',
+];
 const MINUS: [char; 3] = ['-', '−', '－'];
 const PLUS: [char; 2] = ['+', '＋'];
 
@@ -18,7 +22,7 @@ pub(super) struct Item<'a> {
 pub(super) fn items(text: &str) -> impl Iterator<Item = Item<'_>> {
     let mut unread = text;
     std::iter::from_fn(move || {
-        let rest = unread.trim_start();
+        let rest = unread.trim_start_matches(|c: char| c.is_whitespace() || is_invisible(c));
         let starts_word = rest.len() < unread.len() || unread.len() == text.len();
         let (sign, rest) =
             take_sign(rest).filter(|_| starts_word).map_or((None, rest), |(sign, rest)| (Some(sign), rest));

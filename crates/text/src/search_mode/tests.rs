@@ -1,17 +1,21 @@
 //! What a search finds and in what order, and its ranking held equal to reading every row's text.
 
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
 use lockstep_model::{Analyzer, Operator, RowMask, Synonyms, TextMode, TextQuery};
 use rand::prelude::*;
 
+use super::drafts::OTHER_FIELDS;
 use super::nearness::{Place, bonus};
-use super::ranking::OTHER_FIELDS;
 use super::weights::WeighedWord;
 use super::*;
 use crate::analysis::{is_keyword, is_natural};
 use crate::search::best_of;
 use crate::tests::{ANALYZERS, NATURAL, Tokens, index, length, mask, tokens};
 use crate::tree::tests::with_statistics;
-use crate::{After, Candidates, Hit, Syntax, TextIndex, TopK, Tree, TreeScorer, TreeSearcher};
+use crate::{After, Candidates, Hit, IndexCache, Syntax, TextIndex, TopK, Tree, TreeScorer, TreeSearcher};
 
 fn typed(query: &str) -> TextQuery {
     TextQuery { query: query.into(), mode: TextMode::Search, ..TextQuery::default() }
@@ -58,6 +62,11 @@ fn the_row_that_was_meant_comes_first() {
         (&["a big tv", "a big televisions", "a flat screen", "tuvalu"], "flat screen", &[2, 0, 1]),
         (&["a television", "a tv"], "\"tv\"", &[1]),
         (&["a television", "a tv"], "a -tv", &[0]),
+        (&["a television", "a tv"], "a \u{200f}-tv", &[0]),
+        (&["kettle red y", "red kettle y"], "❝red kettle❞", &[1]),
+        (&["user_account_id x", "account_user"], "user_acount", &[0]),
+        (&["an mp 3 player", "m p3"], "mp3", &[0]),
+        (&["notebooks here"], "note book", &[0]),
     ] {
         assert_eq!(ranked(NATURAL, rows, &typed(query)), expected, "{query}");
     }
@@ -119,10 +128,36 @@ fn signs_quotes_and_typos_mean_what_the_reference_says() {
 
 #[test]
 fn no_keystroke_goes_blank() {
-    let title = "The organization's X-ray: l'horloge, text-based C++ Notepad++ v1.2 京都の寺";
+    let title = "The organization's X-ray: l'horloge, text-based C++ Notepad++ v1.2 京都の寺 한국어";
     for end in (1..=title.len()).filter(|&end| title.is_char_boundary(end)) {
         let text = TextQuery { prefix: true, operator: Operator::And, typos: Some(false), ..typed(&title[..end]) };
         assert_eq!(ranked(NATURAL, &[title], &text), [0], "{}", text.query);
+    }
+    let unfinished = |query: &str| TextQuery { prefix: true, ..typed(query) };
+    for (row, word) in [("we run", "running"), ("we organize", "organization"), ("a tv", "television")] {
+        for end in word.len().min(4)..=word.len() {
+            assert_eq!(ranked(NATURAL, &[row], &unfinished(&word[..end])), [0], "{}", &word[..end]);
+        }
+    }
+    assert_eq!(ranked(NATURAL, &["we run", "a runway"], &unfinished("runw")), [1]);
+    // What a Korean keyboard shows at each key.
+    for shown in ["ㅎ", "하", "학", "학ㄱ", "학고", "학과", "학관", "학과는"] {
+        assert_eq!(ranked(NATURAL, &["학과는"], &unfinished(shown)), [0], "{shown}");
+    }
+}
+
+type Kept = Arc<dyn Any + Send + Sync>;
+
+#[derive(Debug, Default)]
+struct Keeper(Mutex<BTreeMap<Vec<u8>, Kept>>);
+
+impl IndexCache for Keeper {
+    fn get(&self, kind: &'static str, name: &[u8]) -> Option<Kept> {
+        self.0.lock().unwrap().get(&[kind.as_bytes(), name].concat()).cloned()
+    }
+
+    fn insert(&self, kind: &'static str, name: &[u8], value: Kept, _: usize) {
+        self.0.lock().unwrap().insert([kind.as_bytes(), name].concat(), value);
     }
 }
 
@@ -153,7 +188,7 @@ fn read_row(weights: &Weights, row: &[&Tokens]) -> Option<f32> {
             for (_, token) in &starts {
                 let frequency = starts.iter().filter(|(_, other)| other == token).count();
                 let score = scorer.score(frequency as f32, length(row[field]) as f32);
-                best = best.filter(|&(known, _)| known >= score).or(Some((score, form.shares)));
+                best = best.filter(|&known| known >= (score, form.shares)).or(Some((score, form.shares)));
             }
         }
         best
@@ -170,11 +205,12 @@ fn read_row(weights: &Weights, row: &[&Tokens]) -> Option<f32> {
     let (excluded, wanted): (Vec<_>, Vec<_>) =
         weights.words.iter().partition(|word| word.presence == Presence::Excluded);
 
-    let [mut score, mut nearness, mut held, mut all] = [0.0f32; 4];
+    let [mut score, mut nearness, mut coverage] = [0.0f32; 3];
+    let idf = wanted.iter().map(|word| word.idf).sum::<f32>().max(f32::MIN_POSITIVE);
     for (number, word) in wanted.iter().enumerate() {
         let [a, b] = [0, 1].map(|field| best(word, field).map_or(0.0, |(score, _)| score));
         score += a.max(b) + OTHER_FIELDS * a.min(b);
-        (held, all) = (held + if holds(word) { word.idf } else { 0.0 }, all + word.idf);
+        coverage += if holds(word) { 0.5 * word.idf / idf } else { 0.0 };
         let (before, own) = (wanted[..number].last().map_or(Vec::new(), |before| places(before)), places(word));
         let pairs = before.iter().flat_map(|a| own.iter().filter(|b| a.0 == b.0).map(|b| bonus(&a.1, &b.1)));
         nearness += pairs.fold(0.0, f32::max);
@@ -185,7 +221,7 @@ fn read_row(weights: &Weights, row: &[&Tokens]) -> Option<f32> {
             score += parts.iter().fold(0.0, |sum, part| sum + part.0);
         }
     }
-    score = (score + nearness) * (0.5 + 0.5 * held / all.max(f32::MIN_POSITIVE));
+    score = (score + nearness) * (0.5 + coverage);
     let equals = |form: &Form| {
         let analyzer = weights.query.fields[form.field].analyzer;
         !starts(form).is_empty()
@@ -201,7 +237,7 @@ fn read_row(weights: &Weights, row: &[&Tokens]) -> Option<f32> {
 
 #[test]
 fn ranking_equals_reading_every_row() {
-    let mut hits = 0;
+    let (mut hits, mut passed_over) = (0, 0);
     for seed in 0..12 {
         let rng = &mut StdRng::seed_from_u64(seed);
         let size = *[20, 150, 300].choose(rng).unwrap();
@@ -210,7 +246,8 @@ fn ranking_equals_reading_every_row() {
             weight: *[1.0, 1.0, 2.5, 0.0].choose(rng).unwrap(),
         });
         let texts = [2, 9].map(|most| Vec::from_iter((0..size).map(|_| sentence(rng, most))));
-        let indexes = [0, 1].map(|field| index(fields[field].analyzer, &texts[field]));
+        let mut indexes = [0, 1].map(|field| index(fields[field].analyzer, &texts[field]));
+        indexes[seed as usize % 2] = indexes[seed as usize % 2].with_cache(Arc::<Keeper>::default());
         let rows =
             [0, 1].map(|field| Vec::from_iter(texts[field].iter().map(|text| tokens(fields[field].analyzer, text))));
         for _ in 0..6 {
@@ -242,17 +279,19 @@ fn ranking_equals_reading_every_row() {
                 ranking.matches(&allowed).unwrap().rows().eq(obvious.iter().map(|hit| hit.row)),
                 "seed {seed}: {text}"
             );
-            for _ in 0..4 {
+            for _ in 0..12 {
                 let floor = obvious.choose(rng).filter(|_| rng.random_bool(0.3)).map_or(0.0, |hit| hit.score);
                 let after = obvious.choose(rng).filter(|_| rng.random());
                 let after = after.map(|hit| After { score: hit.score, next_row: hit.row + 1 });
                 let wanted = TopK { k: *[0, 1, 3, 20].choose(rng).unwrap(), floor, after };
-                assert_eq!(ranking.top_k(&allowed, wanted).unwrap(), best_of(&obvious, wanted), "seed {seed}: {text}");
+                let (best, scored) = ranking.top_k(&allowed, wanted).unwrap();
+                assert_eq!(best, best_of(&obvious, wanted).0, "seed {seed}: {text}");
+                passed_over += obvious.len() - scored as usize;
             }
             hits += obvious.len();
         }
     }
-    assert!(hits > 1000);
+    assert!(hits > 1000 && passed_over > 100, "{hits} {passed_over}");
 }
 
 #[test]
@@ -262,12 +301,12 @@ fn candidates_add_up_to_those_of_the_visible_rows_however_they_are_spread() {
         let mut word = || String::from_iter((0..rng.random_range(9..11)).map(|_| ['a', 'b'].choose(rng).unwrap()));
         let (typos, texts) = (Typos::of(&word(), seed % 2 == 0).unwrap(), Vec::from_iter((0..600).map(|_| word())));
         let candidates = |index: &TextIndex, visible: &RowMask| {
-            index.candidates(&typos, |token| index.holders(&Term::Exact(token.into()))?.count_in(visible)).unwrap()
+            index.candidates(&typos, |token, _| index.holders(&Term::Exact(token.into()))?.count_in(visible)).unwrap()
         };
         let (mut sum, mut visible) = (Candidates::default(), Vec::new());
         for source in texts.chunks(200) {
             let mask = mask(rng, source.len());
-            sum.add(&candidates(&index(NATURAL, source), &mask));
+            sum.add(candidates(&index(NATURAL, source), &mask));
             visible.extend(mask.rows().map(|row| &source[row as usize]));
         }
         assert_eq!(sum, candidates(&index(NATURAL, &visible), &RowMask::all(visible.len())), "seed {seed}");

@@ -4,7 +4,6 @@
 //! field in which the word is, gains nothing by that.
 
 use super::{Form, Kind, Presence, SearchQuery, Word};
-use crate::query::Slot;
 use crate::search::{TermScorer, idf};
 use crate::{FieldStatistics, Term};
 
@@ -30,6 +29,11 @@ pub(super) struct WeighedWord {
 }
 
 impl WeighedWord {
+    /// No form scores more in any field.
+    pub fn ceiling(&self) -> f32 {
+        self.forms.iter().map(|(_, scorer)| scorer.ceiling).fold(0.0, f32::max)
+    }
+
     pub fn forms_in(&self, field: usize) -> impl Iterator<Item = &(Form, TermScorer)> {
         self.forms.iter().filter(move |(form, _)| form.field == field)
     }
@@ -72,7 +76,7 @@ fn worth(kind: Kind, is_known: bool) -> f64 {
         Kind::Stem => 0.8,
         Kind::Synonym | Kind::Together => 0.7,
         Kind::Prefix => 0.6,
-        Kind::Apart => slip,
+        Kind::Apart | Kind::Beginning => slip,
         Kind::Typo { penalty } => slip * 2.0 / (2.0 + f64::from(penalty)),
     }
 }
@@ -91,15 +95,26 @@ fn occurring_forms(
             forms.push((form.clone(), holders.fold(0.0, |sum, holders| sum + idf(rows, holders))));
         }
     }
-    for form in &word.mistyped {
-        for candidate in statistics[form.field].typos[form.slots[0].term].chosen() {
-            let slots = vec![Slot { term: terms[form.field].len(), offset: 0 }];
-            terms[form.field].push(Term::Exact(candidate.token.clone()));
-            forms.push((
-                Form { kind: Kind::Typo { penalty: candidate.penalty }, slots, ..*form },
-                idf(rows, candidate.rows),
-            ));
+    for (form, varied) in &word.mistyped {
+        let counts = &statistics[form.field];
+        let others = form.slots.iter().enumerate().filter(|(at, _)| at != varied);
+        let others = others.map(|(_, slot)| counts.rows_with_term[slot.term]);
+        // Trying each typo of each part of a compound is costly, so it is for when the field lacks a part as typed.
+        let is_whole_known = || forms.iter().any(|(known, _)| known.field == form.field && known.kind == Kind::Typed);
+        if others.clone().any(|holders| holders == 0) || form.slots.len() > 1 && is_whole_known() {
+            continue;
         }
+        let others = others.fold(0.0, |sum, holders| sum + idf(rows, holders));
+        for candidate in counts.typos[form.slots[*varied].term].chosen() {
+            let mut slots = form.slots.clone();
+            slots[*varied].term = terms[form.field].len();
+            terms[form.field].push(Term::Exact(candidate.token.clone()));
+            let kind = Kind::Typo { penalty: candidate.penalty };
+            forms.push((Form { kind, slots, ..*form }, others + idf(rows, candidate.rows)));
+        }
+    }
+    if forms.iter().any(|(form, _)| form.kind != Kind::Beginning) {
+        forms.retain(|(form, _)| form.kind != Kind::Beginning);
     }
     forms
 }

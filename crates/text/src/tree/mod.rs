@@ -75,12 +75,25 @@ impl Tree {
         synonyms: &Synonyms,
         fields_of: impl FnMut(&TextQuery) -> Result<Vec<Field>>,
     ) -> Result<Self> {
-        let (terms, lenient_words) = (limits::QUERY_TERMS, limits::TYPO_WORDS);
+        Self::parse_with(text, synonyms, limits::TYPO_WORDS, fields_of)
+    }
+
+    /// Refuses what [`Tree::parse`] would. Synonyms and typos make no query invalid, so it spells none.
+    pub fn check(text: &TextQuery, fields_of: impl FnMut(&TextQuery) -> Result<Vec<Field>>) -> Result<()> {
+        Self::parse_with(text, &Synonyms::default(), 0, fields_of).map(drop)
+    }
+
+    fn parse_with(
+        text: &TextQuery,
+        synonyms: &Synonyms,
+        lenient_words: usize,
+        fields_of: impl FnMut(&TextQuery) -> Result<Vec<Field>>,
+    ) -> Result<Self> {
         let mut parser = Parser {
             fields_of,
             leaves: Vec::new(),
             objects: 0,
-            terms,
+            terms: limits::QUERY_TERMS,
             lenient_words,
             thesaurus: Thesaurus::new(synonyms),
         };
@@ -163,7 +176,8 @@ impl<F: FnMut(&TextQuery) -> Result<Vec<Field>>> Parser<'_, F> {
         let own = text.boost.unwrap_or(1.0);
         let scope = Scope { boost: scope.boost * own, ..*scope };
         if own < 0.0 || !(0.0..=MAX_WEIGHT).contains(&scope.boost) {
-            return scope.refuse(format_args!("boost is {own}; times those around it, it must be 0 to {MAX_WEIGHT:e}"));
+            return scope
+                .refuse(format_args!("boost is {own:?}; times those around it, it must be 0 to {MAX_WEIGHT:e}"));
         }
         if scope.depth > 0 && text.statistics.is_some() {
             return scope.refuse("statistics hold for the whole query; put them in the outermost text object");

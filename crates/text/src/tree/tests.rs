@@ -17,7 +17,7 @@ pub(crate) fn with_statistics<T>(
     let counts = indexes.iter().enumerate().map(|(field, index)| {
         let rows = |term: &Term| index.holders(term)?.count_in(allowed);
         let typos =
-            tree.typos(field).iter().map(|typos| index.candidates(typos, |token| rows(&Term::Exact(token.into()))));
+            tree.typos(field).iter().map(|typos| index.candidates(typos, |token, _| rows(&Term::Exact(token.into()))));
         let terms: Vec<_> = tree.terms(field).iter().map(|term| rows(term).unwrap()).collect();
         (index.tokens_in(allowed.rows()).unwrap(), terms, Vec::from_iter(typos.map(Result::unwrap)))
     });

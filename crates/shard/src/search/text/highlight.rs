@@ -2,43 +2,58 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
-use lockstep_model::{Corrupt, Error, Highlight, Table, TextQuery};
+use lockstep_model::{Error, Highlight, Table, TextQuery};
 use lockstep_text::{Highlighter, scoring_parts};
 
 use super::Postings;
 use crate::query::HighlightSpec;
-use crate::{Reader, RowAddress};
+use crate::{ReadError, Reader, RowAddress};
+
+const QUICKLY_READ_BYTES: usize = 512;
 
 pub(crate) struct Highlights<'a> {
-    fields: Vec<(String, Postings<'a>, Highlighter)>,
+    fields: Vec<(String, Postings<'a>, Rc<Highlighter>)>,
 }
 
 impl<'a> Highlights<'a> {
     pub fn new(table: &'a Table, spec: &HighlightSpec) -> Result<Self, Error> {
+        // Columns with the same analyzer and the same parts share one.
+        let mut made = Vec::<(_, Rc<Highlighter>)>::new();
         let field = |&id| {
             let postings = table.index_by_id(id).and_then(Postings::of);
             let postings = postings.ok_or_else(|| Error::invalid_argument("a highlighted column has no text index"))?;
             let is_this = |name: &String| table.text_index(name).is_ok_and(|index| index.id == id);
             let searches = |part: &TextQuery| part.columns.is_empty() || part.columns.iter().any(is_this);
             // A column that no part searches shows the words of them all.
-            let is_searched = scoring_parts(&spec.text).into_iter().any(searches);
-            let highlighter = Highlighter::new(&spec.text, &table.synonyms, postings.analyzer, |part| {
-                !is_searched || searches(part)
-            })?;
+            let searching = Vec::from_iter(scoring_parts(&spec.text).into_iter().map(searches));
+            let (is_searched, kind) = (searching.contains(&true), (postings.analyzer, searching));
+            let highlighter = match made.iter().find(|(other, _)| *other == kind) {
+                Some((_, highlighter)) => highlighter.clone(),
+                None => {
+                    let applies = |part: &TextQuery| !is_searched || searches(part);
+                    let new = Rc::new(Highlighter::new(&spec.text, &table.synonyms, postings.analyzer, applies)?);
+                    made.push((kind, new.clone()));
+                    new
+                }
+            };
             Ok((table.target_name(&postings.index.target), postings, highlighter))
         };
         Ok(Self { fields: spec.indexes.iter().map(field).collect::<Result<_, Error>>()? })
     }
 
     /// A snippet for each column in which the row has text. A list gives its first element with the most matches.
-    pub fn of_row(&self, reader: &Reader, address: RowAddress) -> Result<BTreeMap<String, Highlight>, Corrupt> {
+    pub fn of_row(&self, reader: &Reader, address: RowAddress) -> Result<BTreeMap<String, Highlight>, ReadError> {
         let source = reader.source(address);
         let (block, cell) = source.locate(address.row);
         let (mut highlights, mut texts) = (BTreeMap::new(), Vec::new());
         for (name, postings, highlighter) in &self.fields {
             if let Some(cells) = source.stored_column(block, postings.index.target.column)? {
                 postings.texts(cells.as_ref(), cell, &mut texts);
+            }
+            if texts.iter().map(|text| text.len() + 1).sum::<usize>() > QUICKLY_READ_BYTES {
+                reader.check_unhurried()?;
             }
             let snippets = texts.drain(..).map(|text| highlighter.snippet(&text));
             if let Some(best) = snippets.min_by_key(|snippet| Reverse(snippet.matches.len())) {

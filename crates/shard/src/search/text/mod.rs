@@ -3,6 +3,7 @@
 //! Invariant: statistics count exactly the rows visible at the reader's position, and ties go by key, so no
 //! flush or compaction moves a score or a rank.
 
+mod cache;
 mod highlight;
 mod index;
 mod statistics;
@@ -12,10 +13,11 @@ mod thinning;
 
 use std::sync::Arc;
 
-use lockstep_model::{Error, Index, Key, RowMask, Synonyms, Table, TextQuery, quoted};
+use lockstep_model::{Error, Index, Key, RowMask, Table, TextQuery, quoted};
 use lockstep_text::{After, Field, Hit, TextIndex, TopK, Tree, TreeScorer, TreeSearcher, scoring_parts};
 pub use lockstep_text::{feature_level, uses_search_mode};
 
+use self::cache::Share;
 pub(crate) use self::highlight::Highlights;
 use self::index::Postings;
 pub(crate) use self::index::side_indexes;
@@ -26,8 +28,7 @@ const QUICKLY_INDEXED_BYTES: usize = 32 << 10;
 
 /// Refuses what every shard would refuse: a column with no text index, a stray weight, too many terms.
 pub fn check(table: &Table, text: &TextQuery) -> Result<(), Error> {
-    // Synonyms make no query invalid, so a node that only coordinates need not analyse them.
-    resolve(table, text, &Synonyms::default()).map(drop)
+    Tree::check(text, |part| Ok(fields_of(table, part)?.1))
 }
 
 /// The columns whose text can add to a score; empty if that is all with a text index.
@@ -40,9 +41,9 @@ pub fn searched_columns(text: &TextQuery) -> Vec<String> {
 }
 
 /// The tree, and the index of each of its fields.
-fn resolve<'a>(table: &'a Table, text: &TextQuery, synonyms: &Synonyms) -> Result<(Vec<Postings<'a>>, Tree), Error> {
+fn resolve<'a>(table: &'a Table, text: &TextQuery) -> Result<(Vec<Postings<'a>>, Tree), Error> {
     let mut all = Vec::new();
-    let tree = Tree::parse(text, synonyms, |part| {
+    let tree = Tree::parse(text, &table.synonyms, |part| {
         let (searched, fields) = fields_of(table, part)?;
         all.extend(searched);
         Ok(fields)
@@ -92,7 +93,8 @@ pub(crate) struct Ranked {
 impl<'a> TextSearch<'a> {
     /// Builds any index that a source still lacks.
     pub fn new(reader: &'a Reader, text: &TextQuery) -> Result<Self, ReadError> {
-        let (fields, tree) = resolve(reader.table(), text, &reader.table().synonyms)?;
+        let (fields, tree) = resolve(reader.table(), text)?;
+        let needs_cache = uses_search_mode(text);
         let mut indexes = Vec::with_capacity(reader.parts().len() * fields.len());
         for part in reader.parts() {
             for postings in &fields {
@@ -100,7 +102,9 @@ impl<'a> TextSearch<'a> {
                 if part.source().bytes() > QUICKLY_INDEXED_BYTES && !part.source().sides.has(postings.key()) {
                     reader.check_unhurried()?;
                 }
-                indexes.push(part.source().side(postings)?);
+                let index = part.source().side(postings)?;
+                let share = || Arc::new(Share::new(reader.cache(), part, postings.index.id));
+                indexes.push(if needs_cache { Arc::new(index.with_cache(share())) } else { index });
             }
         }
         Ok(Self { reader, fields, tree, indexes })

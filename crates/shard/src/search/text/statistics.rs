@@ -44,7 +44,7 @@ impl TextStats {
             sum.rows_with_term.resize(sum.rows_with_term.len().max(other.rows_with_term.len()), 0);
             sum.rows_with_term.iter_mut().zip(&other.rows_with_term).for_each(|(sum, other)| *sum += other);
             sum.typos.resize_with(sum.typos.len().max(other.typos.len()), Candidates::default);
-            sum.typos.iter_mut().zip(&other.typos).for_each(|(sum, other)| sum.add(other));
+            sum.typos.iter_mut().zip(&other.typos).for_each(|(sum, other)| sum.add(other.clone()));
         }
     }
 
@@ -94,7 +94,7 @@ impl TextSearch<'_> {
                     *count += counter.rows_with(term)?;
                 }
                 for (candidates, typos) in counts.typos.iter_mut().zip(self.tree.typos(field)) {
-                    candidates.add(&index.candidates(typos, |token| counter.rows_with(&Term::Exact(token.into())))?);
+                    candidates.add(index.candidates(typos, |token, stored| counter.rows_with_token(token, stored))?);
                 }
             }
         }
@@ -135,6 +135,14 @@ impl Counter<'_> {
             || self.index.tokens_in(self.part.mask().rows()),
             |rows| self.index.tokens_in(rows.iter().copied()),
         )
+    }
+
+    fn rows_with_token(&self, token: &str, stored: u64) -> Result<u64, Corrupt> {
+        if self.only.is_none() && self.hides_nothing() {
+            Ok(stored)
+        } else {
+            self.rows_with(&Term::Exact(token.into()))
+        }
     }
 
     fn rows_with(&self, term: &Term) -> Result<u64, Corrupt> {

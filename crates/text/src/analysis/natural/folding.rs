@@ -7,12 +7,15 @@ use icu_normalizer::{ComposingNormalizerBorrowed, DecomposingNormalizerBorrowed}
 use icu_properties::props::{DefaultIgnorableCodePoint, EmojiModifier, GeneralCategory};
 use icu_properties::{CodePointMapData, CodePointSetData};
 
+use super::hangul;
+
 const TATWEEL: char = '\u{640}';
+const IOTA_SUBSCRIPT: char = '\u{345}';
 /// Invisible tags after this emoji say whose flag it is.
 const BLACK_FLAG: char = '🏴';
 
-pub(super) fn is_invisible(c: char) -> bool {
-    c == TATWEEL || CodePointSetData::new::<DefaultIgnorableCodePoint>().contains(c)
+pub(crate) fn is_invisible(c: char) -> bool {
+    c == TATWEEL || !c.is_ascii() && CodePointSetData::new::<DefaultIgnorableCodePoint>().contains(c)
 }
 
 /// The ASCII sign that `c` is a way of writing, or else `c`.
@@ -40,10 +43,17 @@ pub(super) fn push_lower_case(text: &str, out: &mut String) {
 pub(super) fn lower_case(text: &str) -> String {
     let is_flag = text.starts_with(BLACK_FLAG);
     let shown = text.chars().filter(|&c| !is_invisible(c) || (is_flag && ('\u{e0020}'..='\u{e007f}').contains(&c)));
-    let decomposed: String = DecomposingNormalizerBorrowed::new_nfkd().normalize_iter(shown.map(plain_sign)).collect();
+    let decomposed = DecomposingNormalizerBorrowed::new_nfkd().normalize_iter(shown.map(plain_sign));
+    // Folding would make a letter of it, which writers leave out.
+    let decomposed: String = decomposed.filter(|&c| c != IOTA_SUBSCRIPT).collect();
     // `İ` folds to an `i` with a second dot.
     let folded = CaseMapper::new().fold_string(&decomposed).replace("i\u{307}", "i");
     ComposingNormalizerBorrowed::new_nfkc().normalize(&folded).into_owned()
+}
+
+/// A Latin letter beyond ASCII, or a Greek one.
+pub(super) fn may_be_accented(c: char) -> bool {
+    matches!(c, 'à'..='\u{24f}' | '\u{370}'..='\u{3ff}' | '\u{1e00}'..='\u{1fff}')
 }
 
 /// `word` must be in lower case. One that is all accents stays as it is.
@@ -56,6 +66,8 @@ pub(super) fn without_accents(word: &str) -> Cow<'_, str> {
         match c {
             // `й` is a letter of its own, and nobody types `и` for it.
             '\u{306}' if bare.ends_with('и') => bare.push(c),
+            // The Armenian ligature `և` decomposes to `եւ`, and in capitals is written `ԵՎ`.
+            'ւ' if bare.ends_with('ե') => bare.push('վ'),
             _ if is_accent(c) => {}
             'æ' => bare.push_str("ae"),
             'œ' => bare.push_str("oe"),
@@ -68,6 +80,7 @@ pub(super) fn without_accents(word: &str) -> Cow<'_, str> {
             'ŧ' => bare.push('t'),
             // Alef wasla, to alef.
             '\u{671}' => bare.push('\u{627}'),
+            _ if let Some(keys) = hangul::keys_of(c) => bare.extend(keys),
             _ => bare.push(c),
         }
     }

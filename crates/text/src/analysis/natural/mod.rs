@@ -16,6 +16,7 @@
 
 mod compounds;
 mod folding;
+pub(crate) mod hangul;
 mod stemming;
 #[cfg(test)]
 mod tests;
@@ -28,9 +29,10 @@ use lockstep_model::Language;
 use xxhash_rust::xxh3::Xxh3Default;
 
 pub(crate) use self::compounds::{QueryWord, is_number, query_words};
+pub(crate) use self::folding::is_invisible;
 
 /// Raise this when a rule in this module changes, or a crate under it.
-pub(super) const VERSION: u16 = 1;
+pub(super) const VERSION: u16 = 2;
 
 const STEM: char = '\u{1}';
 const WHOLE: char = '\u{2}';
@@ -51,7 +53,12 @@ pub(crate) fn split_kind(token: &str) -> (&str, &str) {
 }
 
 /// Gives stacked tokens before the word that they stand on. Spans begin in ascending order.
-pub(super) fn split(text: &str, stems: bool, token: &mut String, mut emit: impl FnMut(&str, Range<usize>)) {
+pub(super) fn split(
+    text: &str,
+    language: Option<Language>,
+    token: &mut String,
+    mut emit: impl FnMut(&str, Range<usize>),
+) {
     spell_value(text, token);
     emit(token, 0..0);
     compounds::for_each(text, |compound| {
@@ -63,8 +70,15 @@ pub(super) fn split(text: &str, stems: bool, token: &mut String, mut emit: impl 
                 emit(spell(WHOLE, &text[span.clone()], token), span);
             }
             spell(STEM, &text[word.letters.clone()], token);
-            if stems {
+            if let Some(language) = language {
                 emit(token, word.letters.clone());
+                // Without its accents a word may have another stem, which is the one that a query without them has.
+                if token.contains(folding::may_be_accented) {
+                    let bare = folding::without_accents(token);
+                    if bare != *token && stem_of(language, &bare[1..]) != stem_of(language, &token[1..]) {
+                        emit(&bare, word.letters.clone());
+                    }
+                }
             }
             emit(&token[1..], word.letters.clone());
         }
@@ -95,8 +109,22 @@ pub(super) fn term_of(language: Option<Language>, token: &str) -> Cow<'_, str> {
 pub(super) fn stem_of(language: Language, word: &str) -> String {
     match is_stacked(word.as_bytes()) {
         true => folding::without_accents(word).into_owned(),
-        false => format!("{STEM}{}", folding::without_accents(&stemming::stem(language, word))),
+        false => stem_term(&folding::without_accents(&stemming::stem(language, word))),
     }
+}
+
+pub(crate) fn stem_term(stem: &str) -> String {
+    format!("{STEM}{stem}")
+}
+
+/// The English stemmer changes only endings. Some others take prefixes off, or write another alphabet.
+pub(super) fn stem_initial(language: Language, token: &str) -> Option<u8> {
+    token.strip_prefix(STEM).filter(|word| language == Language::English && word.is_ascii())?.bytes().next()
+}
+
+/// `None` unless `term` is a stem.
+pub(crate) fn initial_of_stem(term: &str) -> Option<u8> {
+    term.strip_prefix(STEM)?.bytes().next()
 }
 
 /// The term for a compound.
@@ -120,7 +148,9 @@ fn spell<'a>(kind: char, text: &str, token: &'a mut String) -> &'a str {
 
 fn spell_value(text: &str, token: &mut String) {
     let mut hash = Xxh3Default::new();
-    for piece in spell(VALUE, text, token)[1..].replace('ı', "i").split_whitespace() {
+    let spelled = &spell(VALUE, text, token)[1..];
+    let spelled = if spelled.is_ascii() { Cow::Borrowed(spelled) } else { spelled.replace('ı', "i").into() };
+    for piece in spelled.split_whitespace() {
         hash.update(piece.as_bytes());
         hash.update(b" ");
     }

@@ -23,7 +23,8 @@ fn each_kind_of_text_gives_its_recorded_terms() {
         ("crème cre\u{300}me Łódź Việt Ørsted ёлка мой", "creme creme lodz viet orsted елка мой"),
         ("كِتَاب كـتـاب أحمد שָׁלוֹם", "كتاب كتاب احمد שלום"),
         ("co\u{ad}op zero\u{200b}width \u{feff}mark\u{200f}", "coop zerowidth mark"),
-        ("काम कम हिंदी 서울 \u{1109}\u{1165}", "काम कम हिंदी 서울 서"),
+        ("काम कम हिंदी 서울 \u{1109}\u{1165}", "काम कम हिंदी ㅅㅓㅇㅜㄹ ㅅㅓ"),
+        ("ᾠδή λόγῳ Երևան ԵՐԵՎԱՆ 닭 ㄷ", "ωδη λογω երեվան երեվան ㄷㅏㄹㄱ ㄷ"),
         ("don't don’t donʼt", "=don't don t =don't don t =don't don t"),
         ("a.b@c.example, well--no. Then", "=a.b@c.example a b c example well no then"),
         ("https://x.org std::io 1,000.5 a,b", "=https://x.org https x org =std::io std io =1,000.5 1 000 5 a b"),
@@ -39,7 +40,7 @@ fn each_kind_of_text_gives_its_recorded_terms() {
     for (language, text, expected) in [
         (Language::English, "The running résumés", "~the the ~run running ~resum resumes"),
         (Language::German, "Häuser", "~haus hauser"),
-        (Language::French, "chantées", "~chant chantees"),
+        (Language::French, "chantées", "~chant ~chante chantees"),
         (Language::Russian, "Книги", "~книг книги"),
     ] {
         assert_eq!(terms(Some(language), text), expected);
@@ -73,7 +74,7 @@ fn any_text_gives_tokens_in_order_and_a_query_of_it_finds_them() {
         let text: String = (0..rng.random_range(1..16)).map(|_| pick(rng)).collect();
         let language = Language::ALL.choose(rng).copied();
         let (mut stored, mut position, mut start) = (Vec::new(), 0, 0);
-        split(&text, true, &mut String::new(), |token, span| {
+        split(&text, language, &mut String::new(), |token, span| {
             let term = term_of(language, token).into_owned();
             assert!(start <= span.start && text.get(span.clone()).is_some(), "seed {seed}: {text:?}");
             assert!(!term.is_empty() && is_stacked(term.as_bytes()) == is_stacked(token.as_bytes()), "seed {seed}");

@@ -1,0 +1,102 @@
+//! Narrows a top-k to the rows that could reach its threshold, by a test of each posting that is far cheaper than a score.
+//!
+//! Words are taken from the commonest on. A row is judged by the last word that it holds, as if it held all those before
+//! it at the best that did not make it a contender. So common words put no row forward once rarer ones fill the page.
+//!
+//! Invariant: every row that scores at least the threshold, without equalling the query, is among the contenders.
+
+use std::cmp::Reverse;
+
+use lockstep_model::{Corrupt, RowMask};
+
+use super::drafts::{OTHER_FIELDS, longest_fillable};
+use super::finder::Finder;
+use super::nearness;
+use super::weights::WeighedWord;
+use crate::index::END;
+
+/// How many rows are scored to find a first threshold, and in what steps they are looked for.
+const SAMPLE_ROWS: usize = if cfg!(test) { 16 } else { 192 };
+const SAMPLE_STEP: u32 = if cfg!(test) { 32 } else { 1024 };
+/// Wider than the rounding of any query's sums.
+const MARGIN: f64 = 1e-3;
+
+/// Some rows that are likely to score well: the first that hold the weightiest forms.
+pub(super) fn sample(
+    finder: &Finder,
+    wanted: &[&WeighedWord],
+    allowed: &RowMask,
+    k: usize,
+) -> Result<RowMask, Corrupt> {
+    let mut forms =
+        Vec::from_iter(wanted.iter().flat_map(|word| &word.forms).filter(|(form, _)| form.slots.len() == 1));
+    forms.sort_by(|a, b| b.1.ceiling.total_cmp(&a.1.ceiling));
+    let (mut rows, mut left) = (RowMask::none(allowed.universe()), SAMPLE_ROWS.max(k.saturating_mul(2)));
+    for (form, _) in forms {
+        for mut lane in finder.lanes(form, allowed)? {
+            let mut start = lane.next_row();
+            while start != END {
+                lane.read(&(start..start.saturating_add(SAMPLE_STEP)), |row, _| {
+                    if left > 0 && allowed.contains(row) && !rows.contains(row) {
+                        rows.insert(row);
+                        left -= 1;
+                    }
+                });
+                if left == 0 {
+                    return Ok(rows);
+                }
+                start = lane.next_row().max(start.saturating_add(SAMPLE_STEP));
+            }
+        }
+    }
+    Ok(rows)
+}
+
+pub(super) fn contenders(
+    finder: &Finder,
+    wanted: &[&WeighedWord],
+    allowed: &RowMask,
+    threshold: f32,
+) -> Result<RowMask, Corrupt> {
+    let spread = 1.0 + f64::from(OTHER_FIELDS) * (finder.indexes.len().saturating_sub(1)) as f64;
+    let idf = wanted.iter().map(|word| f64::from(word.idf)).sum::<f64>().max(f64::MIN_POSITIVE);
+    let postings = wanted.iter().map(|word| finder.postings(word)).collect::<Result<Vec<_>, _>>()?;
+    let mut order = Vec::from_iter(0..wanted.len());
+    order.sort_by_key(|&number| Reverse(postings[number]));
+    let (mut is_counted, mut rest, mut scale) = (vec![false; wanted.len()], 0.0, 0.5);
+    let mut rows = RowMask::none(allowed.universe());
+    for (place, &number) in order.iter().enumerate() {
+        let word = wanted[number];
+        let neighbours =
+            [number.wrapping_sub(1), number + 1].into_iter().filter(|&it| is_counted.get(it) == Some(&true));
+        rest += neighbours.map(|other| f64::from(nearness::bound([wanted[other], word]))).sum::<f64>();
+        scale += 0.5 * f64::from(word.idf) / idf;
+        let needed = (f64::from(threshold) * (1.0 - MARGIN) / scale - rest) / spread - f64::from(f32::MIN_POSITIVE);
+        // A row that fills a field holds every word, and gains more than is counted here.
+        let fillable = (place + 1 == order.len()).then(|| longest_fillable(wanted));
+        for (form, scorer) in &word.forms {
+            if f64::from(scorer.ceiling) < needed && fillable.is_none() {
+                continue;
+            }
+            let lengths = finder.indexes[form.field].lengths()?;
+            let reaches = |frequency: u32, length: u32| {
+                Some(length) <= fillable || f64::from(scorer.score(frequency as f32, length as f32)) >= needed
+            };
+            // Most postings have a frequency of one, and are settled by their length.
+            let too_long =
+                (0..31).rev().fold(0, |known, bit| known | u32::from(reaches(1, (known | 1 << bit) - 1)) << bit);
+            for mut lane in finder.lanes(form, allowed)? {
+                lane.read(&(0..END), |row, frequency| {
+                    let length = lengths.get(row);
+                    if length < too_long || frequency > 1 && reaches(frequency, length) {
+                        rows.insert(row);
+                    }
+                });
+                lane.check()?;
+            }
+        }
+        (is_counted[number], rest) = (true, rest + f64::from(word.ceiling()).min(needed.max(0.0)) * spread);
+    }
+    rows.intersect(allowed);
+    Ok(rows)
+}
