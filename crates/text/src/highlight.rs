@@ -6,10 +6,11 @@
 use std::ops::Range;
 
 use lockstep_model::{Analyzer, Result, Synonyms, TextQuery};
+use smallvec::smallvec;
 
 use crate::analysis::{Splitter, is_natural, is_stacked, natural, stem_initial, term_of};
-use crate::query::Slot;
 use crate::query::spelling::Terms;
+use crate::query::{Phrase, Slot};
 use crate::{Field, Term, Tree, Typos};
 
 /// The length that a snippet aims for, in code points. Only a longer matching token stretches it.
@@ -28,7 +29,7 @@ pub struct Highlighter {
     /// Numbered after `terms`.
     typos: Vec<Typos>,
     /// A single word is a phrase of one.
-    phrases: Vec<Vec<Slot>>,
+    phrases: Vec<Phrase>,
     /// The first bytes of the stems among `terms`. Stemming is costly, and a word that begins otherwise needs none.
     stem_initials: Vec<u8>,
 }
@@ -52,7 +53,8 @@ impl Highlighter {
         let tree = Tree::parse(text, synonyms, |part| {
             Ok(Vec::from_iter(applies(part).then_some(Field { analyzer, weight: 1.0 })))
         })?;
-        let (mut terms, mut typos, mut phrases) = (Terms::default(), Vec::new(), Vec::<Vec<Slot>>::new());
+        let mut terms = Terms::with_capacity((0..tree.fields()).map(|field| tree.terms(field).len()).sum());
+        let (mut typos, mut phrases) = (Vec::new(), Vec::<Phrase>::new());
         for field in 0..tree.fields() {
             let Some(own) = tree.phrases(field) else { continue };
             let mut slot = |slot: &Slot| Slot { term: terms.number(tree.terms(field)[slot.term].clone()), ..*slot };
@@ -60,7 +62,7 @@ impl Highlighter {
             typos.extend_from_slice(tree.typos(field));
         }
         let terms = terms.into_list();
-        phrases.extend((terms.len()..terms.len() + typos.len()).map(|term| vec![Slot { term, offset: 0 }]));
+        phrases.extend((terms.len()..terms.len() + typos.len()).map(|term| smallvec![Slot { term, offset: 0 }]));
         let initial = |term: &Term| if let Term::Exact(term) = term { natural::initial_of_stem(term) } else { None };
         Ok(Self { analyzer, stem_initials: terms.iter().filter_map(initial).collect(), terms, typos, phrases })
     }
@@ -83,14 +85,14 @@ impl Highlighter {
         }
         let inside = matches.iter().filter(|token| start <= token.span.start && token.span.end <= end);
         Snippet {
-            text: text.chars().take(end).skip(start).collect(),
+            text: if end - start == length { text.into() } else { text.chars().take(end).skip(start).collect() },
             matches: inside.map(|token| token.span.start - start..token.span.end - start).collect(),
         }
     }
 
     /// The span of each word, stop words included, and the tokens that some term accepts, by position.
     fn read(&self, text: &str) -> (Vec<Range<usize>>, Vec<Match>) {
-        let (mut words, mut candidates, mut bytes, mut chars) = (Vec::new(), Vec::new(), 0, 0);
+        let (mut words, mut candidates, mut bytes, mut chars) = (Vec::with_capacity(16), Vec::new(), 0, 0);
         Splitter::new(self.analyzer).split(text, |word, span| {
             (bytes, chars) = (span.start, chars + text[bytes..span.start].chars().count());
             let (position, span) = (words.len() as u32, chars..chars + text[span].chars().count());
@@ -141,6 +143,11 @@ impl Highlighter {
 
     /// The earliest run of matches that fits a snippet and has the most distinct terms, then the most matches.
     fn densest(&self, matches: &[Match]) -> Range<usize> {
+        if let [first, .., last] | [first @ last] = matches
+            && last.span.end - first.span.start <= SNIPPET_CHARS
+        {
+            return first.span.start..last.span.end;
+        }
         let mut counts = vec![0; self.terms.len() + self.typos.len()];
         let (mut first, mut distinct) = (0, 0);
         let (mut best, mut best_merit) = (0..0, (0, 0));

@@ -63,7 +63,7 @@ fn is_one_short_query(text: &TextQuery) -> bool {
 
 /// The first few hits for a few plain words. Anything else reads every posting of some term.
 fn prunes_well(request: &Search, text: &TextQuery) -> bool {
-    let is_plain = text.mode == TextMode::Bm25 && !text.query.contains('"') && !text.prefix;
+    let is_plain = !text.query.contains('"') && (text.mode == TextMode::Search || !text.prefix);
     let is_top = request.is_by_text_score() && request.after.is_none();
     is_plain && is_one_short_query(text) && is_top && request.limit <= MOST_TEXT_HITS && request.facets.is_empty()
 }

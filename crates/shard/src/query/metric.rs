@@ -106,7 +106,11 @@ impl Metric {
             (function, argument) = (Function::CountDistinct, rest);
         }
         let unquoted = argument.strip_prefix('"').and_then(|inner| inner.strip_suffix('"'));
-        let input = scope.operand(unquoted.filter(|name| table.target(name).is_ok()).unwrap_or(argument), &[])?;
+        let input = scope.operand(unquoted.filter(|name| table.target(name).is_ok()).unwrap_or(argument), &[]);
+        // In `sum(a) / count(*)`, what looks like the argument closes before it opens.
+        let closes_early = argument.find(')').is_some_and(|end| !argument[..end].contains('('));
+        let several = || Error::invalid_argument("a metric is one call, such as sum(a / b); ask for each of several");
+        let input = input.map_err(|error| if closes_early { several() } else { error })?;
         let input = match function {
             Function::Count => input,
             Function::CountDistinct => input.countable()?,

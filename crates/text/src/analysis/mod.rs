@@ -80,7 +80,7 @@ pub(crate) struct Splitter {
 
 impl Splitter {
     pub fn new(analyzer: Analyzer) -> Self {
-        Self { analyzer, scratch: String::new() }
+        Self { analyzer, scratch: String::with_capacity(64) }
     }
 
     /// Calls `emit` with each normalised word, and the bytes of `text` that it came from.

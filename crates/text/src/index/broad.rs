@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use lockstep_model::{Corrupt, RowMask};
 
+use super::lanes::from_row;
 use super::{Holders, TextIndex};
 
 /// A prefix with more tokens than this is broad.
@@ -38,9 +39,7 @@ impl BroadPrefix {
     pub fn occurrences_in(&self, mask: &RowMask) -> Vec<(u32, u32)> {
         let (mut found, mut rest) = (Vec::new(), &self.occurrences[..]);
         while let Some(row) = rest.first().and_then(|&(row, _)| mask.first_in(row..u32::MAX)) {
-            if rest[0].0 < row {
-                rest = &rest[rest.partition_point(|&(other, _)| other < row)..];
-            }
+            rest = from_row(rest, row);
             let (own, later) = rest.split_at(rest.iter().take_while(|&&(other, _)| other == row).count());
             found.extend_from_slice(own);
             rest = later;

@@ -44,10 +44,7 @@ impl Lane<'_> {
                 *next = cursor.earliest(window.end);
             }
             Self::Listed(read, postings) => {
-                let mut rest = &postings[*read..];
-                if rest.first().is_some_and(|&(row, _)| row < window.start) {
-                    rest = &rest[rest.partition_point(|&(row, _)| row < window.start)..];
-                }
+                let mut rest = from_row(&postings[*read..], window.start);
                 while let [(row, frequency), later @ ..] = rest
                     && *row < window.end
                 {
@@ -55,6 +52,31 @@ impl Lane<'_> {
                     rest = later;
                 }
                 *read = postings.len() - rest.len();
+            }
+        }
+    }
+
+    /// As [`Lane::read`], for a few ascending rows. It decodes only the blocks that they lie in.
+    #[inline(always)]
+    pub fn probe(&mut self, rows: &[u32], mut visit: impl FnMut(u32, u32)) {
+        for &row in rows {
+            match self {
+                Self::Stored(next, _) if *next > row => {}
+                Self::Stored(next, cursor) => {
+                    *next = cursor.seek(row);
+                    if *next == row {
+                        visit(row, cursor.frequency());
+                    }
+                }
+                Self::Listed(read, postings) => {
+                    let rest = from_row(&postings[*read..], row);
+                    *read = postings.len() - rest.len();
+                    if let [(first, frequency), ..] = *rest
+                        && first == row
+                    {
+                        visit(row, frequency);
+                    }
+                }
             }
         }
     }
@@ -71,4 +93,15 @@ impl Lane<'_> {
     pub fn check(&self) -> Result<(), Corrupt> {
         if let Self::Stored(_, cursor) = self { cursor.check() } else { Ok(()) }
     }
+}
+
+/// The pairs from the first of `row` or a later one on. It looks nearby first, by doubling steps.
+#[inline]
+pub(super) fn from_row(pairs: &[(u32, u32)], row: u32) -> &[(u32, u32)] {
+    let mut end = 1;
+    while pairs.get(end - 1).is_some_and(|pair| pair.0 < row) {
+        end *= 2;
+    }
+    let nearby = &pairs[end / 2..pairs.len().min(end - 1)];
+    &pairs[end / 2 + nearby.partition_point(|pair| pair.0 < row)..]
 }

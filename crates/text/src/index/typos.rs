@@ -10,7 +10,14 @@ use super::TextIndex;
 use crate::analysis::natural::FIRST_WORD;
 use crate::typos::{Candidates, Distances, LONGEST_TOKEN, Typos};
 
+const TRIE: &str = "token trie";
+
 impl TextIndex {
+    /// Whether [`TextIndex::candidates`] need not read the whole dictionary first.
+    pub fn is_ready_for(&self, typos: &Typos) -> bool {
+        self.cache.as_ref().is_some_and(|cache| cache.get(TRIE, typos.kind.as_bytes()).is_some())
+    }
+
     /// `visible_rows` counts the rows that hold a token, given how many stored rows do.
     pub fn candidates(
         &self,
@@ -30,7 +37,7 @@ impl TextIndex {
         typos: &Typos,
         mut visit: impl FnMut(u8, &str, u64) -> Result<bool, Corrupt>,
     ) -> Result<(), Corrupt> {
-        let trie = self.cached("token trie", typos.kind.as_bytes(), || self.trie(&typos.kind), Trie::bytes)?;
+        let trie = self.cached(TRIE, typos.kind.as_bytes(), || self.trie(&typos.kind), Trie::bytes)?;
         // Each keystroke asks again for the words before the last.
         let near = match typos.prefix {
             true => trie.near(typos).into(),

@@ -9,6 +9,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use lockstep_model::{Analyzer, Error, Result, limits};
+use smallvec::SmallVec;
 
 use self::spelling::{Terms, as_stems, as_written, spend, tokens, too_many_terms};
 use crate::analysis::natural::{QueryWord, query_words, whole_of};
@@ -55,6 +56,9 @@ impl Term {
         }
     }
 }
+
+/// Terms side by side. A query has dozens, and nearly all are short.
+pub(crate) type Phrase = SmallVec<[Slot; 2]>;
 
 /// One term of a clause, `offset` positions after the clause's first.
 #[derive(Clone, Copy, Debug)]

@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use lockstep_model::{Corrupt, RowMask};
+use smallvec::SmallVec;
 
 use super::finder::Finder;
 use super::weights::WeighedWord;
@@ -15,6 +16,9 @@ use crate::search::TermScorer;
 
 pub(super) const OTHER_FIELDS: f32 = 0.2;
 const WINDOW: usize = if cfg!(test) { 128 } else { 2048 };
+
+/// With fewer allowed rows in a window, each is looked for in the lists, which are then not read through.
+const FEW_ROWS: usize = if cfg!(test) { 16 } else { 64 };
 
 /// A bit for each row of a window.
 type Bits = [u64; WINDOW / 64];
@@ -67,6 +71,12 @@ struct WordLanes<'a> {
     most_nearness: f32,
     /// Each with its field, its scorer and its shares.
     lanes: Vec<(usize, TermScorer, u32, Lane<'a>)>,
+}
+
+/// The rows of a window that may match.
+enum Rows<'a> {
+    Few(&'a [u32]),
+    Many(Range<u32>, &'a RowMask),
 }
 
 /// One field of the rows of a window.
@@ -136,13 +146,15 @@ impl<'a> Drafter<'a> {
     fn sum(&mut self, window: Range<u32>) -> (Bits, Bits) {
         let Self { words, fields, longest, drafts, allowed } = self;
         let (mut held, mut complete) = (NO_ROWS, [u64::MAX; WINDOW / 64]);
+        let few = SmallVec::<[u32; FEW_ROWS]>::from_iter(allowed.rows_in(window.clone()).take(FEW_ROWS));
+        let rows = if few.len() < FEW_ROWS { Rows::Few(&few) } else { Rows::Many(window.clone(), allowed) };
         for (number, word) in words.iter_mut().enumerate() {
             for field in fields.iter_mut() {
                 field.holding_previous = std::mem::replace(&mut field.holding, NO_ROWS);
             }
             for (field, scorer, shares, lane) in &mut word.lanes {
                 if lane.next_row() < window.end {
-                    fields[*field].read(lane, &window, allowed, *scorer, *shares);
+                    fields[*field].read(lane, &rows, *scorer, *shares);
                 }
             }
             let (mut anywhere, mut together) = (NO_ROWS, NO_ROWS);
@@ -185,15 +197,21 @@ impl<'a> Drafter<'a> {
 
 impl FieldSums<'_> {
     #[inline]
-    fn read(&mut self, lane: &mut Lane, window: &Range<u32>, allowed: &RowMask, scorer: TermScorer, shares: u32) {
+    fn read(&mut self, lane: &mut Lane, rows: &Rows, scorer: TermScorer, shares: u32) {
         let (lengths, found, holding) = (self.lengths, &mut *self.found, &mut self.holding);
-        lane.read(window, |row, frequency| {
-            if allowed.contains(row) {
-                let at = row as usize % WINDOW;
-                found[at] = found[at].max(Found::new(scorer.score(frequency as f32, lengths.get(row) as f32), shares));
-                holding[at / 64] |= 1 << (at % 64);
-            }
-        });
+        let mut add = |row: u32, frequency: u32| {
+            let at = row as usize % WINDOW;
+            found[at] = found[at].max(Found::new(scorer.score(frequency as f32, lengths.get(row) as f32), shares));
+            holding[at / 64] |= 1 << (at % 64);
+        };
+        match rows {
+            Rows::Few(rows) => lane.probe(rows, add),
+            Rows::Many(window, allowed) => lane.read(window, |row, frequency| {
+                if allowed.contains(row) {
+                    add(row, frequency);
+                }
+            }),
+        }
     }
 
     /// Adds the word that was just read. For the first word, `longest` says which of its rows are short enough.

@@ -1,5 +1,6 @@
 //! Finds where the forms of a query stand in the rows of one source.
 
+use std::borrow::Cow;
 use std::cell::OnceCell;
 
 use lockstep_model::{Corrupt, RowMask};
@@ -13,13 +14,13 @@ pub(super) struct Finder<'a> {
     /// One for each field.
     pub indexes: Vec<&'a TextIndex>,
     /// By field, then by term.
-    terms: &'a [Vec<Term>],
+    terms: &'a [Vec<Cow<'a, Term>>],
     /// Likewise. Each is looked up only once.
     holders: Vec<Vec<OnceCell<Holders<'a>>>>,
 }
 
 impl<'a> Finder<'a> {
-    pub fn new(indexes: Vec<&'a TextIndex>, terms: &'a [Vec<Term>]) -> Self {
+    pub fn new(indexes: Vec<&'a TextIndex>, terms: &'a [Vec<Cow<'a, Term>>]) -> Self {
         let holders = terms.iter().map(|terms| terms.iter().map(|_| OnceCell::new()).collect()).collect();
         Self { indexes, terms, holders }
     }

@@ -9,7 +9,7 @@ use super::syntax::items;
 use super::{Form, Kind, Presence, SHARES, SearchQuery, Thesaurus, Word};
 use crate::analysis::natural::{is_number, query_words, stem_term, value_of, whole_of};
 use crate::analysis::{is_keyword, is_natural};
-use crate::query::spelling::{NATURAL, Terms, as_stems, as_written, spend, tokens};
+use crate::query::spelling::{NATURAL, Terms, as_stems, as_written, is_plain_word, spend, tokens};
 use crate::query::{Slot, check_weight};
 use crate::{Field, Syntax, Term, Typos};
 
@@ -63,7 +63,12 @@ impl SearchQuery {
         };
         for (field, &Field { analyzer, weight }) in fields.iter().enumerate() {
             check_weight(weight)?;
-            let mut speller = Speller { field, analyzer, terms: Terms::default(), typos: Vec::new() };
+            if let Some(alike) = fields[..field].iter().position(|other| other.analyzer == analyzer) {
+                query.copy_field(alike, field);
+                continue;
+            }
+            let terms = Terms::with_capacity(2 * text.len().min(limits::QUERY_TERMS));
+            let mut speller = Speller { field, analyzer, terms, typos: Vec::new() };
             for (word, typed) in query.words.iter_mut().zip(&typed) {
                 speller.add_own_forms(word, typed);
             }
@@ -72,11 +77,23 @@ impl SearchQuery {
                 speller.add_synonym(&mut query.words[run.clone()], phrase);
             }
             query.equal.extend(speller.equal_form(text, typed.iter().any(|word| word.sign.is_some())));
-            query.terms.push(speller.terms.into_list());
-            query.typos.push(speller.typos);
+            query.terms.push(speller.terms.into_list().into());
+            query.typos.push(speller.typos.into());
         }
         query.words.retain(|word| !word.forms.is_empty());
         Ok(query)
+    }
+
+    /// Gives the next field the spelling of an earlier one.
+    fn copy_field(&mut self, from: usize, field: usize) {
+        let copy = |form: &Form| (form.field == from).then(|| Form { field, ..form.clone() });
+        for Word { forms, mistyped, .. } in &mut self.words {
+            forms.extend(Vec::from_iter(forms.iter().filter_map(copy)));
+            mistyped.extend(Vec::from_iter(mistyped.iter().filter_map(|(form, varied)| Some((copy(form)?, *varied)))));
+        }
+        self.equal.extend(self.equal.iter().find_map(copy));
+        self.terms.push(self.terms[from].clone());
+        self.typos.push(self.typos[from].clone());
     }
 }
 
@@ -123,8 +140,13 @@ struct Speller {
 }
 
 impl Speller {
-    fn form(&mut self, kind: Kind, terms: Vec<(Term, u32)>) -> Option<Form> {
-        let (first, last, shares) = (terms.first()?.1, terms.last()?.1, SHARES * terms.len() as u32);
+    fn form(
+        &mut self,
+        kind: Kind,
+        terms: impl AsRef<[(Term, u32)]> + IntoIterator<Item = (Term, u32)>,
+    ) -> Option<Form> {
+        let listed = terms.as_ref();
+        let (first, last, shares) = (listed.first()?.1, listed.last()?.1, SHARES * listed.len() as u32);
         let slots = terms.into_iter().map(|(term, at)| Slot { term: self.terms.number(term), offset: at - first });
         Some(Form { field: self.field, kind, slots: slots.collect(), width: last - first + 1, shares })
     }
@@ -191,7 +213,7 @@ impl Speller {
         let ends = Vec::from_iter(term.char_indices().map(|(at, _)| at));
         let shortest = SHORTEST_STEM.max(ends.len().div_ceil(2));
         for &end in ends.iter().skip(shortest).rev().take(LONGEST_ENDING) {
-            word.forms.extend(self.form(Kind::Beginning, vec![(Term::Exact(stem_term(&term[..end])), 0)]));
+            word.forms.extend(self.form(Kind::Beginning, [(Term::Exact(stem_term(&term[..end])), 0)]));
         }
     }
 
@@ -199,14 +221,18 @@ impl Speller {
     fn add_split_forms(&mut self, word: &mut Word, typed: &Typed) {
         let [token] = &tokens(NATURAL, typed.text)[..] else { return };
         let length = token.chars().count();
+        word.forms.reserve(length.min(*SPLIT_LENGTHS.end()));
         for (left, right) in token.char_indices().skip(1).map(|(at, _)| token.split_at(at)) {
             // `mp3` is short, but plainly has two parts.
             let is_plain = length < *SPLIT_LENGTHS.start() && left.ends_with(is_number) != right.starts_with(is_number);
-            if !SPLIT_LENGTHS.contains(&length) && !is_plain {
+            if !SPLIT_LENGTHS.contains(&length) && !is_plain || is_within_number(left, right) {
                 continue;
             }
-            let halves = self.spell(&format!("{left} {right}"), typed.unfinished);
-            if halves.len() == 2 && !is_within_number(left, right) {
+            if is_plain_word(self.analyzer, token) {
+                let start = right.to_owned();
+                let right = if typed.unfinished { Term::Prefix { start, stem: None } } else { Term::Exact(start) };
+                word.forms.extend(self.form(Kind::Apart, [(Term::Exact(left.to_owned()), 0), (right, 1)]));
+            } else if let Ok(halves) = <[_; 2]>::try_from(self.spell(&format!("{left} {right}"), typed.unfinished)) {
                 word.forms.extend(self.form(Kind::Apart, halves));
             }
         }
@@ -214,18 +240,18 @@ impl Speller {
 
     /// `libre office` finds `libreoffice`, and `wi-fi` finds `wifi`.
     fn add_joined_forms(&mut self, words: &mut [Word], typed: &[Typed]) {
+        let split = Vec::from_iter(typed.iter().map(|word| word.lenient.then(|| tokens(NATURAL, word.text))));
         for count in 1..=MOST_JOINED {
-            for (first, run) in typed.windows(count).enumerate().filter(|(_, run)| run.iter().all(|word| word.lenient))
-            {
-                let pieces: Vec<_> = run.iter().flat_map(|word| tokens(NATURAL, word.text)).collect();
+            for (first, run) in split.windows(count).enumerate().filter(|(_, run)| run.iter().all(Option::is_some)) {
+                let pieces = Vec::from_iter(run.iter().flatten().flatten().map(String::as_str));
                 let joined = pieces.concat();
                 if pieces.len() < 2
-                    || pieces.windows(2).any(|pair| is_within_number(&pair[0], &pair[1]))
+                    || pieces.windows(2).any(|pair| is_within_number(pair[0], pair[1]))
                     || tokens(NATURAL, &joined) != [joined.as_str()]
                 {
                     continue;
                 }
-                let terms = self.spell(&joined, run[count - 1].unfinished);
+                let terms = self.spell(&joined, typed[first + count - 1].unfinished);
                 self.add_shared_form(&mut words[first..first + count], Kind::Together, terms);
                 let stems = as_stems(self.analyzer, &tokens(self.analyzer, &joined));
                 self.add_shared_form(&mut words[first..first + count], Kind::Together, stems);

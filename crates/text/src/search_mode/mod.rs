@@ -19,18 +19,20 @@ mod syntax;
 mod tests;
 mod weights;
 
+use std::sync::Arc;
+
 pub(crate) use self::ranking::Ranking;
 pub(crate) use self::synonyms::Thesaurus;
 pub(crate) use self::weights::Weights;
-use crate::query::Slot;
+use crate::query::{Phrase, Slot};
 use crate::{Field, Term, Typos};
 
 #[derive(Clone, Debug)]
 pub(crate) struct SearchQuery {
     fields: Vec<Field>,
     /// By field, what the statistics must count.
-    pub terms: Vec<Vec<Term>>,
-    pub typos: Vec<Vec<Typos>>,
+    pub terms: Vec<Arc<[Term]>>,
+    pub typos: Vec<Arc<[Typos]>>,
     words: Vec<Word>,
     /// How each field shows that it equals the whole query.
     equal: Vec<Form>,
@@ -57,7 +59,7 @@ enum Presence {
 struct Form {
     field: usize,
     kind: Kind,
-    slots: Vec<Slot>,
+    slots: Phrase,
     /// The positions that it spans.
     width: u32,
     /// How many of the field's tokens the word accounts for in this form, in [`SHARES`] of a token.

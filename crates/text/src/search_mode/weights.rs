@@ -3,6 +3,8 @@
 //! A word has one idf for all fields and all its forms: the lowest, so that a form which happens to be rare, or a
 //! field in which the word is, gains nothing by that.
 
+use std::borrow::Cow;
+
 use super::{Form, Kind, Presence, SearchQuery, Word};
 use crate::search::{TermScorer, idf};
 use crate::{FieldStatistics, Term};
@@ -14,7 +16,7 @@ const MOST_FOR_A_WORD: f64 = 8.0;
 pub(crate) struct Weights<'a> {
     pub(super) query: &'a SearchQuery,
     /// By field: the query's terms, then the tokens that were chosen for its typos.
-    pub(super) terms: Vec<Vec<Term>>,
+    pub(super) terms: Vec<Vec<Cow<'a, Term>>>,
     pub(super) words: Vec<WeighedWord>,
     /// More than a row can score otherwise.
     pub(super) equal_bonus: f32,
@@ -42,7 +44,7 @@ impl WeighedWord {
 impl<'a> Weights<'a> {
     /// `statistics` must have the query's fields, terms and typos.
     pub fn new(query: &'a SearchQuery, rows: u64, statistics: &[FieldStatistics]) -> Self {
-        let mut terms = query.terms.clone();
+        let mut terms = Vec::from_iter(query.terms.iter().map(|terms| terms.iter().map(Cow::Borrowed).collect()));
         let words: Vec<_> = (query.words.iter())
             .map(|word| {
                 let forms = occurring_forms(word, rows, statistics, &mut terms);
@@ -86,7 +88,7 @@ fn occurring_forms(
     word: &Word,
     rows: u64,
     statistics: &[FieldStatistics],
-    terms: &mut [Vec<Term>],
+    terms: &mut [Vec<Cow<Term>>],
 ) -> Vec<(Form, f64)> {
     let mut forms = Vec::new();
     for form in &word.forms {
@@ -108,7 +110,7 @@ fn occurring_forms(
         for candidate in counts.typos[form.slots[*varied].term].chosen() {
             let mut slots = form.slots.clone();
             slots[*varied].term = terms[form.field].len();
-            terms[form.field].push(Term::Exact(candidate.token.clone()));
+            terms[form.field].push(Cow::Owned(Term::Exact(candidate.token.clone())));
             let kind = Kind::Typo { penalty: candidate.penalty };
             forms.push((Form { kind, slots, ..*form }, others + idf(rows, candidate.rows)));
         }

@@ -25,6 +25,8 @@ pub use self::statistics::TextStats;
 use crate::{ReadError, Reader, RowAddress, SideIndex};
 
 const QUICKLY_INDEXED_BYTES: usize = 32 << 10;
+const QUICKLY_READ_TOKENS: u64 = 1 << 12;
+const QUICKLY_SEARCHED_TOKENS: u64 = 1 << 20;
 
 /// Refuses what every shard would refuse: a column with no text index, a stray weight, too many terms.
 pub fn check(table: &Table, text: &TextQuery) -> Result<(), Error> {
@@ -107,7 +109,24 @@ impl<'a> TextSearch<'a> {
                 indexes.push(if needs_cache { Arc::new(index.with_cache(share())) } else { index });
             }
         }
-        Ok(Self { reader, fields, tree, indexes })
+        let search = Self { reader, fields, tree, indexes };
+        if needs_cache
+            && let Err(hurried) = reader.check_unhurried()
+            && !search.is_quick_in_search_mode()
+        {
+            return Err(hurried);
+        }
+        Ok(search)
+    }
+
+    /// Its cost follows the tokens that are searched, once each dictionary of any size has its trie.
+    fn is_quick_in_search_mode(&self) -> bool {
+        let is_ready = |(number, index): (usize, &Arc<TextIndex>)| {
+            index.tokens() <= QUICKLY_READ_TOKENS
+                || self.tree.typos(number % self.fields.len()).iter().all(|typos| index.is_ready_for(typos))
+        };
+        self.indexes.iter().map(|index| index.tokens()).sum::<u64>() <= QUICKLY_SEARCHED_TOKENS
+            && self.indexes.iter().enumerate().all(is_ready)
     }
 
     pub fn index_names(&self) -> impl Iterator<Item = &str> {
