@@ -72,9 +72,10 @@ impl TextIndex {
             if token.chars().nth(LONGEST_TOKEN).is_none() {
                 previous.truncate(token.chars().zip(&previous).take_while(|(own, other)| own == *other).count());
                 for label in token.chars().skip(previous.len()) {
+                    levels[previous.len()].last_mut().into_iter().for_each(|parent| parent.labels |= bit_of(label));
                     previous.push(label);
                     let children = levels[previous.len() + 1].len() as u32;
-                    levels[previous.len()].push(Node { label, children, rows: 0 });
+                    levels[previous.len()].push(Node { label, children, ..Node::default() });
                 }
                 levels[previous.len()].last_mut().into_iter().for_each(|node| node.rows = entry.rows);
             }
@@ -98,8 +99,14 @@ struct Node {
     label: char,
     /// The first of them. They end where those of the next node begin.
     children: u32,
+    /// Has the [`bit_of`] each child's label. Most children lead nowhere, and this spares fetching them from memory.
+    labels: u32,
     /// Those that hold the token which ends here; zero if none does.
     rows: u32,
+}
+
+fn bit_of(label: char) -> u32 {
+    1 << (label as u32 % 32)
 }
 
 impl Trie {
@@ -161,11 +168,22 @@ struct Near {
 }
 
 impl Walk<'_> {
+    /// The [`bit_of`] each character that the word has at `places`.
+    fn labels_at(&self, mut places: u64) -> u32 {
+        let mut labels = 0;
+        while places != 0 {
+            let at = (places.trailing_zeros() as usize).wrapping_sub(1);
+            labels |= self.typos.word.get(at).map_or(0, |&label| bit_of(label));
+            places &= places - 1;
+        }
+        labels
+    }
+
     fn descend(&mut self, parent: usize, distances: Distances) {
         let (trie, typos) = (self.trie, self.typos);
         let needed = distances.needed_places(typos);
         for node in trie.children(parent) {
-            let Node { label, rows, .. } = trie.0[node];
+            let Node { label, labels, rows, .. } = trie.0[node];
             let places = self.ascii_places.get(label as usize).copied().unwrap_or_else(|| typos.places_of(label));
             if needed.is_some_and(|needed| needed & places == 0) {
                 continue;
@@ -182,7 +200,7 @@ impl Walk<'_> {
                 let token = typos.kind.chars().chain(self.path.iter().copied()).collect();
                 self.found.push(Near { penalty, token, node, with_longer });
             }
-            if !with_longer {
+            if !with_longer && next.needed_places(typos).is_none_or(|needed| labels & self.labels_at(needed) != 0) {
                 self.descend(node, next);
             }
             self.path.pop();

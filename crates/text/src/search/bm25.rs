@@ -1,4 +1,4 @@
-//! The BM25 formula, with `k1` = 1.2 and `b` = 0.75.
+//! The BM25 formula, with `k1` = 1.2. `bm25` mode has `b` = 0.75.
 //!
 //! Invariant: every step is one IEEE operation or `libm`'s logarithm, so the bits are the same on every CPU.
 //! Rust never fuses a multiply and an add by itself.
@@ -9,8 +9,6 @@ use crate::query::Query;
 
 const K1: f64 = 1.2;
 const B: f64 = 0.75;
-/// The part of the denominator that no length changes.
-const FLAT: f32 = (K1 * (1.0 - B)) as f32;
 
 /// The counts of one field, over the visible rows of the whole table.
 #[derive(Clone, Copy, Debug)]
@@ -33,7 +31,7 @@ impl<'a> Scorer<'a> {
     /// `statistics` must have the query's fields and terms.
     pub fn new(query: &'a Query, rows: u64, statistics: &[FieldStatistics]) -> Self {
         let terms = query.fields.iter().zip(statistics).map(|(field, counts)| {
-            let scorer = |&holders: &u64| TermScorer::new(field.weight, idf(rows, holders), rows, counts.tokens);
+            let scorer = |&holders: &u64| TermScorer::new(B, field.weight, idf(rows, holders), rows, counts.tokens);
             counts.rows_with_term.iter().map(scorer).collect()
         });
         Self { query, terms: terms.collect() }
@@ -48,24 +46,26 @@ pub(crate) fn idf(rows: u64, holders: u64) -> f64 {
 pub(crate) struct TermScorer {
     /// What the score tends to as the frequency grows.
     pub ceiling: f32,
+    /// The part of the denominator that no length changes.
+    flat: f32,
     per_token: f32,
 }
 
 impl TermScorer {
     /// In a field that has `tokens` in all the `rows`.
-    pub fn new(weight: f64, idf: f64, rows: u64, tokens: u64) -> Self {
-        let per_token = (K1 * B * rows as f64 / tokens.max(1) as f64) as f32;
-        Self { ceiling: (weight.abs() * idf * (K1 + 1.0)) as f32, per_token }
+    pub fn new(b: f64, weight: f64, idf: f64, rows: u64, tokens: u64) -> Self {
+        let per_token = (K1 * b * rows as f64 / tokens.max(1) as f64) as f32;
+        Self { ceiling: (weight.abs() * idf * (K1 + 1.0)) as f32, flat: (K1 * (1.0 - b)) as f32, per_token }
     }
 
     #[inline]
     pub fn score(self, frequency: f32, length: f32) -> f32 {
-        self.ceiling * (frequency / (frequency + (FLAT + self.per_token * length)))
+        self.ceiling * (frequency / (frequency + (self.flat + self.per_token * length)))
     }
 
     /// No score in a block exceeds this by more than rounding does.
     #[inline]
     pub fn bound(self, peak: Peak) -> f32 {
-        self.ceiling / (1.0 + FLAT / peak.max_frequency + self.per_token * peak.min_length_per_occurrence)
+        self.ceiling / (1.0 + self.flat / peak.max_frequency + self.per_token * peak.min_length_per_occurrence)
     }
 }

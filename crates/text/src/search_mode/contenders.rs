@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 
 use lockstep_model::{Corrupt, RowMask};
 
-use super::drafts::{OTHER_FIELDS, longest_fillable};
+use super::drafts::{LEAST_SCALE, OTHER_FIELDS, longest_fillable};
 use super::finder::Finder;
 use super::nearness;
 use super::weights::WeighedWord;
@@ -63,14 +63,14 @@ pub(super) fn contenders(
     let postings = wanted.iter().map(|word| finder.postings(word)).collect::<Result<Vec<_>, _>>()?;
     let mut order = Vec::from_iter(0..wanted.len());
     order.sort_by_key(|&number| Reverse(postings[number]));
-    let (mut is_counted, mut rest, mut scale) = (vec![false; wanted.len()], 0.0, 0.5);
+    let (mut is_counted, mut rest, mut scale) = (vec![false; wanted.len()], 0.0, f64::from(LEAST_SCALE));
     let mut rows = RowMask::none(allowed.universe());
     for (place, &number) in order.iter().enumerate() {
         let word = wanted[number];
         let neighbours =
             [number.wrapping_sub(1), number + 1].into_iter().filter(|&it| is_counted.get(it) == Some(&true));
         rest += neighbours.map(|other| f64::from(nearness::bound([wanted[other], word]))).sum::<f64>();
-        scale += 0.5 * f64::from(word.idf) / idf;
+        scale += f64::from((1.0 - LEAST_SCALE) * word.idf) / idf;
         let needed = (f64::from(threshold) * (1.0 - MARGIN) / scale - rest) / spread - f64::from(f32::MIN_POSITIVE);
         // A row that fills a field holds every word, and gains more than is counted here.
         let fillable = (place + 1 == order.len()).then(|| longest_fillable(wanted));

@@ -14,7 +14,9 @@ use super::{Presence, SHARES, nearness};
 use crate::index::{Lane, Lengths};
 use crate::search::TermScorer;
 
-pub(super) const OTHER_FIELDS: f32 = 0.2;
+pub(super) const OTHER_FIELDS: f32 = 0.1;
+/// What a row's sum is scaled by if it holds next to none of the query's idf. With all of that it keeps the whole.
+pub(super) const LEAST_SCALE: f32 = 0.2;
 const WINDOW: usize = if cfg!(test) { 128 } else { 2048 };
 
 /// With fewer allowed rows in a window, each is looked for in the lists, which are then not read through.
@@ -27,7 +29,7 @@ const NO_ROWS: Bits = [0; WINDOW / 64];
 #[derive(Clone, Copy, Default)]
 pub(super) struct Draft {
     pub score: f32,
-    /// Half of the share of the query's idf that the row holds.
+    /// What the words that it holds add to [`LEAST_SCALE`].
     pub coverage: f32,
     /// Summed as the nearness will be. Rounding keeps order, so it needs no margin.
     pub most_nearness: f32,
@@ -109,13 +111,13 @@ impl<'a> Drafter<'a> {
             }
             let most_nearness = wanted[..number].last().map_or(0.0, |before| nearness::bound([before, word]));
             let is_required = word.presence == Presence::Required;
-            words.push(WordLanes { is_required, coverage: 0.5 * word.idf / idf, most_nearness, lanes });
+            words.push(WordLanes { is_required, coverage: (1.0 - LEAST_SCALE) * word.idf / idf, most_nearness, lanes });
         }
         let fields = finder.indexes.iter().map(|index| {
-            let (lengths, found) = (index.lengths()?, Box::new([Found::default(); WINDOW]));
+            let (lengths, found) = (index.lengths()?, boxed());
             Ok(FieldSums { lengths, found, holding: NO_ROWS, holding_previous: NO_ROWS, fillable: Vec::new() })
         });
-        let (longest, drafts) = (longest_fillable(wanted), Box::new([Draft::default(); WINDOW]));
+        let (longest, drafts) = (longest_fillable(wanted), boxed());
         Ok(Self { words, fields: fields.collect::<Result<_, Corrupt>>()?, longest, drafts, allowed })
     }
 
@@ -128,7 +130,14 @@ impl<'a> Drafter<'a> {
         mut visit: impl FnMut(u32, Draft),
     ) -> Result<(), Corrupt> {
         let (rows, mut end) = (self.allowed.universe() as u32, 0);
-        while let Some(first) = self.allowed.first_in(end..rows) {
+        let mut next_equal = equal.first_in(0..rows);
+        loop {
+            if next_equal.is_some_and(|row| row < end) {
+                next_equal = equal.first_in(end..rows);
+            }
+            let next_rows = self.words.iter().flat_map(|word| &word.lanes).map(|(.., lane)| lane.next_row());
+            let earliest = next_rows.chain(next_equal).min().unwrap_or(rows).clamp(end, rows);
+            let Some(first) = self.allowed.first_in(earliest..rows) else { break };
             let start = first - first % WINDOW as u32;
             end = rows.min(start.saturating_add(WINDOW as u32));
             let (held, complete) = self.sum(start..end);
@@ -230,6 +239,11 @@ impl FieldSums<'_> {
             self.holding[*at / 64] >> (*at % 64) & 1 == 1
         });
     }
+}
+
+/// Made on the heap, where `Box::new` would fill the stack and then copy it.
+fn boxed<T: Clone + Default>() -> Box<[T; WINDOW]> {
+    vec![T::default(); WINDOW].try_into().unwrap_or_else(|_| unreachable!("the vector has the array's length"))
 }
 
 /// Calls `visit` with the place in the window of each row that `bits`, the word `number` of its [`Bits`], has.

@@ -6,9 +6,11 @@ use super::finder::Finder;
 use super::weights::WeighedWord;
 
 /// For two words side by side, as a share of the most that the lesser can score.
-const NEARNESS: f32 = 0.2;
-/// In positions. Words in the wrong order count as one further apart.
-const FURTHEST: u32 = 6;
+const NEARNESS: f32 = 0.3;
+/// In positions.
+const FURTHEST: u32 = 8;
+/// Words in the wrong order count as one further apart, and each word between them as this many.
+const REVERSAL: u32 = 4;
 
 /// Where a form stands in a row.
 #[derive(Clone, Copy)]
@@ -69,8 +71,8 @@ fn places(finder: &Finder, word: &WeighedWord, field: usize, rows: &RowMask) -> 
 pub(super) fn bonus(a: &Place, b: &Place) -> f32 {
     let distance = match (b.start.checked_sub(a.end), a.start.checked_sub(b.end)) {
         (Some(gap), _) => gap.saturating_add(1),
-        (_, Some(gap)) => gap.saturating_add(2),
+        (_, Some(gap)) => gap.saturating_mul(REVERSAL).saturating_add(2),
         _ => return 0.0,
     };
-    if distance > FURTHEST { 0.0 } else { NEARNESS * a.ceiling.min(b.ceiling) / distance as f32 }
+    if distance > FURTHEST { 0.0 } else { NEARNESS * a.ceiling.min(b.ceiling) * (2.0 / (distance + 1) as f32) }
 }

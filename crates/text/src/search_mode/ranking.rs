@@ -3,7 +3,7 @@
 //! 1. for each word, the BM25 of its best form in its best field, and a little of that in each other field;
 //! 2. for each field that holds every word and nothing else, its words' scores once more;
 //! 3. for each two neighbours in the query, a bonus that falls with their distance in the row;
-//! 4. all of that scaled from a half to the whole, by the share of the query's idf that the row holds;
+//! 4. all of that scaled from a fifth to the whole, by the share of the query's idf that the row holds;
 //! 5. and, if a field equals the query, a bonus above any such score.
 //!
 //! A top-k of many matches first scores a sample, for a threshold, and then only the rows that could reach that. The third
@@ -14,7 +14,7 @@ use std::borrow::Cow;
 use lockstep_model::{Corrupt, RowMask};
 
 use super::contenders::{contenders, sample};
-use super::drafts::{Draft, Drafter, neighbours_bit};
+use super::drafts::{Draft, Drafter, LEAST_SCALE, neighbours_bit};
 use super::finder::Finder;
 use super::weights::WeighedWord;
 use super::{Presence, Weights, nearness};
@@ -52,7 +52,7 @@ struct Shortlist {
 impl Match {
     #[inline]
     fn score(&self, nearness: f32) -> f32 {
-        (self.draft.score + nearness) * (0.5 + self.draft.coverage) + self.bonus
+        (self.draft.score + nearness) * (LEAST_SCALE + self.draft.coverage) + self.bonus
     }
 
     #[inline]

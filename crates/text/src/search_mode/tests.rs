@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use lockstep_model::{Analyzer, Operator, RowMask, Synonyms, TextMode, TextQuery};
 use rand::prelude::*;
 
-use super::drafts::OTHER_FIELDS;
+use super::drafts::{LEAST_SCALE, OTHER_FIELDS};
 use super::nearness::{Place, bonus};
 use super::weights::WeighedWord;
 use super::*;
@@ -210,7 +210,7 @@ fn read_row(weights: &Weights, row: &[&Tokens]) -> Option<f32> {
     for (number, word) in wanted.iter().enumerate() {
         let [a, b] = [0, 1].map(|field| best(word, field).map_or(0.0, |(score, _)| score));
         score += a.max(b) + OTHER_FIELDS * a.min(b);
-        coverage += if holds(word) { 0.5 * word.idf / idf } else { 0.0 };
+        coverage += if holds(word) { (1.0 - LEAST_SCALE) * word.idf / idf } else { 0.0 };
         let (before, own) = (wanted[..number].last().map_or(Vec::new(), |before| places(before)), places(word));
         let pairs = before.iter().flat_map(|a| own.iter().filter(|b| a.0 == b.0).map(|b| bonus(&a.1, &b.1)));
         nearness += pairs.fold(0.0, f32::max);
@@ -221,7 +221,7 @@ fn read_row(weights: &Weights, row: &[&Tokens]) -> Option<f32> {
             score += parts.iter().fold(0.0, |sum, part| sum + part.0);
         }
     }
-    score = (score + nearness) * (0.5 + coverage);
+    score = (score + nearness) * (LEAST_SCALE + coverage);
     let equals = |form: &Form| {
         let analyzer = weights.query.fields[form.field].analyzer;
         !starts(form).is_empty()

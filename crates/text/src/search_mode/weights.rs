@@ -13,6 +13,9 @@ use crate::{FieldStatistics, Term};
 /// room to spare: its best form, as much again for filling a field, and its nearness to the next.
 const MOST_FOR_A_WORD: f64 = 8.0;
 
+/// BM25's `b`. A field that the query fills has a gain of its own, so length counts for less than in `bm25` mode.
+const B: f64 = 0.5;
+
 pub(crate) struct Weights<'a> {
     pub(super) query: &'a SearchQuery,
     /// By field: the query's terms, then the tokens that were chosen for its typos.
@@ -53,7 +56,7 @@ impl<'a> Weights<'a> {
                 let idfs = shared_idfs(&forms);
                 let weighed = forms.into_iter().zip(&idfs).map(|((form, _), idf)| {
                     let weight = query.fields[form.field].weight * worth(form.kind, is_known);
-                    let scorer = TermScorer::new(weight, *idf, rows, statistics[form.field].tokens);
+                    let scorer = TermScorer::new(B, weight, *idf, rows, statistics[form.field].tokens);
                     (form, scorer)
                 });
                 WeighedWord {
@@ -75,9 +78,8 @@ fn worth(kind: Kind, is_known: bool) -> f64 {
     match kind {
         Kind::Whole => 1.25,
         Kind::Typed => 1.0,
-        Kind::Stem => 0.8,
         Kind::Synonym | Kind::Together => 0.7,
-        Kind::Prefix => 0.6,
+        Kind::Stem | Kind::Prefix => 0.6,
         Kind::Apart | Kind::Beginning => slip,
         Kind::Typo { penalty } => slip * 2.0 / (2.0 + f64::from(penalty)),
     }
