@@ -207,7 +207,7 @@ fn value_at(table: &Table, row: &[Value], operand: &Operand) -> Value {
 
 fn elements(value: Value) -> BTreeSet<Value> {
     match value {
-        Value::List(elements) => elements.into_iter().collect(),
+        Value::List(elements) => elements.into_iter().filter(|element| !element.is_null()).collect(),
         Value::Null => BTreeSet::new(),
         value => [value].into(),
     }

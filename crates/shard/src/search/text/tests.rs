@@ -172,9 +172,10 @@ fn a_brief_search_builds_no_large_index_and_gives_the_usual_hits() {
         ..Search::default()
     };
     let hits = |reply| if let ShardReply::Hits(page) = reply { page.hits } else { panic!("not a page") };
-    assert!(reader.search_if_brief(&search).unwrap().is_none());
-    let usual = hits(reader.read(&ShardRead::Search(Box::new(search.clone()))).unwrap());
-    assert_eq!(reader.search_if_brief(&search).unwrap().map(hits), Some(usual));
+    let search = ShardRead::Search(Box::new(search));
+    assert!(reader.read_if_brief(&search).unwrap().is_none());
+    let usual = hits(reader.read(&search).unwrap());
+    assert_eq!(reader.read_if_brief(&search).unwrap().map(hits), Some(usual));
 }
 
 #[test]

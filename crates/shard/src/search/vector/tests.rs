@@ -111,7 +111,7 @@ impl Query {
             ShardReply::Hits(hits) => hits,
             other => panic!("a search gave {other:?}"),
         };
-        let brief = reader.search_if_brief(&self.search()).unwrap().map(hits);
+        let brief = reader.read_if_brief(&ShardRead::Search(Box::new(self.search()))).unwrap().map(hits);
         let whole = hits(reader.read(&ShardRead::Search(Box::new(self.search()))).unwrap());
         assert!(brief.is_none_or(|brief| brief.hits == whole.hits), "{self:?}");
         whole
@@ -234,8 +234,9 @@ fn a_search_is_brief_only_if_it_measures_few_rows_and_builds_nothing() {
     let mut case = Case::new(Metric::L2, 256);
     case.upsert((0..9000).map(|id| (id, Some(point(&mut rng)))).collect());
     let query = Query { near: point(&mut rng), k: 10, one_in: 1, effort: Some(1.0) };
-    let is_brief =
-        |case: &Case, query: &Query| case.fixture.reader().search_if_brief(&query.search()).unwrap().is_some();
+    let is_brief = |case: &Case, query: &Query| {
+        case.fixture.reader().read_if_brief(&ShardRead::Search(Box::new(query.search()))).unwrap().is_some()
+    };
     assert!(!is_brief(&case, &query), "every row is measured");
     assert!(is_brief(&case, &Query { near: query.near.clone(), one_in: 200, ..query }));
     case.switch_on(1, &case.train(Metric::L2));
