@@ -6,9 +6,8 @@ import string
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-WORDNET = Path("/usr/share/wordnet")
+import text_data
 
 
 @dataclass(frozen=True)
@@ -61,14 +60,11 @@ def glosses(headwords: Sequence[Sequence[str]], count: int, rng: random.Random) 
         for word in words:
             entries.setdefault(word.lower(), set()).add(row)
     questions = []
-    for part in ("noun", "verb", "adj", "adv"):
-        for line in (WORDNET / f"data.{part}").read_text().splitlines():
-            synset, bar, gloss = line.partition(" | ")
-            if bar:
-                fields = synset.split()
-                lemmas = [lemma.partition("(")[0].replace("_", " ").lower() for lemma in fields[4 : 4 + 2 * int(fields[3], 16) : 2]]
-                answers = frozenset(row for lemma in lemmas for row in entries.get(lemma, ()))
-                questions.append(Question(gloss.partition('"')[0].strip("; "), answers))
+    for synset, gloss in text_data.synsets():
+        fields = synset.split()
+        lemmas = [lemma.partition("(")[0].replace("_", " ").lower() for lemma in fields[4 : 4 + 2 * int(fields[3], 16) : 2]]
+        answers = frozenset(row for lemma in lemmas for row in entries.get(lemma, ()))
+        questions.append(Question(gloss.partition('"')[0].strip("; "), answers))
     return rng.sample([question for question in questions if question.answers and question.query], count)
 
 

@@ -1,4 +1,4 @@
-"""The text data set of the benchmarks: the entries of Debian's dict-gcide, and queries drawn from them."""
+"""The texts of the benchmarks: the entries of Debian's dict-gcide, queries drawn from them, and WordNet's glosses."""
 
 import gzip
 import random
@@ -7,6 +7,7 @@ import string
 from pathlib import Path
 
 DICTIONARY = Path("/usr/share/dictd")
+WORDNET = Path("/usr/share/wordnet")  # Debian's wordnet-base
 _DIGITS = {digit: value for value, digit in enumerate(string.ascii_uppercase + string.ascii_lowercase + string.digits + "+/")}
 
 
@@ -35,6 +36,12 @@ def queries(texts: list[str], count: int, words: int = 4) -> list[str]:
         if len(candidates) >= words:
             found.append(" ".join(rng.sample(candidates, words)))
     return found
+
+
+def synsets() -> list[tuple[str, str]]:
+    """Each of WordNet's lines that has a gloss: the fields before it, and the gloss."""
+    lines = (line for part in ("noun", "verb", "adj", "adv") for line in (WORDNET / f"data.{part}").read_text().splitlines())
+    return [(fields, gloss) for fields, bar, gloss in (line.partition(" | ") for line in lines) if bar]
 
 
 def _number(digits: str) -> int:

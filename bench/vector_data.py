@@ -14,13 +14,13 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import report
+import text_data
 from numpy.typing import NDArray
 
 Vectors = NDArray[np.float32]
 
 CACHE = Path(os.environ.get("LOCKSTEP_BENCH_CACHE", Path.home() / ".cache" / "lockstep-bench"))
 IMAGES = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
-WORDNET = Path("/usr/share/wordnet")  # Debian's wordnet-base
 MODEL = "Xenova/all-MiniLM-L6-v2"
 QUERIES = 1000
 GLOSSES = 40_000
@@ -77,9 +77,7 @@ def _images() -> Vectors:
 
 
 def _glosses() -> Vectors:
-    parts = ("noun", "verb", "adj", "adv")
-    lines = (line for part in parts for line in (WORDNET / f"data.{part}").read_text().splitlines())
-    everything = sorted({line.partition(" | ")[2].strip() for line in lines if " | " in line})
+    everything = sorted({gloss.strip() for _, gloss in text_data.synsets()})
     glosses = random.Random(0).sample(everything, GLOSSES + QUERIES)
     # Texts of like length share a batch, so that little time goes to padding.
     vectors = _embed(sorted(glosses, key=lambda gloss: (len(gloss), gloss)))
