@@ -3,12 +3,13 @@
 //! Invariant: a snippet is a plain substring, and each of its ranges is one whole matching token or, under `natural`,
 //! a run of them with nothing in between.
 
+use std::cell::LazyCell;
 use std::ops::Range;
 
 use lockstep_model::{Analyzer, Result, Synonyms, TextQuery};
 use smallvec::smallvec;
 
-use crate::analysis::{Splitter, is_natural, is_stacked, natural, stem_initial, term_of};
+use crate::analysis::{Splitter, is_natural, is_stacked, keeps_its_initial, natural, term_of};
 use crate::query::spelling::Terms;
 use crate::query::{Phrase, Slot};
 use crate::{Field, Term, Tree, Typos};
@@ -30,8 +31,14 @@ pub struct Highlighter {
     typos: Vec<Typos>,
     /// A single word is a phrase of one.
     phrases: Vec<Phrase>,
-    /// The first bytes of the stems among `terms`. Stemming is costly, and a word that begins otherwise needs none.
-    stem_initials: Vec<u8>,
+    /// The [`initial`] of each of `terms`. It rules most of them out for a word, without stemming or comparing it.
+    initials: Vec<Option<u16>>,
+}
+
+/// The byte that marks a token's kind, or zero, and the first one after it.
+fn initial(token: &str) -> Option<u16> {
+    let (kind, rest) = natural::split_kind(token);
+    Some(u16::from_be_bytes([kind.bytes().next().unwrap_or(0), rest.bytes().next()?]))
 }
 
 /// A token that one of the query's terms accepts.
@@ -63,8 +70,11 @@ impl Highlighter {
         }
         let terms = terms.into_list();
         phrases.extend((terms.len()..terms.len() + typos.len()).map(|term| smallvec![Slot { term, offset: 0 }]));
-        let initial = |term: &Term| if let Term::Exact(term) = term { natural::initial_of_stem(term) } else { None };
-        Ok(Self { analyzer, stem_initials: terms.iter().filter_map(initial).collect(), terms, typos, phrases })
+        let initials = terms.iter().map(|term| match term {
+            Term::Exact(start) | Term::Prefix { start, stem: None } => initial(start),
+            Term::Prefix { .. } => None,
+        });
+        Ok(Self { analyzer, initials: initials.collect(), terms, typos, phrases })
     }
 
     /// The passage with the most distinct query terms, or the opening of a text that has none.
@@ -93,18 +103,28 @@ impl Highlighter {
     /// The span of each word, stop words included, and the tokens that some term accepts, by position.
     fn read(&self, text: &str) -> (Vec<Range<usize>>, Vec<Match>) {
         let (mut words, mut candidates, mut bytes, mut chars) = (Vec::with_capacity(16), Vec::new(), 0, 0);
-        Splitter::new(self.analyzer).split(text, |word, span| {
-            (bytes, chars) = (span.start, chars + text[bytes..span.start].chars().count());
-            let (position, span) = (words.len() as u32, chars..chars + text[span].chars().count());
-            let may_match = stem_initial(self.analyzer, word).is_none_or(|first| self.stem_initials.contains(&first));
-            if may_match
-                && !span.is_empty()
-                && let Some(token) = term_of(self.analyzer, word)
-            {
-                let verdicts = self.terms.iter().map(|term| term.accepts(&token));
-                let verdicts = verdicts.chain(self.typos.iter().map(|typos| typos.accepts(&token)));
-                let accepting = verdicts.enumerate().filter(|&(_, accepts)| accepts);
-                candidates.extend(accepting.map(|(term, _)| Match { position, term, span: span.clone() }));
+        let is_ascii = text.is_ascii();
+        Splitter::new(self.analyzer).split_spans(text, |word, mut span| {
+            if !is_ascii {
+                (bytes, chars) = (span.start, chars + text[bytes..span.start].chars().count());
+                span = chars..chars + text[span].chars().count();
+            }
+            let (position, known) =
+                (words.len() as u32, initial(word).filter(|_| keeps_its_initial(self.analyzer, word)));
+            let token = LazyCell::new(|| term_of(self.analyzer, word));
+            for (term, own) in self.initials.iter().enumerate() {
+                if (*own == known || own.is_none() || known.is_none())
+                    && token.as_ref().is_some_and(|token| self.terms[term].accepts(token))
+                {
+                    candidates.push(Match { position, term, span: span.clone() });
+                }
+            }
+            for (term, typos) in (self.terms.len()..).zip(&self.typos) {
+                if (known.is_none() || natural::split_kind(word).0 == typos.kind)
+                    && token.as_ref().is_some_and(|token| typos.accepts(token))
+                {
+                    candidates.push(Match { position, term, span: span.clone() });
+                }
             }
             if !is_stacked(self.analyzer, word.as_bytes()) {
                 words.push(span);

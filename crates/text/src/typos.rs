@@ -109,6 +109,12 @@ impl Distances {
         (!has_slack).then(|| self.within[edits] << 1 | self.swapping[edits - 1] >> 1)
     }
 
+    /// For an unfinished word, whether some beginning of the token so far is near it, or equals it.
+    #[inline]
+    pub fn begins_nearly(self, typos: &Typos) -> bool {
+        self.nearest <= typos.edits
+    }
+
     /// Whether the token, or one that begins like it, can be a typo.
     #[inline]
     pub fn may_lead_to_a_typo(self, typos: &Typos) -> bool {

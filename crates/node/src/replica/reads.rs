@@ -37,6 +37,7 @@ pub struct ReadService {
     leases: Leases<OpenReader>,
     searches: Arc<Semaphore>,
     last_search_was_quick: AtomicBool,
+    last_highlights_were_quick: AtomicBool,
 }
 
 /// A replica's rows at one position, held for a coordinator on the same node.
@@ -55,7 +56,14 @@ impl OpenReader {
 impl ReadService {
     pub fn new(env: Env, replicas: Arc<Replicas>) -> Self {
         let (leases, searches) = (Leases::new(env.clone()), Arc::new(Semaphore::new(SEARCHES_PER_CORE * env.cores())));
-        Self { env, replicas, leases, searches, last_search_was_quick: false.into() }
+        Self {
+            env,
+            replicas,
+            leases,
+            searches,
+            last_search_was_quick: false.into(),
+            last_highlights_were_quick: false.into(),
+        }
     }
 
     pub async fn serve_peer(&self, request: Bytes, publisher: &dyn SchemaPublisher) -> Bytes {
@@ -154,10 +162,12 @@ impl ReadService {
     /// Waking another thread takes as long as a brief search. But one that waits for the disk would hold up this
     /// thread's other tasks, so searches stay here only while the last one was quick.
     async fn read_where_it_is_quickest(&self, reader: &Reader, read: Arc<ShardRead>) -> Result<ShardReply, ReadError> {
-        if !matches!(*read, ShardRead::Search(_) | ShardRead::Fetch { highlight: Some(_), .. }) {
-            return self.read_on_a_search_thread(reader, read).await;
-        }
-        let (was_quick, started) = (&self.last_search_was_quick, self.env.now());
+        let was_quick = match *read {
+            ShardRead::Search(_) => &self.last_search_was_quick,
+            ShardRead::Fetch { highlight: Some(_), .. } => &self.last_highlights_were_quick,
+            _ => return self.read_on_a_search_thread(reader, read).await,
+        };
+        let started = self.env.now();
         let brief = if was_quick.load(Relaxed) { reader.read_if_brief(&read)? } else { None };
         let reply = match brief {
             Some(reply) => reply,

@@ -68,9 +68,9 @@ pub(crate) fn stem_of(analyzer: Analyzer, word: &str) -> Option<String> {
     analyzer.language().map(|language| natural::stem_of(language, word))
 }
 
-/// The first byte of the stem that a word from [`Splitter`] asks for, if that is known without stemming it.
-pub(crate) fn stem_initial(analyzer: Analyzer, word: &str) -> Option<u8> {
-    natural::stem_initial(analyzer.language()?, word)
+/// Whether the term for a word from [`Splitter`] is sure to have the word's kind and first letter.
+pub(crate) fn keeps_its_initial(analyzer: Analyzer, word: &str) -> bool {
+    is_natural(analyzer) && natural::keeps_its_initial(analyzer.language(), word)
 }
 
 pub(crate) struct Splitter {
@@ -91,6 +91,14 @@ impl Splitter {
             Analyzer::KeywordLowercase => emit(&text.to_lowercase(), 0..text.len()),
             Analyzer::Standard | Analyzer::English => self.split_words(text, emit),
             Analyzer::Natural { language } => natural::split(text, language, &mut self.scratch, emit),
+        }
+    }
+
+    /// As [`Splitter::split`], without the tokens that stand for no part of the text.
+    pub fn split_spans(&mut self, text: &str, emit: impl FnMut(&str, Range<usize>)) {
+        match self.analyzer {
+            Analyzer::Natural { language } => natural::split_spans(text, language, &mut self.scratch, emit),
+            _ => self.split(text, emit),
         }
     }
 

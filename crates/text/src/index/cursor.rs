@@ -33,7 +33,7 @@ impl List<'_> {
 pub(crate) struct Cursor<'a> {
     origin: &'a Blob,
     packer: BitPacker4x,
-    postings: usize,
+    pub(super) postings: usize,
     skips: &'a [Skip],
     blocks: &'a [u8],
     positions: &'a [u8],

@@ -81,6 +81,14 @@ impl Lane<'_> {
         }
     }
 
+    /// How many it has, read or not.
+    pub fn postings(&self) -> usize {
+        match self {
+            Self::Stored(_, cursor) => cursor.postings,
+            Self::Listed(_, postings) => postings.len(),
+        }
+    }
+
     /// No row before this one is left to read. `END` if none is.
     pub fn next_row(&self) -> u32 {
         match self {

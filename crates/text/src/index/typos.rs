@@ -1,6 +1,7 @@
 //! Finds the tokens that are a typo away from a word, in a trie that is made from the dictionary and then cached.
 //!
-//! A word with two typos leads to thousands of places in the dictionary, and the trie reaches each in one step.
+//! A word with two typos leads to thousands of places in the dictionary, and the trie reaches each in one step. While a
+//! word is being typed, its walk goes only where that of the keystroke before found something.
 
 use std::ops::Range;
 
@@ -11,6 +12,7 @@ use crate::analysis::natural::FIRST_WORD;
 use crate::typos::{Candidates, Distances, LONGEST_TOKEN, Typos};
 
 const TRIE: &str = "token trie";
+const WALK: &str = "typo walk";
 
 impl TextIndex {
     /// Whether [`TextIndex::candidates`] need not read the whole dictionary first.
@@ -38,17 +40,23 @@ impl TextIndex {
         mut visit: impl FnMut(u8, &str, u64) -> Result<bool, Corrupt>,
     ) -> Result<(), Corrupt> {
         let trie = self.cached(TRIE, typos.kind.as_bytes(), || self.trie(&typos.kind), Trie::bytes)?;
-        // Each keystroke asks again for the words before the last.
-        let near = match typos.prefix {
-            true => trie.near(typos).into(),
-            false => {
-                let name = String::from_iter(typos.kind.chars().chain(typos.word.iter().copied()));
-                let bytes = |near: &Vec<Near>| near.iter().map(|it| size_of::<Near>() + it.token.capacity()).sum();
-                self.cached("near tokens", name.as_bytes(), || Ok(trie.near(typos)), bytes)?
-            }
+        let name = |prefix: bool, word: &[char]| {
+            String::from_iter(
+                [char::from(typos.edits), char::from(u8::from(prefix))]
+                    .into_iter()
+                    .chain(typos.kind.chars())
+                    .chain(word.iter().copied()),
+            )
         };
+        let walk = || {
+            let earlier = name(true, &typos.word[..typos.word.len() - usize::from(typos.prefix)]);
+            let earlier =
+                self.cache.as_ref().and_then(|cache| cache.get(WALK, earlier.as_bytes())?.downcast::<Walked>().ok());
+            Ok(trie.near(typos, earlier.as_ref().map(|earlier| &earlier.roots[..])))
+        };
+        let walked = self.cached(WALK, name(typos.prefix, &typos.word).as_bytes(), walk, Walked::bytes)?;
         let mut spelled = String::new();
-        for &Near { penalty, ref token, node, with_longer } in near.iter() {
+        for &Near { penalty, ref token, node, with_longer } in &walked.near {
             spelled.clone_from(token);
             if !trie.for_each_token(node, with_longer, &mut spelled, &mut |token, rows| visit(penalty, token, rows))? {
                 break;
@@ -114,13 +122,24 @@ impl Trie {
         size_of_val(&self.0[..])
     }
 
-    /// By penalty, then by token.
-    fn near(&self, typos: &Typos) -> Vec<Near> {
+    /// Looks only below `roots`, if they are given.
+    fn near(&self, typos: &Typos, roots: Option<&[(String, usize)]>) -> Walked {
         let mut ascii_places = [0; 128];
         typos.word.iter().filter(|c| c.is_ascii()).for_each(|&c| ascii_places[c as usize] = typos.places_of(c));
-        let mut walk = Walk { trie: self, typos, ascii_places, path: Vec::new(), found: Vec::new() };
-        walk.descend(0, Distances::START);
-        walk.found.sort_by_key(|near| near.penalty);
+        let mut walk = Walk { trie: self, typos, ascii_places, path: String::new(), found: Walked::default() };
+        if roots.is_none() {
+            walk.descend(0, Distances::START);
+        }
+        for (path, node) in roots.into_iter().flatten() {
+            walk.path.clone_from(path);
+            walk.path.pop();
+            let distances = walk
+                .path
+                .chars()
+                .fold(Distances::START, |distances, label| distances.after(typos, walk.places_of(label)));
+            walk.enter(*node, distances);
+        }
+        walk.found.near.sort_by_key(|near| near.penalty);
         walk.found
     }
 
@@ -154,9 +173,24 @@ struct Walk<'a> {
     trie: &'a Trie,
     typos: &'a Typos,
     ascii_places: [u64; 128],
-    path: Vec<char>,
-    /// In the order of the tokens.
-    found: Vec<Near>,
+    path: String,
+    found: Walked,
+}
+
+#[derive(Default)]
+struct Walked {
+    /// By penalty, then by token.
+    near: Vec<Near>,
+    /// For an unfinished word, the shortest paths that are near it, each with its node, in order. Whatever is near the
+    /// word once it is longer, or finished, begins with one of them.
+    roots: Vec<(String, usize)>,
+}
+
+impl Walked {
+    fn bytes(&self) -> usize {
+        let near = self.near.iter().map(|near| size_of_val(near) + near.token.capacity());
+        near.chain(self.roots.iter().map(|root| size_of_val(root) + root.0.capacity())).sum()
+    }
 }
 
 struct Near {
@@ -179,32 +213,42 @@ impl Walk<'_> {
         labels
     }
 
+    #[inline]
+    fn places_of(&self, label: char) -> u64 {
+        self.ascii_places.get(label as usize).copied().unwrap_or_else(|| self.typos.places_of(label))
+    }
+
     fn descend(&mut self, parent: usize, distances: Distances) {
-        let (trie, typos) = (self.trie, self.typos);
-        let needed = distances.needed_places(typos);
-        for node in trie.children(parent) {
-            let Node { label, labels, rows, .. } = trie.0[node];
-            let places = self.ascii_places.get(label as usize).copied().unwrap_or_else(|| typos.places_of(label));
-            if needed.is_some_and(|needed| needed & places == 0) {
-                continue;
+        let needed = distances.needed_places(self.typos);
+        for node in self.trie.children(parent) {
+            if needed.is_none_or(|needed| needed & self.places_of(self.trie.0[node].label) != 0) {
+                self.enter(node, distances);
             }
-            let next = distances.after(typos, places);
-            if !next.may_lead_to_a_typo(typos) {
-                continue;
-            }
-            self.path.push(label);
-            let with_longer = next.is_settled(typos);
-            if (with_longer || rows > 0)
-                && let Some(penalty) = next.penalty(typos)
-            {
-                let token = typos.kind.chars().chain(self.path.iter().copied()).collect();
-                self.found.push(Near { penalty, token, node, with_longer });
-            }
-            if !with_longer && next.needed_places(typos).is_none_or(|needed| labels & self.labels_at(needed) != 0) {
-                self.descend(node, next);
-            }
-            self.path.pop();
         }
+    }
+
+    /// `distances` are those of its parent, which `path` spells.
+    #[inline(always)]
+    fn enter(&mut self, node: usize, distances: Distances) {
+        let (Node { label, labels, rows, .. }, typos) = (self.trie.0[node], self.typos);
+        let next = distances.after(typos, self.places_of(label));
+        if next.begins_nearly(typos) && !distances.begins_nearly(typos) {
+            self.found.roots.push((format!("{}{label}", self.path), node));
+        }
+        if !next.may_lead_to_a_typo(typos) {
+            return;
+        }
+        self.path.push(label);
+        let with_longer = next.is_settled(typos);
+        if (with_longer || rows > 0)
+            && let Some(penalty) = next.penalty(typos)
+        {
+            self.found.near.push(Near { penalty, token: [&typos.kind[..], &self.path].concat(), node, with_longer });
+        }
+        if !with_longer && next.needed_places(typos).is_none_or(|needed| labels & self.labels_at(needed) != 0) {
+            self.descend(node, next);
+        }
+        self.path.pop();
     }
 }
 
@@ -255,6 +299,39 @@ mod tests {
             }
         }
         assert!(found > 100);
+    }
+
+    #[test]
+    fn a_walk_below_the_roots_of_the_keystroke_before_equals_a_whole_one() {
+        let mut found = 0;
+        for seed in 0..12 {
+            let rng = &mut StdRng::seed_from_u64(seed);
+            let letters = &['a', 'ж', 'b', 'z'][..2 + seed as usize % 3];
+            let mut word =
+                |least| String::from_iter((0..rng.random_range(least..15)).map(|_| letters.choose(rng).unwrap()));
+            let mut builder = IndexBuilder::new(Analyzer::Natural { language: None });
+            builder.push_row((0..2000).map(|_| word(1)));
+            let trie = TextIndex::open(&Blob::in_memory(builder.finish().unwrap())).unwrap().trie("").unwrap();
+            let listed = |walked: &Walked| {
+                Vec::from_iter(walked.near.iter().map(|it| (it.penalty, it.token.clone(), it.with_longer)))
+            };
+            for typed in (0..10).map(|_| Vec::from_iter(word(12).chars())) {
+                for end in (5..typed.len()).filter(|&end| end != 8) {
+                    let typos = |end, prefix| Typos::of(&String::from_iter(&typed[..end]), prefix).unwrap();
+                    let roots = trie.near(&typos(end, true), None).roots;
+                    for next in [typos(end + 1, true), typos(end, false)] {
+                        let (whole, below) = (trie.near(&next, None), trie.near(&next, Some(&roots)));
+                        assert_eq!(
+                            (listed(&below), &below.roots),
+                            (listed(&whole), &whole.roots),
+                            "seed {seed}: {next:?}"
+                        );
+                        found += whole.near.len();
+                    }
+                }
+            }
+        }
+        assert!(found > 1000);
     }
 
     #[test]

@@ -46,13 +46,9 @@ pub enum Term {
 
 impl Term {
     pub(crate) fn accepts(&self, token: &str) -> bool {
-        // A highlight asks this of each term and token, and the first byte settles most without a call to compare.
-        let begins_like = |term: &str| term.bytes().next().is_none_or(|first| token.as_bytes().first() == Some(&first));
         match self {
-            Self::Exact(term) => begins_like(term) && token == term,
-            Self::Prefix { start, stem } => {
-                begins_like(start) && token.starts_with(start) || stem.as_deref() == Some(token)
-            }
+            Self::Exact(term) => token == term,
+            Self::Prefix { start, stem } => token.starts_with(start) || stem.as_deref() == Some(token),
         }
     }
 }

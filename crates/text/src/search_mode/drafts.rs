@@ -1,12 +1,13 @@
-//! Sums all of a row's score but the nearness of its words, a window of rows at a time, so that the sums stay in the
-//! processor's cache however large the source is.
+//! Sums all of a row's score but the nearness of its words, a window of rows at a time.
+//!
+//! The window's postings are read first. Only the rows that they name then get a *slot* for their sums, so the work
+//! follows the matches, however thinly those are spread.
 //!
 //! Invariant: each row's sums are taken in the order of the words and then of the fields, whatever its source holds.
 
 use std::ops::Range;
 
 use lockstep_model::{Corrupt, RowMask};
-use smallvec::SmallVec;
 
 use super::finder::Finder;
 use super::weights::WeighedWord;
@@ -17,14 +18,9 @@ use crate::search::TermScorer;
 pub(super) const OTHER_FIELDS: f32 = 0.1;
 /// What a row's sum is scaled by if it holds next to none of the query's idf. With all of that it keeps the whole.
 pub(super) const LEAST_SCALE: f32 = 0.2;
-const WINDOW: usize = if cfg!(test) { 128 } else { 2048 };
-
-/// With fewer allowed rows in a window, each is looked for in the lists, which are then not read through.
-const FEW_ROWS: usize = if cfg!(test) { 16 } else { 64 };
-
-/// A bit for each row of a window.
-type Bits = [u64; WINDOW / 64];
-const NO_ROWS: Bits = [0; WINDOW / 64];
+const WINDOW: u32 = if cfg!(test) { 128 } else { 1 << 16 };
+/// Looking one row up in a list costs about as much as reading this many postings.
+const POSTINGS_PER_PROBE: usize = if cfg!(test) { 2 } else { 6 };
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Draft {
@@ -75,29 +71,40 @@ struct WordLanes<'a> {
     lanes: Vec<(usize, TermScorer, u32, Lane<'a>)>,
 }
 
-/// The rows of a window that may match.
-enum Rows<'a> {
-    Few(&'a [u32]),
-    Many(Range<u32>, &'a RowMask),
+struct Posting {
+    /// Its row, until that is replaced by the row's slot.
+    place: u32,
+    field: u32,
+    found: Found,
 }
 
-/// One field of the rows of a window.
-struct FieldSums<'a> {
-    lengths: Lengths<'a>,
-    /// For the word being read, and zero between words.
-    found: Box<[Found; WINDOW]>,
-    holding: Bits,
-    holding_previous: Bits,
-    /// The rows that are short enough for the query to fill, and hold every word so far; and their sums.
-    fillable: Vec<(usize, f32, u32)>,
+#[derive(Clone, Copy, Default)]
+struct Slot {
+    draft: Draft,
+    required_words: u32,
+    /// One more than the number of the last word that it holds, and a bit for each field that holds that.
+    after_word: u32,
+    fields: u64,
+}
+
+/// A field of a row that is short enough for the query to fill, and holds every word so far.
+struct Fillable {
+    slot: usize,
+    field: usize,
+    score: f32,
+    shares: u32,
 }
 
 pub(super) struct Drafter<'a> {
     words: Vec<WordLanes<'a>>,
-    fields: Vec<FieldSums<'a>>,
+    /// By field.
+    lengths: Vec<Lengths<'a>>,
     longest: u32,
-    drafts: Box<[Draft; WINDOW]>,
     allowed: &'a RowMask,
+    allowed_count: usize,
+    /// Those of the window, word after word, and where each word's end.
+    postings: Vec<Posting>,
+    word_ends: Vec<usize>,
 }
 
 impl<'a> Drafter<'a> {
@@ -105,7 +112,7 @@ impl<'a> Drafter<'a> {
         let idf = wanted.iter().fold(0.0, |sum, word| sum + word.idf).max(f32::MIN_POSITIVE);
         let mut words = Vec::new();
         for (number, word) in wanted.iter().enumerate() {
-            let mut lanes = Vec::new();
+            let mut lanes = Vec::with_capacity(word.forms.len());
             for (form, scorer) in &word.forms {
                 lanes.extend(finder.lanes(form, allowed)?.into_iter().map(|it| (form.field, *scorer, form.shares, it)));
             }
@@ -113,12 +120,9 @@ impl<'a> Drafter<'a> {
             let is_required = word.presence == Presence::Required;
             words.push(WordLanes { is_required, coverage: (1.0 - LEAST_SCALE) * word.idf / idf, most_nearness, lanes });
         }
-        let fields = finder.indexes.iter().map(|index| {
-            let (lengths, found) = (index.lengths()?, boxed());
-            Ok(FieldSums { lengths, found, holding: NO_ROWS, holding_previous: NO_ROWS, fillable: Vec::new() })
-        });
-        let (longest, drafts) = (longest_fillable(wanted), boxed());
-        Ok(Self { words, fields: fields.collect::<Result<_, Corrupt>>()?, longest, drafts, allowed })
+        let lengths = finder.indexes.iter().map(|index| index.lengths()).collect::<Result<_, _>>()?;
+        let (longest, allowed_count, postings) = (longest_fillable(wanted), allowed.count(), Vec::with_capacity(1024));
+        Ok(Self { words, lengths, longest, allowed, allowed_count, postings, word_ends: Vec::new() })
     }
 
     /// Calls `visit` with each match in ascending order. Those of `equal` match whatever they hold or lack.
@@ -129,128 +133,128 @@ impl<'a> Drafter<'a> {
         excluded: &RowMask,
         mut visit: impl FnMut(u32, Draft),
     ) -> Result<(), Corrupt> {
-        let (rows, mut end) = (self.allowed.universe() as u32, 0);
-        let mut next_equal = equal.first_in(0..rows);
-        loop {
-            if next_equal.is_some_and(|row| row < end) {
-                next_equal = equal.first_in(end..rows);
-            }
-            let next_rows = self.words.iter().flat_map(|word| &word.lanes).map(|(.., lane)| lane.next_row());
-            let earliest = next_rows.chain(next_equal).min().unwrap_or(rows).clamp(end, rows);
-            let Some(first) = self.allowed.first_in(earliest..rows) else { break };
-            let start = first - first % WINDOW as u32;
-            end = rows.min(start.saturating_add(WINDOW as u32));
-            let (held, complete) = self.sum(start..end);
-            let masks = equal.words().iter().zip(excluded.words()).skip(start as usize / 64);
-            for (number, ((equal, excluded), (held, complete))) in masks.zip(held.iter().zip(complete)).enumerate() {
-                let matches = held & complete & !excluded | equal;
-                for_each_bit(number, matches, |at| visit(start + at as u32, std::mem::take(&mut self.drafts[at])));
-                for_each_bit(number, held & !matches, |at| self.drafts[at] = Draft::default());
+        let (universe, mut end) = (self.allowed.universe() as u32, 0);
+        let required_words = self.words.iter().filter(|word| word.is_required).count() as u32;
+        while let Some(first) = self.allowed.first_in(end..universe) {
+            let start = first - first % 64;
+            end = universe.min(start.saturating_add(WINDOW));
+            self.read(&(start..end));
+            let rows = self.assign_slots(start..end, equal);
+            for (slot, &row) in self.sum(&rows).into_iter().zip(&rows) {
+                if slot.required_words == required_words && !excluded.contains(row) || equal.contains(row) {
+                    visit(row, slot.draft);
+                }
             }
         }
         self.words.iter().flat_map(|word| &word.lanes).try_for_each(|(.., lane)| lane.check())
     }
 
-    /// Fills the drafts. Gives the rows that hold any word, and those that lack none that is required.
-    fn sum(&mut self, window: Range<u32>) -> (Bits, Bits) {
-        let Self { words, fields, longest, drafts, allowed } = self;
-        let (mut held, mut complete) = (NO_ROWS, [u64::MAX; WINDOW / 64]);
-        let few = SmallVec::<[u32; FEW_ROWS]>::from_iter(allowed.rows_in(window.clone()).take(FEW_ROWS));
-        let rows = if few.len() < FEW_ROWS { Rows::Few(&few) } else { Rows::Many(window.clone(), allowed) };
-        for (number, word) in words.iter_mut().enumerate() {
-            for field in fields.iter_mut() {
-                field.holding_previous = std::mem::replace(&mut field.holding, NO_ROWS);
-            }
-            for (field, scorer, shares, lane) in &mut word.lanes {
-                if lane.next_row() < window.end {
-                    fields[*field].read(lane, &rows, *scorer, *shares);
+    fn read(&mut self, window: &Range<u32>) {
+        let Self { words, lengths, allowed, allowed_count, postings, word_ends, .. } = self;
+        let mut listed = None;
+        postings.clear();
+        word_ends.clear();
+        for word in words {
+            for &mut (field, scorer, shares, ref mut lane) in &mut word.lanes {
+                let lengths = lengths[field];
+                let mut add = |row: u32, frequency: u32| {
+                    let found = Found::new(scorer.score(frequency as f32, lengths.get(row) as f32), shares);
+                    postings.push(Posting { place: row, field: field as u32, found });
+                };
+                if *allowed_count * POSTINGS_PER_PROBE < lane.postings() {
+                    lane.probe(listed.get_or_insert_with(|| Vec::from_iter(allowed.rows_in(window.clone()))), add);
+                } else {
+                    lane.read(window, |row, frequency| {
+                        // A damaged list may give any row.
+                        if allowed.contains(row) && window.contains(&row) {
+                            add(row, frequency);
+                        }
+                    });
                 }
             }
-            let (mut anywhere, mut together) = (NO_ROWS, NO_ROWS);
-            for field in fields.iter_mut() {
-                field.narrow_fillable(window.start, (number == 0).then_some(*longest));
-                for (at, (own, previous)) in field.holding.iter().zip(&field.holding_previous).enumerate() {
-                    anywhere[at] |= own;
-                    together[at] |= if number > 0 { own & previous } else { 0 };
-                }
-            }
-            for (bits, (&anywhere, together)) in anywhere.iter().zip(together).enumerate() {
-                for_each_bit(bits, anywhere, |at| {
-                    let (mut best, mut others) = (0.0, 0.0);
-                    for field in fields.iter_mut() {
-                        let part = std::mem::take(&mut field.found[at]).score();
-                        others += if part < best { part } else { best };
-                        best = if part < best { best } else { part };
-                    }
-                    drafts[at].score += best + OTHER_FIELDS * others;
-                    drafts[at].coverage += word.coverage;
-                });
-                for_each_bit(bits, together, |at| {
-                    drafts[at].most_nearness += word.most_nearness;
-                    drafts[at].neighbours |= neighbours_bit(number);
-                });
-                held[bits] |= anywhere;
-                complete[bits] &= if word.is_required { anywhere } else { u64::MAX };
+            word_ends.push(postings.len());
+        }
+    }
+
+    /// Gives a slot to each row of `equal` or of a posting, and lists those rows. `window` starts at a multiple of 64.
+    fn assign_slots(&mut self, window: Range<u32>, equal: &RowMask) -> Vec<u32> {
+        let first_word = window.start as usize / 64;
+        let mut held = equal.words()[first_word..(window.end as usize).div_ceil(64)].to_vec();
+        for Posting { place, .. } in &self.postings {
+            held[*place as usize / 64 - first_word] |= 1 << (place % 64);
+        }
+        let (mut rows, mut before) = (Vec::with_capacity(self.postings.len() + 1), Vec::with_capacity(held.len()));
+        for (number, mut bits) in (first_word as u32..).zip(held.iter().copied()) {
+            before.push(rows.len() as u32);
+            while bits != 0 {
+                rows.push(number * 64 + bits.trailing_zeros());
+                bits &= bits - 1;
             }
         }
-        for field in fields {
-            for (at, score, shares) in field.fillable.drain(..) {
-                if shares / SHARES >= field.lengths.get(window.start + at as u32) {
-                    drafts[at].score += score;
+        for Posting { place, .. } in &mut self.postings {
+            let word = *place as usize / 64 - first_word;
+            *place = before[word] + (held[word] & !(u64::MAX << (*place % 64))).count_ones();
+        }
+        rows
+    }
+
+    fn sum(&self, rows: &[u32]) -> Vec<Slot> {
+        let (fields, mut slots, mut fillable) = (self.lengths.len(), vec![Slot::default(); rows.len()], Vec::new());
+        // For the word being added: by slot, what each field has of it, and a bit for each that has any.
+        let (mut found, mut holding) = (vec![Found::default(); rows.len() * fields], vec![0_u64; rows.len()]);
+        let mut start = 0;
+        for (number, (word, &end)) in self.words.iter().zip(&self.word_ends).enumerate() {
+            let postings = &self.postings[std::mem::replace(&mut start, end)..end];
+            for posting in postings {
+                let (slot, field) = (posting.place as usize, posting.field as usize);
+                found[slot * fields + field] = found[slot * fields + field].max(posting.found);
+                if number == 0 && holding[slot] >> field & 1 == 0 && self.lengths[field].get(rows[slot]) <= self.longest
+                {
+                    fillable.push(Fillable { slot, field, score: 0.0, shares: 0 });
+                }
+                holding[slot] |= 1 << field;
+            }
+            fillable.retain_mut(|Fillable { slot, field, score, shares }| {
+                let found = found[*slot * fields + *field];
+                (*score, *shares) = (*score + found.score(), *shares + found.shares());
+                holding[*slot] >> *field & 1 == 1
+            });
+            for at in postings.iter().map(|posting| posting.place as usize) {
+                let holding = std::mem::take(&mut holding[at]);
+                if holding != 0 {
+                    slots[at].add(number, word, holding, &mut found[at * fields..][..fields]);
                 }
             }
         }
-        (held, complete)
+        fillable.sort_by_key(|fillable| fillable.field);
+        for Fillable { slot, field, score, shares } in fillable {
+            if shares / SHARES >= self.lengths[field].get(rows[slot]) {
+                slots[slot].draft.score += score;
+            }
+        }
+        slots
     }
 }
 
-impl FieldSums<'_> {
+impl Slot {
+    /// Adds a word that the fields with a bit in `holding` have, and clears what was `found` in them.
     #[inline]
-    fn read(&mut self, lane: &mut Lane, rows: &Rows, scorer: TermScorer, shares: u32) {
-        let (lengths, found, holding) = (self.lengths, &mut *self.found, &mut self.holding);
-        let mut add = |row: u32, frequency: u32| {
-            let at = row as usize % WINDOW;
-            found[at] = found[at].max(Found::new(scorer.score(frequency as f32, lengths.get(row) as f32), shares));
-            holding[at / 64] |= 1 << (at % 64);
-        };
-        match rows {
-            Rows::Few(rows) => lane.probe(rows, add),
-            Rows::Many(window, allowed) => lane.read(window, |row, frequency| {
-                if allowed.contains(row) {
-                    add(row, frequency);
-                }
-            }),
+    fn add(&mut self, number: usize, word: &WordLanes, holding: u64, found: &mut [Found]) {
+        let (mut best, mut others) = (0.0, 0.0);
+        for found in found {
+            let part = std::mem::take(found).score();
+            others += if part < best { part } else { best };
+            best = if part < best { best } else { part };
         }
-    }
-
-    /// Adds the word that was just read. For the first word, `longest` says which of its rows are short enough.
-    fn narrow_fillable(&mut self, start: u32, longest: Option<u32>) {
-        if let Some(longest) = longest {
-            for (number, &holding) in self.holding.iter().enumerate() {
-                let mut short = 0;
-                for_each_bit(number, holding, |at| {
-                    short |= u64::from(self.lengths.get(start + at as u32) <= longest) << (at % 64)
-                });
-                for_each_bit(number, short, |at| self.fillable.push((at, 0.0, 0)));
-            }
+        self.draft.score += best + OTHER_FIELDS * others;
+        self.draft.coverage += word.coverage;
+        if self.after_word == number as u32 && self.fields & holding != 0 {
+            self.draft.most_nearness += word.most_nearness;
+            self.draft.neighbours |= neighbours_bit(number);
         }
-        self.fillable.retain_mut(|(at, score, shares)| {
-            (*score, *shares) = (*score + self.found[*at].score(), *shares + self.found[*at].shares());
-            self.holding[*at / 64] >> (*at % 64) & 1 == 1
-        });
+        self.required_words += u32::from(word.is_required);
+        (self.after_word, self.fields) = (number as u32 + 1, holding);
     }
 }
 
-/// Made on the heap, where `Box::new` would fill the stack and then copy it.
-fn boxed<T: Clone + Default>() -> Box<[T; WINDOW]> {
-    vec![T::default(); WINDOW].try_into().unwrap_or_else(|_| unreachable!("the vector has the array's length"))
-}
-
-/// Calls `visit` with the place in the window of each row that `bits`, the word `number` of its [`Bits`], has.
-#[inline(always)]
-fn for_each_bit(number: usize, mut bits: u64, mut visit: impl FnMut(usize)) {
-    while bits != 0 {
-        visit((number * 64 + bits.trailing_zeros() as usize) % WINDOW);
-        bits &= bits - 1;
-    }
-}
+const _: () = assert!(lockstep_model::limits::INDEXES <= u64::BITS as usize, "each field needs a bit");

@@ -37,6 +37,12 @@ struct Typed<'a> {
 }
 
 impl SearchQuery {
+    /// All that [`SearchQuery::parse`] can refuse.
+    pub fn check(text: &str, fields: &[Field]) -> Result<()> {
+        spend(&mut { limits::QUERY_TERMS }, NATURAL, text)?;
+        fields.iter().try_for_each(|field| check_weight(field.weight))
+    }
+
     /// `lenient_words` is how many more words may have typos, and is lowered by those that do.
     pub fn parse(
         text: &str,
@@ -45,7 +51,7 @@ impl SearchQuery {
         lenient_words: &mut usize,
         thesaurus: &mut Thesaurus,
     ) -> Result<Self> {
-        spend(&mut { limits::QUERY_TERMS }, NATURAL, text)?;
+        Self::check(text, fields)?;
         let typed = cut(text, syntax.prefix, lenient_words);
         let takes_synonyms = |word: &Typed| !word.quoted && word.sign != Some(Presence::Excluded);
         let takers = Vec::from_iter(typed.iter().map(|word| takes_synonyms(word).then_some(word.text)));
@@ -61,8 +67,7 @@ impl SearchQuery {
             words: words.collect(),
             equal: Vec::new(),
         };
-        for (field, &Field { analyzer, weight }) in fields.iter().enumerate() {
-            check_weight(weight)?;
+        for (field, &Field { analyzer, .. }) in fields.iter().enumerate() {
             if let Some(alike) = fields[..field].iter().position(|other| other.analyzer == analyzer) {
                 query.copy_field(alike, field);
                 continue;

@@ -24,6 +24,8 @@ use crate::{Hit, TextIndex, TopK};
 
 /// Scoring this many costs about as much as finding out which of them need no score.
 const FEW_POSTINGS: u64 = if cfg!(test) { 40 } else { 3000 };
+/// Reading positions in this many rows costs about as much as opening their lists.
+const FEW_MATCHES: usize = if cfg!(test) { 2 } else { 24 };
 
 /// A search bound to one source.
 pub(crate) struct Ranking<'a> {
@@ -41,12 +43,10 @@ struct Match {
     bonus: f32,
 }
 
-/// The matches that their nearness could make wanted.
-struct Shortlist {
-    matches: Vec<Match>,
-    /// No wanted row scores less.
-    floor: f32,
-    scored: u64,
+/// The rows that match, or do not, whatever else they hold.
+struct MarkedRows {
+    equal: RowMask,
+    excluded: RowMask,
 }
 
 impl Match {
@@ -87,27 +87,59 @@ impl<'a> Ranking<'a> {
     /// Every match with its score, in row order.
     pub fn score_all(&self, allowed: &RowMask) -> Result<Vec<Hit>, Corrupt> {
         let mut matches = Vec::new();
-        self.for_each_match(allowed, |found| matches.push(found))?;
+        self.for_each_match(allowed, &self.marked_rows(allowed)?, |found| matches.push(found))?;
         self.finish(&matches, allowed.universe())
     }
 
     /// The wanted rows, best first, and the number of rows that were scored in part or in full to find them.
     pub fn top_k(&self, allowed: &RowMask, wanted: TopK) -> Result<(Vec<Hit>, u64), Corrupt> {
-        let (mut rows, mut floor) = (Cow::Borrowed(allowed), wanted.floor);
+        let (mut rows, mut floor, marked) = (Cow::Borrowed(allowed), wanted.floor, self.marked_rows(allowed)?);
         if self.wanted.iter().map(|word| self.finder.postings(word)).sum::<Result<u64, _>>()? > FEW_POSTINGS {
-            floor = self.shortlist(&sample(&self.finder, &self.wanted, allowed, wanted.k)?, wanted)?.floor;
+            let mut sampled = sample(&self.finder, &self.wanted, allowed, wanted.k)?;
+            sampled.union(&marked.equal);
+            let best = self.best_of(self.shortlist(&sampled, &marked, wanted)?.0, allowed.universe(), wanted, false)?;
+            floor = best.get(wanted.k.wrapping_sub(1)).map_or(floor, |last| last.score);
             if floor > 0.0 {
                 rows = Cow::Owned(contenders(&self.finder, &self.wanted, allowed, floor)?);
-                rows.to_mut().union(&self.equal_rows(allowed)?);
+                rows.to_mut().union(&marked.equal);
             }
         }
-        let Shortlist { matches, scored, .. } = self.shortlist(&rows, TopK { floor, ..wanted })?;
-        Ok((best_of(&self.finish(&matches, allowed.universe())?, wanted).0, scored))
+        let (matches, scored) = self.shortlist(&rows, &marked, TopK { floor, ..wanted })?;
+        Ok((self.best_of(matches, allowed.universe(), wanted, true)?, scored))
     }
 
-    fn shortlist(&self, rows: &RowMask, wanted: TopK) -> Result<Shortlist, Corrupt> {
+    /// Reads the nearness of the most promising `matches`. To be `thorough`, it goes on to those that could still beat them.
+    fn best_of(
+        &self,
+        mut matches: Vec<Match>,
+        universe: usize,
+        wanted: TopK,
+        thorough: bool,
+    ) -> Result<Vec<Hit>, Corrupt> {
+        let first_few = wanted.k.saturating_mul(2).max(FEW_MATCHES);
+        let mut rest = Vec::new();
+        if matches.len() / 2 > first_few && matches.iter().any(|found| found.draft.neighbours != 0) {
+            matches.select_nth_unstable_by(first_few, |a, b| b.bound().total_cmp(&a.bound()));
+            rest = matches.split_off(first_few);
+            matches.sort_unstable_by_key(|found| found.row);
+        }
+        let mut hits = self.finish(&matches, universe)?;
+        let best = best_of(&hits, wanted).0;
+        let floor = best.get(wanted.k.wrapping_sub(1)).map_or(0.0, |last| last.score);
+        rest.retain(|found| thorough && found.bound() >= floor);
+        if rest.is_empty() {
+            return Ok(best);
+        }
+        rest.sort_unstable_by_key(|found| found.row);
+        hits.extend(self.finish(&rest, universe)?);
+        hits.sort_by_key(|hit| hit.row);
+        Ok(best_of(&hits, wanted).0)
+    }
+
+    /// The matches that their nearness could make wanted, and how many there were in all.
+    fn shortlist(&self, rows: &RowMask, marked: &MarkedRows, wanted: TopK) -> Result<(Vec<Match>, u64), Corrupt> {
         let (mut leaders, mut matches, mut scored) = (Best::new(wanted, 0), Vec::new(), 0);
-        self.for_each_match(rows, |found| {
+        self.for_each_match(rows, marked, |found| {
             scored += 1;
             if leaders.may_take_later_row(found.bound()) {
                 // A row that may belong to an earlier page proves nothing.
@@ -118,12 +150,17 @@ impl<'a> Ranking<'a> {
             }
         })?;
         matches.retain(|found| found.bound() >= leaders.floor());
-        Ok(Shortlist { matches, floor: leaders.floor(), scored })
+        Ok((matches, scored))
     }
 
-    fn for_each_match(&self, allowed: &RowMask, mut visit: impl FnMut(Match)) -> Result<(), Corrupt> {
-        let (equal, excluded) = (self.equal_rows(allowed)?, self.excluded_rows(allowed)?);
-        Drafter::new(&self.finder, &self.wanted, allowed)?.for_each(&equal, &excluded, |row, draft| {
+    fn for_each_match(
+        &self,
+        allowed: &RowMask,
+        marked: &MarkedRows,
+        mut visit: impl FnMut(Match),
+    ) -> Result<(), Corrupt> {
+        let MarkedRows { equal, excluded } = marked;
+        Drafter::new(&self.finder, &self.wanted, allowed)?.for_each(equal, excluded, |row, draft| {
             visit(Match { row, draft, bonus: if equal.contains(row) { self.weights.equal_bonus } else { 0.0 } })
         })
     }
@@ -157,6 +194,10 @@ impl<'a> Ranking<'a> {
         let (mut rows, mut forms) = (RowMask::none(allowed.universe()), words.into_iter().flat_map(|word| &word.forms));
         forms.try_for_each(|(form, _)| self.finder.add_rows(form, allowed, &mut rows))?;
         Ok(rows)
+    }
+
+    fn marked_rows(&self, allowed: &RowMask) -> Result<MarkedRows, Corrupt> {
+        Ok(MarkedRows { equal: self.equal_rows(allowed)?, excluded: self.excluded_rows(allowed)? })
     }
 
     fn excluded_rows(&self, allowed: &RowMask) -> Result<RowMask, Corrupt> {

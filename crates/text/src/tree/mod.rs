@@ -75,18 +75,18 @@ impl Tree {
         synonyms: &Synonyms,
         fields_of: impl FnMut(&TextQuery) -> Result<Vec<Field>>,
     ) -> Result<Self> {
-        Self::parse_with(text, synonyms, limits::TYPO_WORDS, fields_of)
+        Self::parse_with(text, synonyms, true, fields_of)
     }
 
-    /// Refuses what [`Tree::parse`] would. Synonyms and typos make no query invalid, so it spells none.
+    /// Refuses what [`Tree::parse`] would. No word of `search` mode is invalid, so it spells none.
     pub fn check(text: &TextQuery, fields_of: impl FnMut(&TextQuery) -> Result<Vec<Field>>) -> Result<()> {
-        Self::parse_with(text, &Synonyms::default(), 0, fields_of).map(drop)
+        Self::parse_with(text, &Synonyms::default(), false, fields_of).map(drop)
     }
 
     fn parse_with(
         text: &TextQuery,
         synonyms: &Synonyms,
-        lenient_words: usize,
+        spells: bool,
         fields_of: impl FnMut(&TextQuery) -> Result<Vec<Field>>,
     ) -> Result<Self> {
         let mut parser = Parser {
@@ -94,7 +94,8 @@ impl Tree {
             leaves: Vec::new(),
             objects: 0,
             terms: limits::QUERY_TERMS,
-            lenient_words,
+            lenient_words: limits::TYPO_WORDS,
+            spells,
             thesaurus: Thesaurus::new(synonyms),
         };
         let root = parser.node(text, &Scope { path: "text", depth: 0, boost: 1.0, negated: false })?;
@@ -149,6 +150,8 @@ struct Parser<'a, F> {
     terms: usize,
     lenient_words: usize,
     thesaurus: Thesaurus<'a>,
+    /// Otherwise it only checks the queries of `search` mode.
+    spells: bool,
 }
 
 /// What a text object takes from those around it.
@@ -230,6 +233,9 @@ impl<F: FnMut(&TextQuery) -> Result<Vec<Field>>> Parser<'_, F> {
         let syntax = Syntax { require_all: text.operator == Operator::And, prefix: text.prefix };
         let query = match text.mode {
             TextMode::Bm25 => LeafQuery::Bm25(Query::parse(&text.query, syntax, &fields)?),
+            TextMode::Search if !self.spells => {
+                return SearchQuery::check(&text.query, &fields).map(|()| Node::Leaf(0));
+            }
             TextMode::Search => {
                 let lenient_words = if text.typos == Some(false) { &mut 0 } else { &mut self.lenient_words };
                 LeafQuery::Search(SearchQuery::parse(&text.query, syntax, &fields, lenient_words, &mut self.thesaurus)?)

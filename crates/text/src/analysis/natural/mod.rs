@@ -61,6 +61,16 @@ pub(super) fn split(
 ) {
     spell_value(text, token);
     emit(token, 0..0);
+    split_spans(text, language, token, emit);
+}
+
+/// All of those but the one for the whole value.
+pub(super) fn split_spans(
+    text: &str,
+    language: Option<Language>,
+    token: &mut String,
+    mut emit: impl FnMut(&str, Range<usize>),
+) {
     compounds::for_each(text, |compound| {
         if let Some(span) = compound.whole() {
             emit(spell(WHOLE, &text[span.clone()], token), span);
@@ -117,14 +127,10 @@ pub(crate) fn stem_term(stem: &str) -> String {
     format!("{STEM}{stem}")
 }
 
-/// The English stemmer changes only endings. Some others take prefixes off, or write another alphabet.
-pub(super) fn stem_initial(language: Language, token: &str) -> Option<u8> {
-    token.strip_prefix(STEM).filter(|word| language == Language::English && word.is_ascii())?.bytes().next()
-}
-
-/// `None` unless `term` is a stem.
-pub(crate) fn initial_of_stem(term: &str) -> Option<u8> {
-    term.strip_prefix(STEM)?.bytes().next()
+/// A token from [`split`] whose term is known to begin as it does, up to and with its first letter. That holds of ASCII,
+/// unless a stemmer takes prefixes off or writes another alphabet. The English one changes only endings.
+pub(super) fn keeps_its_initial(language: Option<Language>, token: &str) -> bool {
+    token.is_ascii() && (language == Some(Language::English) || !token.starts_with(STEM))
 }
 
 /// The term for a compound.
