@@ -3,7 +3,7 @@
 import argparse
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 
@@ -54,7 +54,7 @@ def plot(name: str, bars: Sequence[tuple[str, float, float]]) -> None:
     def x(ratio: float) -> float:
         return round(left + width * (math.log2(ratio) - low) / (high - low), 1)
 
-    shapes = ['<rect width="100%" height="100%" fill="#fff"/>']
+    shapes = []
     for ratio in (2.0**power for power in range(low, high + 1)):
         shapes.append(f'<path d="M{x(ratio)} 8V{bottom}" stroke="{"#555" if ratio == 1 else "#e2e5e9"}"/>')
         shapes.append(f'<text x="{x(ratio)}" y="{bottom + 14}" text-anchor="middle">{ratio:g}×</text>')
@@ -66,6 +66,39 @@ def plot(name: str, bars: Sequence[tuple[str, float, float]]) -> None:
         shapes.append(f'<text x="{left + width + 12:.0f}" y="{y + 4}" font-weight="600">{ratio:.3g}×</text>')
     legend = "Lockstep's advantage; a tick marks the target, and orange misses it"
     shapes.append(f'<text x="{left + width / 2:.0f}" y="{bottom + 32}" text-anchor="middle" fill="#555">{legend}</text>')
-    frame = f'width="{left + width + 70:.0f}" height="{bottom + 42}" font-family="sans-serif" font-size="12" fill="#111"'
+    write_svg(name, left + width + 70, bottom + 42, shapes)
+
+
+def plot_curves(name: str, curves: Mapping[str, Sequence[tuple[float, float]]]) -> None:
+    """Writes docs/images/NAME.svg: for each system its (recall, queries a second), with misses and rates on log scales."""
+    recalls, rates = (0.9, 0.95, 0.98, 0.99, 0.995), [rate for points in curves.values() for _, rate in points]
+    low, high = math.floor(math.log2(min(rates) / 100)), math.ceil(math.log2(max(rates) / 100))
+    left, width, top, height = 70, 480, 16, 280
+
+    def x(recall: float) -> float:
+        return round(left + width * math.log((1 - recall) / 0.12) / math.log(0.003 / 0.12), 1)
+
+    def y(rate: float) -> float:
+        return round(top + height * (high - math.log2(rate / 100)) / (high - low), 1)
+
+    shapes = []
+    for recall in recalls:
+        shapes.append(f'<path d="M{x(recall)} {top}v{height}" stroke="#e2e5e9"/>')
+        shapes.append(f'<text x="{x(recall)}" y="{top + height + 16}" text-anchor="middle">{recall}</text>')
+    for rate in (100 * 2.0**power for power in range(low, high + 1)):
+        shapes.append(f'<path d="M{left} {y(rate)}h{width}" stroke="#e2e5e9"/>')
+        shapes.append(f'<text x="{left - 8}" y="{y(rate) + 4}" text-anchor="end">{rate:,.0f}/s</text>')
+    for number, ((label, points), colour) in enumerate(zip(curves.items(), ("#2f7de1", "#d98324", "#3a9a5b", "#777"), strict=False)):
+        line = " ".join(f"{x(recall)},{y(rate)}" for recall, rate in points)
+        shapes.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>')
+        shapes += (f'<circle cx="{x(recall)}" cy="{y(rate)}" r="3" fill="{colour}"/>' for recall, rate in points)
+        shapes.append(f'<text x="{left + width + 12}" y="{top + 12 + 18 * number}" fill="{colour}" font-weight="600">{escape(label)}</text>')
+    shapes.append(f'<text x="{left + width / 2}" y="{top + height + 36}" text-anchor="middle" fill="#555">recall of the ten nearest rows</text>')
+    write_svg(name, left + width + 90, top + height + 46, shapes)
+
+
+def write_svg(name: str, width: float, height: float, shapes: Sequence[str]) -> None:
+    frame = f'width="{width:.0f}" height="{height:.0f}" font-family="sans-serif" font-size="12" fill="#111"'
+    lines = [f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', '<rect width="100%" height="100%" fill="#fff"/>', *shapes, "</svg>\n"]
     (DOCS / "images").mkdir(exist_ok=True)
-    (DOCS / "images" / f"{name}.svg").write_text("\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', *shapes, "</svg>\n"]))
+    (DOCS / "images" / f"{name}.svg").write_text("\n".join(lines))

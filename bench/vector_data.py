@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import report
@@ -54,16 +55,19 @@ def load(name: str) -> DataSet:
     return DataSet(name, metric, vectors[:-QUERIES], vectors[-QUERIES:])
 
 
-def copy_of_cached(name: str, build: Callable[[Path], object], scratch: Path) -> Path:
-    """A copy in `scratch` of the directory that `build` fills, which is cached. For builds whose time is not measured."""
-    cached = CACHE / name
-    if not cached.exists():
+def cached(name: str, build: Callable[[Path], object]) -> Path:
+    """The directory that `build` fills, unless it has before. For builds whose time is not measured."""
+    if not (CACHE / name).exists():
         report.progress(f"building {name}")
         with TemporaryDirectory(dir=CACHE) as partial:
             (directory := Path(partial) / name).mkdir()
             build(directory)
-            directory.rename(cached)
-    copy = shutil.copytree(cached, scratch / name)
+            directory.rename(CACHE / name)
+    return CACHE / name
+
+
+def copy_of_cached(name: str, build: Callable[[Path], object], scratch: Path) -> Path:
+    copy = shutil.copytree(cached(name, build), scratch / name)
     os.sync()
     return copy
 
@@ -80,31 +84,35 @@ def _glosses() -> Vectors:
     everything = sorted({gloss.strip() for _, gloss in text_data.synsets()})
     glosses = random.Random(0).sample(everything, GLOSSES + QUERIES)
     # Texts of like length share a batch, so that little time goes to padding.
-    vectors = _embed(sorted(glosses, key=lambda gloss: (len(gloss), gloss)))
+    glosses.sort(key=lambda gloss: (len(gloss), gloss))
+    tokenizer, embed = embedder("onnx/model.onnx")
+    tokenizer.enable_padding()
+    vectors = np.concatenate([embed(glosses[start : start + 32]) for start in range(0, len(glosses), 32)])
     return vectors[np.random.default_rng(0).permutation(len(vectors))]
 
 
-def _embed(texts: list[str]) -> Vectors:
-    """Mean-pooled and normalised, as the model's card prescribes."""
+def embedder(weights: str) -> tuple[Any, Callable[[list[str]], Vectors]]:
+    """The tokenizer, and what embeds a batch with it: mean-pooled and normalised, as the model's card prescribes."""
     install("onnxruntime", "huggingface_hub", "tokenizers")
     import onnxruntime
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    tokenizer.enable_padding()
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    model = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"), options)
-    batches = []
-    for start in range(0, len(texts), 32):
-        encoded = tokenizer.encode_batch(texts[start : start + 32])
+    model = onnxruntime.InferenceSession(hf_hub_download(MODEL, weights), options)
+
+    def embed(texts: list[str]) -> Vectors:
+        encoded = tokenizer.encode_batch(texts)
         ids = np.array([text.ids for text in encoded], dtype=np.int64)
         mask = np.array([text.attention_mask for text in encoded], dtype=np.int64)
         tokens = model.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)})[0]
         pooled = (tokens * mask[:, :, None].astype(np.float32)).sum(axis=1)
-        batches.append(pooled / np.linalg.norm(pooled, axis=1, keepdims=True))
-    return np.concatenate(batches)
+        vectors: Vectors = pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
+        return vectors
+
+    return tokenizer, embed
 
 
 SOURCES: dict[str, tuple[str, int, Callable[[], Vectors]]] = {

@@ -51,7 +51,6 @@ class Bench:
         report.require(default.recall >= 0.95, "the default effort missed recall 0.95")
         for recall in (0.95, 0.99):
             entrants = [tuned(system, judge, recall) for system in systems]
-            report.progress(", ".join(f"{entrant.system.name} at {entrant.setting}" for entrant in entrants))
             first, *peers = race(entrants)
             for system, result, target in zip(systems[1:], peers, (1.5, None), strict=True):
                 yield Comparison.of_searches(f"{name}, recall {recall}", first, system.name, result, target)
@@ -62,10 +61,9 @@ class Bench:
         stores[0].build(self.data.rows)
         judge = Judge(self.data.rows, queries)
         entrants = [tuned(store, judge, 0.95) for store in stores]
-        report.progress(", ".join(f"{entrant.system.name} at {entrant.setting}" for entrant in entrants))
         fresh = race(entrants, rounds=3)
         keys, rows = shuffled(self.data.rows, 0.3)
-        judge, churned = Judge(rows, queries), []
+        judge, churned = judge.after_shuffling(rows), []
         for store, entrant in zip(stores, entrants, strict=True):
             store.overwrite(keys, rows[keys])
             churned.append(from_now(Entrant(store, entrant.setting, judge)))

@@ -6,12 +6,15 @@ and each reports its median round.
 """
 
 import bisect
+import copy
+import functools
+import math
 import statistics
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import report
@@ -31,6 +34,22 @@ class Setting:
     depth: float = 1
 
 
+def geometric(low: int, high: int) -> list[int]:
+    """Whole numbers, about 4% apart."""
+    return sorted({round(low * 1.04**step) for step in range(math.ceil(math.log(high / low, 1.04)) + 1)})
+
+
+@dataclass(frozen=True, eq=False)
+class Filter:
+    sql: str
+    allowed: NDArray[np.bool_]
+    """By key."""
+
+    @staticmethod
+    def one_in(count: int, rows: int) -> "Filter":
+        return Filter(f"id % {count} = 0", np.arange(rows) % count == 0)
+
+
 @dataclass(frozen=True)
 class Answers:
     keys: Keys
@@ -44,8 +63,10 @@ class Answers:
 
 class System(ABC):
     name: str
-    breadths = range(K, 1000)
+    breadths: Sequence[int] = geometric(K, 2000)
     depths: tuple[float, ...] = (1,)
+    filters: Sequence[Filter] = ()
+    """One for each query, for the systems that can be given any."""
 
     @abstractmethod
     def build(self, rows: Vectors) -> None:
@@ -91,24 +112,34 @@ def shuffled(rows: Vectors, share: float) -> tuple[Keys, Vectors]:
 class Judge:
     """Scores answers against brute force. A row that ties for last place counts as found.
 
-    The cosine data has unit length, so L2 ranks it the same. Only keys that are a multiple of `one_in` may be returned.
+    The cosine data has unit length, so L2 ranks it the same. `filters` has one for each query, or none.
     """
 
-    def __init__(self, rows: Vectors, queries: Vectors, one_in: int = 1) -> None:
-        self.rows, self.queries, self.one_in = rows, queries, one_in
-        allowed = rows[::one_in]
-        squares = np.einsum("ij,ij->i", allowed, allowed)
+    def __init__(self, rows: Vectors, queries: Vectors, filters: Sequence[Filter] = ()) -> None:
+        self.rows, self.queries, self.filters = rows, queries, filters
+        half_squares = np.einsum("ij,ij->i", rows, rows) / 2
         # Single precision picks more rows than are needed, and double precision ranks those.
-        batches = np.array_split(queries, max(1, len(queries) // 50))
-        near = np.concatenate([np.argpartition(squares - 2 * batch @ allowed.T, 2 * K)[:, : 2 * K] for batch in batches])
-        self.last = np.sort(self.distances(near * one_in))[:, K - 1 : K]
+        near = []
+        for start in range(0, len(queries), 100):
+            for number, products in enumerate(queries[start : start + 100] @ rows.T, start):
+                keys = np.flatnonzero(filters[number].allowed) if filters else np.arange(len(rows))
+                near.append(keys[np.argpartition((half_squares - products)[keys], 2 * K)[: 2 * K]])
+        self.last = np.sort(self.distances(np.array(near)))[:, K - 1 : K]
+
+    def after_shuffling(self, rows: Vectors) -> "Judge":
+        """For the same vectors under other keys, and no filter."""
+        judge = copy.copy(self)
+        judge.rows = rows
+        return judge
 
     def distances(self, keys: Keys) -> Any:
         return np.linalg.norm(self.rows[keys].astype(np.float64) - self.queries[:, None], axis=2)
 
     def recall(self, keys: Keys) -> float:
         keys = np.sort(keys)
-        counts = (np.diff(keys, prepend=-1) > 0) & (keys % self.one_in == 0)
+        counts = np.diff(keys, prepend=-1) > 0
+        if self.filters:
+            counts &= [each.allowed[own] for each, own in zip(self.filters, keys, strict=True)]
         return float(np.mean(counts & (self.distances(keys) <= self.last * (1 + 1e-6))))
 
 
@@ -119,6 +150,7 @@ class Entrant:
     judge: Judge
 
     def run(self) -> Answers:
+        self.system.filters = self.judge.filters
         return self.system.search(self.judge.queries, self.setting)
 
 
@@ -137,25 +169,33 @@ class Result:
         return f"{self.per_second:,.0f}/s at {self.recall:.3f}" + (f", {self.short} short" if self.short else "")
 
 
+@functools.cache
+def tried(entrant: Entrant) -> Result:
+    answers = entrant.run()
+    return Result.of(answers, answers.seconds, entrant.judge)
+
+
 def tuned(system: System, judge: Judge, recall: float) -> Entrant:
     """The system at its fastest setting that reaches `recall`."""
 
     def narrowest(depth: float) -> Entrant | None:
         def reaches(breadth: int) -> bool:
-            return judge.recall(Entrant(system, Setting(breadth, depth), judge).run().keys) >= recall
+            return tried(Entrant(system, Setting(breadth, depth), judge)).recall >= recall
 
-        # Doubles before it bisects, since broad searches are slow.
+        # Doubles the breadth before it bisects, since broad searches are slow.
         breadths, low, high = system.breadths, 0, 0
         while not reaches(breadths[high]):
             if high == len(breadths) - 1:
                 return None
-            low, high = high + 1, min(2 * high + 4, len(breadths) - 1)
+            low, high = high + 1, min(bisect.bisect_left(breadths, 2 * breadths[high]), len(breadths) - 1)
         return Entrant(system, Setting(breadths[bisect.bisect_left(breadths, True, low, high, key=reaches)], depth), judge)
 
     entrants = [entrant for depth in system.depths if (entrant := narrowest(depth))]
     if not entrants:
         raise SystemExit(f"{system.name} does not reach recall {recall}")
-    return entrants[0] if len(entrants) == 1 else min(entrants, key=lambda entrant: min(entrant.run().seconds for _ in range(3)))
+    best = entrants[0] if len(entrants) == 1 else min(entrants, key=lambda entrant: min(entrant.run().seconds for _ in range(3)))
+    report.progress(f"{system.name} reaches {recall} at {best.setting}")
+    return best
 
 
 def race(entrants: Sequence[Entrant], rounds: int = ROUNDS) -> list[Result]:
@@ -168,13 +208,15 @@ def race(entrants: Sequence[Entrant], rounds: int = ROUNDS) -> list[Result]:
 
 @dataclass(frozen=True)
 class Comparison:
+    HEADINGS: ClassVar = ["work", "Lockstep", "against", "speed ratio", "target"]
+
     work: str
     ours: str
-    peer: str
-    theirs: str
-    ratio: float
+    peer: str = ""
+    theirs: str = ""
+    ratio: float = 1
     """How many times as fast Lockstep is."""
-    target: float | None
+    target: float | None = None
 
     @staticmethod
     def of_searches(work: str, ours: Result, peer: str, theirs: Result, target: float | None) -> "Comparison":
@@ -182,11 +224,13 @@ class Comparison:
         return Comparison(work, str(ours), peer, str(theirs), ours.per_second / theirs.per_second, target)
 
     def cells(self) -> list[str]:
+        if not self.peer:
+            return [self.work, self.ours, "", "", ""]
         target = "" if self.target is None else f"{self.target:.3g}×" + ("" if self.ratio >= self.target else ", **missed**")
         return [self.work, self.ours, f"{self.peer}: {self.theirs}", f"{self.ratio:.2f}×", target]
 
 
 def show(name: str, comparisons: Sequence[Comparison], publishing: bool) -> None:
-    report.show(name, ["work", "Lockstep", "against", "speed ratio", "target"], [each.cells() for each in comparisons], publishing)
+    report.show(name, Comparison.HEADINGS, [each.cells() for each in comparisons], publishing)
     if publishing:
         report.plot(name, [(f"{each.work}; {each.peer}", each.ratio, each.target) for each in comparisons if each.target])

@@ -1,33 +1,31 @@
-"""What ten times the rows cost one node: load time, heap, restart time and kNN latency, on generated vectors."""
+"""What ten times the rows cost one node: load time, heap, restart time and kNN latency, on real sentences."""
 
 import statistics
+import time
 from contextlib import ExitStack
 
 import numpy as np
 import report
+import sentence_data
 from nodes import Cluster, memory_bytes
 from vector_data import Vectors
 from vector_race import Entrant, Judge, Setting, race, seconds_of
 from vector_servers import LockstepServer
 
-DIMENSIONS, CLUSTERS, DIRECTIONS = 128, 100, 16
 QUERIES, RESTARTS = 500, 5
 DEFAULTS = Setting(breadth=100)
-
-
-def generated(count: int) -> Vectors:
-    """Overlapping clusters that, like real embeddings, vary in far fewer directions than they have dimensions."""
-    rng = np.random.default_rng(0)
-    centres = rng.standard_normal((CLUSTERS, DIRECTIONS), dtype=np.float32)
-    points = centres[rng.integers(CLUSTERS, size=count)] + 0.7 * rng.standard_normal((count, DIRECTIONS), dtype=np.float32)
-    vectors: Vectors = points @ rng.standard_normal((DIRECTIONS, DIMENSIONS), dtype=np.float32)
-    return vectors + 0.2 * rng.standard_normal(vectors.shape, dtype=np.float32)
 
 
 def load(server: LockstepServer, rows: Vectors) -> None:
     """Ends with a flush, so that the smaller table is not still in memory when heap and restart are compared."""
     server.build(rows)
     server.table.flush()
+
+
+def wait_measured(server: LockstepServer) -> None:
+    """A node measures the recall of a new codebook, which would compete with the queries."""
+    while "recall" not in server.table.describe()["indexes"][0]:
+        time.sleep(0.5)
 
 
 def restart_seconds(server: LockstepServer, query: Vectors) -> float:
@@ -44,14 +42,14 @@ def restart_seconds(server: LockstepServer, query: Vectors) -> float:
 
 
 def main() -> None:
-    parser = report.parser(__doc__)
-    parser.add_argument("--rows", type=int, default=100_000, help="of the smaller table")
-    arguments = parser.parse_args()
-    sizes = [arguments.rows, 10 * arguments.rows]
-    queries, rows = np.split(generated(QUERIES + sizes[1]), [QUERIES])
+    arguments, data = report.parser(__doc__).parse_args(), sentence_data.load()
+    queries, rows = data.queries[:QUERIES], data.rows
+    sizes = [len(rows) // 10, len(rows)]
     with ExitStack() as cleanup:
-        servers = [LockstepServer(cleanup.enter_context(Cluster(size=1)).nodes[0], "l2") for _ in sizes]
+        servers = [LockstepServer(cleanup.enter_context(Cluster(size=1)).nodes[0], data.metric) for _ in sizes]
         loads = [seconds_of(load, server, rows[:size]) for server, size in zip(servers, sizes, strict=True)]
+        for server in servers:
+            wait_measured(server)
         results = race([Entrant(server, DEFAULTS, Judge(rows[:size], queries)) for server, size in zip(servers, sizes, strict=True)])
         report.require(all(result.recall >= 0.95 and not result.short for result in results), f"the default effort gave {results}")
         heaps = [memory_bytes(server.node.process.pid, "RssAnon") / 2**20 for server in servers]

@@ -21,7 +21,7 @@ import numpy as np
 import report
 from nodes import Node, free_port
 from vector_data import CACHE, DataSet, Vectors, copy_of_cached
-from vector_race import Answers, K, Keys, Setting, Store, one_at_a_time
+from vector_race import Answers, K, Keys, Setting, Store, geometric, one_at_a_time
 
 BUCKETS = 1000
 POSTGRES = CACHE / "pgvector"
@@ -45,7 +45,7 @@ class LockstepServer(Server):
     """A table with the default settings. `breadth` is `effort` in hundredths."""
 
     name = "Lockstep"
-    breadths = range(5, 400)
+    breadths = geometric(1, 3000)
 
     def __init__(self, node: Node, metric: Any) -> None:
         self.node, self.metric, self.table = node, metric, lockstep.Client(node.url).table("items")
@@ -86,7 +86,7 @@ class Pgvector(Server):
     """As its README advises: HNSW built after the load, an index on the filtered column, and iterative scans."""
 
     name = "pgvector"
-    breadths = range(1, 1000)
+    breadths = geometric(1, 1000)[:-1]
 
     def __init__(self, port: int, metric: str) -> None:
         import psycopg

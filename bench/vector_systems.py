@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from nodes import ROOT
 from vector_data import Vectors
-from vector_race import WRITE_BATCH, Answers, K, Keys, Setting, Store, System, one_at_a_time
+from vector_race import WRITE_BATCH, Answers, K, Keys, Setting, Store, System, geometric, one_at_a_time
+
+TRAINING_ROWS = 250_000
 
 
 def build_engine() -> Path:
@@ -21,11 +23,15 @@ class Lockstep(Store):
     """One shard in a child process, which times its own calls. `breadth` is `effort` in hundredths."""
 
     name = "Lockstep"
-    breadths = range(5, 400)
-    depths = (0.7, 1, 1.4, 2)
+    breadths = geometric(1, 3000)
+    depths = (0.1, 0.3, 1)
 
     def __init__(self, engine: Path, directory: Path, metric: str, dimensions: int, auto_compact: bool = True) -> None:
         self.directory, self.busy_seconds = directory, 0.0
+        self.sources: Keys | None = None
+        """By key, the value of the column `source`."""
+        self.work = ""
+        """That of a query of the last search, on average."""
         self.process = subprocess.Popen([engine], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.call("open", directory=str(directory / "shard"), metric=metric, dimensions=dimensions, auto_compact=auto_compact)
 
@@ -57,10 +63,13 @@ class Lockstep(Store):
         return self.busy_seconds - before
 
     def overwrite(self, keys: Keys, rows: Vectors) -> None:
-        self.call("upsert", keys=keys.tolist(), vectors=self.hand_over(rows), batch=WRITE_BATCH)
+        sources = np.zeros_like(keys) if self.sources is None else self.sources[keys]
+        self.call("upsert", keys=keys.tolist(), sources=sources.tolist(), vectors=self.hand_over(rows), batch=WRITE_BATCH)
 
     def search(self, queries: Vectors, setting: Setting) -> Answers:
-        reply = self.call("search", vectors=self.hand_over(queries), k=K, effort=setting.breadth / 100, overfetch=setting.depth)
+        filters = [each.sql for each in self.filters] or [None] * len(queries)
+        reply = self.call("search", vectors=self.hand_over(queries), filters=filters, k=K, effort=setting.breadth / 100, overfetch=setting.depth)
+        self.work = "{:,} cells, {:,} codes and {:,} re-ranked rows".format(*reply["work"])
         return Answers.of(reply["keys"], reply["seconds"])
 
 
@@ -90,24 +99,48 @@ class FaissFastScan(System):
     """The cosine data has unit length, so L2 ranks it the same."""
 
     name = "faiss"
-    breadths = range(1, 129)
-    depths = (3, 5, 8, 14)
+    depths = (3, 8, 20)
 
-    def __init__(self, dimensions: int) -> None:
+    def __init__(self, dimensions: int, cells: int = 256) -> None:
         import faiss
 
-        faiss.omp_set_num_threads(1)
-        self.index = faiss.index_factory(dimensions, f"IVF256,PQ{dimensions // 4}x4fs,RFlat")
+        self.index, self.breadths = faiss.index_factory(dimensions, f"IVF{cells},PQ{dimensions // 4}x4fs,RFlat"), geometric(cells // 256, cells)
 
     def build(self, rows: Vectors) -> None:
-        self.index.train(rows)
+        self.index.train(rows[:TRAINING_ROWS])
         self.index.add(rows)
 
     def search(self, queries: Vectors, setting: Setting) -> Answers:
+        """A filter is a bitmap that is made before the clock starts."""
         import faiss
 
-        faiss.ParameterSpace().set_index_parameters(self.index, f"nprobe={setting.breadth},k_factor_rf={setting.depth}")
-        return one_at_a_time(queries[:, None], lambda query: self.index.search(query, K), lambda reply: reply[1][0])
+        bitmaps = {each: np.packbits(each.allowed, bitorder="little") for each in set(self.filters)}
+        selectors = {None: None, **{each: faiss.IDSelectorBitmap(bitmap) for each, bitmap in bitmaps.items()}}
+        probing = {each: faiss.SearchParametersIVF(nprobe=setting.breadth, sel=selector) for each, selector in selectors.items()}
+        options = {each: faiss.IndexRefineSearchParameters(k_factor=setting.depth, base_index_params=own) for each, own in probing.items()}
+        requests = [(query[None], options[self.filters[number] if self.filters else None]) for number, query in enumerate(queries)]
+        faiss.omp_set_num_threads(1)
+        return one_at_a_time(requests, lambda request: self.index.search(request[0], K, params=request[1]), lambda reply: reply[1][0])
+
+
+class Scann(System):
+    """With SOAR, and otherwise as its documentation advises. The data has unit length, so products rank it as cosine does."""
+
+    name = "ScaNN"
+    breadths = geometric(8, 1000)
+    depths = (3, 5, 8)
+    LEAVES = 4000
+
+    def build(self, rows: Vectors) -> None:
+        import scann
+
+        builder = scann.scann_ops_pybind.builder(rows, K, "dot_product")
+        builder.tree(self.LEAVES, 100, training_sample_size=TRAINING_ROWS, spherical=True, quantize_centroids=True, soar_lambda=1.5)
+        self.index = builder.score_ah(2, anisotropic_quantization_threshold=0.2).reorder(100).build()
+
+    def search(self, queries: Vectors, setting: Setting) -> Answers:
+        shortlist = int(K * setting.depth)
+        return one_at_a_time(queries, lambda query: self.index.search(query, K, shortlist, setting.breadth), lambda reply: reply[0].tolist())
 
 
 class QdrantEdge(Store):

@@ -7,7 +7,7 @@ import report
 import vector_data
 from nodes import Cluster
 from vector_data import DataSet
-from vector_race import Comparison, Judge, Setting, race, seconds_of, show, shuffled, tuned
+from vector_race import Comparison, Filter, Judge, Setting, race, seconds_of, show, shuffled, tuned
 from vector_servers import LockstepServer, Server, pgvector
 
 QUERIES = 500
@@ -19,9 +19,8 @@ def searches(data: DataSet, servers: list[Server]) -> Iterator[Comparison]:
     for label, one_in in FILTERS.items():
         for server in servers:
             server.one_in = one_in
-        judge = Judge(data.rows, data.queries[:QUERIES], one_in)
+        judge = Judge(data.rows, data.queries[:QUERIES], [Filter.one_in(one_in, len(data.rows))] * QUERIES)
         entrants = [tuned(server, judge, 0.95) for server in servers]
-        report.progress(f"{label}: " + ", ".join(f"{entrant.system.name} at {entrant.setting.breadth}" for entrant in entrants))
         ours, theirs = race(entrants)
         yield Comparison.of_searches(f"{data.name}, {label}", ours, "pgvector", theirs, 2)
 

@@ -68,6 +68,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Compaction on {{ $labels.instance }} is {{ $value | humanize1024 }}B behind."
+      - alert: LockstepRecallLow
+        expr: min(lockstep_vector_recall) < 0.95
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "A vector index finds only {{ $value | humanizePercentage }} of the nearest rows."
       - alert: LockstepRequestsFailing
         expr: sum by (instance) (rate(lockstep_requests_total{code=~"overloaded|unavailable|internal"}[5m])) > 0.01 * sum by (instance) (rate(lockstep_requests_total[5m]))
         for: 5m

@@ -53,6 +53,20 @@ def test_a_stored_backup_restores_whole(stored):
         assert_whole(Table(node, "restored"), expected["backed_up"], expected["stale"])
 
 
+def test_only_a_codebook_of_format_1_is_replaced(stored):
+    cluster, expected = stored
+    node = cluster.nodes[0]
+    node.data_dir = cluster.root / "data"
+    with cluster:
+        table = Table(node, "things")
+        epoch = table.describe()["indexes"][4]["codebook"]["epoch"]
+        eventually(lambda: node.call("GET", "/v1/cluster")["feature_level"] > 1)
+        assert eventually(lambda: table.describe()["indexes"][4]["recall"], 60)["all"] >= 0.95
+        table.wait_indexed()
+        assert table.describe()["indexes"][4]["codebook"]["epoch"] == epoch + (expected["format"] == "format-1")
+        assert_whole(table, [answer for answer in expected["answers"] if "snapshot" in answer["body"]], expected["stale"])
+
+
 def test_replicas_count_as_stated_in_format_1_only(stored):
     cluster, expected = stored
     node = cluster.nodes[0]

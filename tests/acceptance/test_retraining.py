@@ -1,5 +1,8 @@
 """Codebooks follow the data with no help from the user, and replacing one breaks no promise."""
 
+import re
+import time
+
 import numpy as np
 import pytest
 
@@ -69,6 +72,25 @@ def test_drift_brings_a_codebook_that_fits_the_new_vectors(cluster):
     table.wait_indexed()
     assert codebook(table)["epoch"] > first["epoch"]
     assert_good_and_approximate(table, vectors, elsewhere(40))
+
+
+def test_recall_is_measured_again_after_writes_and_not_while_nothing_is_written(own_cluster):
+    draw = clustered(7)
+    table = indexed(own_cluster, draw(ROWS))
+
+    def recall(node=own_cluster.nodes[0]):
+        return table.via(node).describe()["indexes"][0]["recall"]
+
+    def metric():
+        return float(re.search(r"^lockstep_vector_recall (.*)", own_cluster.nodes[2].send("GET", "/metrics")[1].decode(), re.MULTILINE)[1])
+
+    first = eventually(recall)
+    assert min(first["all"], first["recent"]) >= 0.95
+    time.sleep(7)
+    assert [recall(node) for node in own_cluster.nodes] == [first] * 3
+    write(table, clustered(8, offset=3)(ROWS // 10), ROWS)
+    eventually(lambda: recall()["measured_at"] > first["measured_at"])
+    eventually(lambda: metric() == min(recall()["all"], recall()["recent"]) >= 0.95)
 
 
 def test_replicas_and_layouts_agree_before_during_and_after_a_switch(cluster):

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import ClassVar
 
 import last_release
-from harness import Cluster, Node, Table, eventually, text_index
+import model
+from harness import Cluster, Node, Table, eventually, text_index, vector_index
 from mixed_cluster import MixedCluster
 from operating import filled, members, refusal, refused_start, restart
 
@@ -182,6 +183,32 @@ class TextQueries(Gate):
         assert table.ids(text={"query": "boiler", "mode": "search"}) == [1]
 
 
+class Vectors(Gate):
+    """Old nodes read neither f16, nor packed NULLs, nor new codebooks. Whichever build trains, all must answer alike."""
+
+    def __init__(self, cluster: MixedCluster) -> None:
+        super().__init__(cluster)
+        self.rng, self.tables = random.Random(5), 0
+
+    def while_mixed(self) -> None:
+        old, new = self.cluster.one_of_each_build()
+        self.tables += 1
+        columns, everywhere = {"id": "int64", "emb": 8}, {"replicas": len(self.cluster.nodes)}
+        table = self.cluster.create(columns, f"vectors{self.tables}", indexes=[vector_index()], **everywhere).via(new)
+        half = {"name": "half", "type": "vector", "dimensions": 2, "element": "f16"}
+        assert "feature level" in refusal(table.call, "POST", "/columns", half).message
+        table.upsert({"id": key, "emb": model.point(self.rng, 8) if key % 9 else None} for key in range(5000))
+        table.wait_indexed()
+        table.flush()
+        request = {"vector": {"near": model.point(self.rng, 8), "effort": 0.05}, "limit": 20}
+        assert table.rows(**request, replica=old.name) == table.rows(**request, replica=new.name)
+        self.table, self.epoch = table, table.describe()["indexes"][0]["codebook"]["epoch"]
+
+    def once_upgraded(self) -> None:
+        assert eventually(lambda: self.table.describe()["indexes"][0]["recall"], 120)["all"] >= 0.95
+        assert self.table.describe()["indexes"][0]["codebook"]["epoch"] > self.epoch
+
+
 class OldBinary(Gate):
     """The old binary can neither join nor open an upgraded directory, which it leaves as it is."""
 
@@ -204,4 +231,4 @@ def contents(folder: Path) -> dict[Path, bytes | None]:
     return {path: path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}
 
 
-GATES = [Level, NewBackups, NaturalAnalyzer, JsonPaths, TextQueries, Expressions, OldBinary]
+GATES = [Level, NewBackups, NaturalAnalyzer, JsonPaths, TextQueries, Expressions, Vectors, OldBinary]

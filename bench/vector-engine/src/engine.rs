@@ -1,6 +1,7 @@
 //! A shard with the log entries, the background maintenance and the training that a node would give it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -13,14 +14,16 @@ use arrow_schema::DataType;
 use bytes::Bytes;
 use lockstep_env::Env;
 use lockstep_model::{
-    Applied, ColumnSpec, ColumnType, Command, IndexKindSpec, IndexSpec, Key, Metric, Op, Params, RequestId, ShardWrite,
-    Table, TableId, TableSpec, Value,
+    Applied, ColumnSpec, ColumnType, Command, FeatureLevel, IndexKindSpec, IndexSpec, Key, Metric, Op, Params,
+    RequestId, ShardWrite, Table, TableId, TableSpec, Value,
 };
-use lockstep_shard::query::{Hit, Nearest, Ranking, Search, ShardRead, ShardReply, SortKey};
+use lockstep_shard::query::{FilterText, Hit, Hits, Nearest, Ranking, Search, ShardRead, ShardReply, SortKey};
 use lockstep_shard::search::vector::{count_vectors, sample_vectors};
-use lockstep_shard::{Mark, Resources, Settings, Shard};
+use lockstep_shard::{Mark, Resources, Settings, Shard, Stats};
+use lockstep_vector::{Population, Training};
 
 const MAINTENANCE_POLL: Duration = Duration::from_millis(50);
+const SAMPLE_PIECE_VALUES: usize = 2 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Effort {
@@ -44,7 +47,11 @@ impl Engine {
         let column = |name: &str, ty| ColumnSpec { name: name.into(), ty };
         let kind = IndexKindSpec::Vector { metric: Some(metric) };
         let spec = TableSpec {
-            columns: vec![column("id", ColumnType::Int64), column("vector", ColumnType::Vector { dimensions })],
+            columns: vec![
+                column("id", ColumnType::Int64),
+                column("vector", ColumnType::Vector { dimensions }),
+                column("source", ColumnType::Int64),
+            ],
             key: vec!["id".into()],
             shards: Some(1),
             // A shard that is told when to compact keeps no history, so that compacting really drops hidden rows.
@@ -53,7 +60,8 @@ impl Engine {
             indexes: vec![IndexSpec { name: "vector".into(), column: "vector".into(), path: None, kind }],
             ..TableSpec::default()
         };
-        let table = Table::create(TableId(1), "bench", &spec, 1)?;
+        let mut table = Table::create(TableId(1), "bench", &spec, 1)?;
+        table.follow_cluster(FeatureLevel::NEWEST, 1);
         let shard = Arc::new(Shard::open(directory, Resources::new(Env::real(), Settings::default()))?);
         let (maintenance, dimensions) = (maintain(shard.clone()), dimensions as usize);
         let mut engine = Self { shard, dimensions, metric, table, last_entry: 0, ids: BTreeMap::new(), maintenance };
@@ -67,11 +75,14 @@ impl Engine {
         thread.join().map_err(|_| anyhow!("maintenance panicked"))?
     }
 
-    pub fn upsert(&mut self, ids: &[i64], vectors: &[f32]) -> Result<()> {
+    pub fn upsert(&mut self, ids: &[i64], sources: &[i64], vectors: &[f32]) -> Result<()> {
         let DataType::FixedSizeList(item, length) = self.table.columns[1].ty.data_type() else { bail!("not a vector") };
         let vectors = FixedSizeListArray::try_new(item, length, Arc::new(Float32Array::from(vectors.to_vec())), None)?;
-        let columns: [(_, ArrayRef); 2] =
-            [("id", Arc::new(Int64Array::from(ids.to_vec()))), ("vector", Arc::new(vectors))];
+        let columns: [(_, ArrayRef); 3] = [
+            ("id", Arc::new(Int64Array::from(ids.to_vec()))),
+            ("vector", Arc::new(vectors)),
+            ("source", Arc::new(Int64Array::from(sources.to_vec()))),
+        ];
         self.ids.extend(ids.iter().filter_map(|&id| Some((Key::of_values([&Value::Int(id)])?, id))));
         self.apply(&Command::Write(ShardWrite {
             id: RequestId(self.last_entry.into()),
@@ -88,15 +99,40 @@ impl Engine {
     pub fn index(&mut self) -> Result<()> {
         let (reader, index) = (self.shard.view().latest()?, self.table.indexes[0].id);
         let vectors = count_vectors(&reader, index, u64::MAX)?;
-        let share = lockstep_vector::sample_rows(self.dimensions) as f64 / vectors as f64;
-        let sample = sample_vectors(&reader, index, 0.0..share, usize::MAX)?;
-        let codebook = lockstep_vector::train(self.metric, self.dimensions, sample, vectors)?.to_bytes().into();
-        self.apply(&Command::StageCodebook { index, epoch: 1, codebook })?;
+        let (metric, dimensions, level) = (self.metric, self.dimensions, self.table.level);
+        let population = Population { metric, dimensions, rows: vectors, shards: 1, level };
+        let (held, (streamed, passes)) = (population.held_rows(), population.streamed_rows());
+        let sample = |rows: Range<usize>| {
+            sample_vectors(
+                &reader,
+                index,
+                rows.start as f64 / vectors as f64..rows.end as f64 / vectors as f64,
+                usize::MAX,
+            )
+        };
+        let (mut training, piece) = (Training::start(population, sample(0..held)?)?, SAMPLE_PIECE_VALUES / dimensions);
+        for _ in 0..passes {
+            for start in (held..held + streamed).step_by(piece) {
+                training = training.refine(sample(start..(start + piece).min(held + streamed))?);
+            }
+            training = training.end_pass();
+        }
+        for command in Command::staging(index, 1, training.finish()?.to_bytes().into(), level) {
+            self.apply(&command)?;
+        }
         self.shard.flush()?;
-        while self.shard.maintain()? || self.shard.stats().pending_index_builds > 0 {
+        self.settle()?;
+        self.apply(&Command::ActivateCodebook { index, epoch: 1 })
+    }
+
+    /// Returns once maintenance has nothing left to do. A node, too, runs its two lanes side by side.
+    pub fn settle(&self) -> Result<()> {
+        let is_behind =
+            |stats: Stats| stats.pending_index_builds > 0 || self.table.auto_compact && stats.compaction_debt > 0;
+        while self.shard.maintain()? || is_behind(self.shard.stats()) {
             thread::sleep(Duration::from_millis(1));
         }
-        self.apply(&Command::ActivateCodebook { index, epoch: 1 })
+        Ok(())
     }
 
     pub fn compact(&mut self) -> Result<()> {
@@ -105,11 +141,17 @@ impl Engine {
     }
 
     /// One whole read, from taking a view to the hits' keys.
-    pub fn search(&self, query: &[f32], k: usize, Effort { effort, overfetch }: Effort) -> Result<Vec<Hit>> {
+    pub fn search(
+        &self,
+        query: &[f32],
+        filter: Option<&str>,
+        k: usize,
+        Effort { effort, overfetch }: Effort,
+    ) -> Result<Hits> {
         let nearest =
             Nearest { index: self.table.indexes[0].id, near: query.to_vec(), exact: false, effort, overfetch };
         let search = Search {
-            filter: None,
+            filter: filter.map(|sql| FilterText { sql: sql.into(), params: Params::new() }),
             ranking: Ranking::Vector(nearest),
             order: vec![SortKey { target: None, descending: false }],
             after: None,
@@ -118,7 +160,7 @@ impl Engine {
             ..Search::default()
         };
         match self.shard.view().latest()?.read(&ShardRead::Search(Box::new(search)))? {
-            ShardReply::Hits(hits) => Ok(hits.hits),
+            ShardReply::Hits(hits) => Ok(hits),
             other => bail!("a search gave {other:?}"),
         }
     }

@@ -85,6 +85,17 @@ def test_a_large_matrix_is_split_and_scanned_back(client):
     np.testing.assert_array_equal(np.concatenate(chunks), matrix)
 
 
+def test_an_f16_column_gives_back_the_rounded_values(client):
+    table = create(client, {"id": "int64", "emb": lockstep.Vector(3, element="f16")})
+    matrix = np.random.default_rng(1).normal(size=(20, 3)).astype(np.float32)
+    table.upsert({"id": np.arange(len(matrix)), "emb": matrix})
+    assert table.describe()["columns"][1]["element"] == "f16"
+    np.testing.assert_array_equal(np.concatenate([chunk.to_numpy("emb") for chunk in table.scan()]), matrix.astype(np.float16))
+    row = table.get([{"id": 3}])[0]
+    assert row["emb"] == matrix[3].astype(np.float16).tolist()
+    assert table.upsert([row]).statuses == ["applied"]
+
+
 def test_the_rows_of_a_key_apply_in_order_across_requests(client):
     table = create(client, {"id": "int64", "n": "int64", "s": "string"})
     # Each row is a request. Sent together, the smaller and later ones would overtake.

@@ -102,6 +102,11 @@ impl Catalog {
                     _ => false,
                 })?
             }
+            Change::RecordRecall { table, index, measured } => {
+                let TableRecord { table, recalls, .. } = self.live_mut(table)?;
+                recalls.insert(index, measured);
+                recalls.retain(|&index, _| table.index_by_id(index).is_some());
+            }
             Change::BeginSnapshot { table, name, created_at } => self.begin_snapshot(table, name, created_at)?,
             Change::FinishSnapshot { table, snapshot, positions } => {
                 if let Some(named) = self.live_mut(table)?.snapshots.values_mut().find(|named| named.id == snapshot) {
@@ -196,6 +201,7 @@ impl Catalog {
             shards,
             snapshots: BTreeMap::new(),
             former_aliases: BTreeMap::new(),
+            recalls: BTreeMap::new(),
         };
         self.tables.insert(record.table.id, Arc::new(record));
         Ok(())

@@ -9,7 +9,7 @@ use lockstep_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::Member;
+use crate::{MeasuredRecall, Member};
 
 /// A change, under an id that its proposer keeps across retries.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -71,6 +71,12 @@ pub enum Change {
         table: TableId,
         index: IndexId,
         codebook: CodebookInfo,
+    },
+    /// Leaves the table's version as it is. Needs the second feature level.
+    RecordRecall {
+        table: TableId,
+        index: IndexId,
+        measured: MeasuredRecall,
     },
     /// Does nothing if the name is taken.
     BeginSnapshot {

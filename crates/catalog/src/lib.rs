@@ -29,8 +29,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use lockstep_model::{
-    Error, FeatureLevel, GroupId, NodeId, Position, Result, SchemaVersion, ShardId, SnapshotId, Table, TableId,
-    nearest_hint, quoted,
+    Error, FeatureLevel, GroupId, IndexId, IndexKind, NodeId, Position, Recall, Result, SchemaVersion, ShardId,
+    SnapshotId, Table, TableId, nearest_hint, quoted,
 };
 use serde::{Deserialize, Serialize};
 
@@ -87,6 +87,18 @@ pub struct TableRecord {
     /// table's version from which its shards refuse such a node.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub former_aliases: BTreeMap<String, SchemaVersion>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    recalls: BTreeMap<IndexId, MeasuredRecall>,
+}
+
+/// The last measurement of a vector index.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct MeasuredRecall {
+    /// Of the codebook that was searched.
+    pub epoch: u64,
+    /// The rows that had ever been written to the table by then.
+    pub rows_written: u64,
+    pub recall: Recall,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -187,6 +199,14 @@ impl TableRecord {
 
     pub fn placements(&self) -> impl Iterator<Item = (ShardId, &Placement)> {
         self.table.shard_ids().zip(&self.shards)
+    }
+
+    /// The measurement of an index's newest codebook, if it has had one.
+    pub fn recall(&self, index: IndexId) -> Option<&MeasuredRecall> {
+        let IndexKind::Vector { codebook: Some(codebook), .. } = &self.table.index_by_id(index)?.kind else {
+            return None;
+        };
+        self.recalls.get(&index).filter(|measured| measured.epoch == codebook.epoch)
     }
 
     /// The positions of a named snapshot, by shard id.

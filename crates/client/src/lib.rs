@@ -43,8 +43,8 @@ pub use lockstep_model::{
     ColumnType, Consistency, ContainsRequest, Error, Event, Facet, FacetCounts, FacetQuery, Fusion, FusionMethod,
     GetReply, GetRequest, Highlight, IndexKindSpec, IndexSpec, IndexStatus, Language, Metric, NodeState, NodeStatus,
     Op, OpResult, Operator, OrderBy, Outcome, Params, Position, QueryBatch, QueryReply, QueryRequest, RangeCount,
-    ReadOptions, ReplicaDigest, ReplicaLayout, Result, ScanChunk, ScanRequest, ShardId, ShardPlan, ShardVerdict,
-    SnapshotInfo, TableChange, TableDescription, TableSpec, TableSummary, TableWarning, TextMode, TextQuery, Value,
-    ValueType, VectorQuery, Verdict, VerifyReport, Work, WriteReply, WriteRequest,
+    ReadOptions, Recall, ReplicaDigest, ReplicaLayout, Result, ScanChunk, ScanRequest, ShardId, ShardPlan,
+    ShardVerdict, SnapshotInfo, TableChange, TableDescription, TableSpec, TableSummary, TableWarning, TextMode,
+    TextQuery, Value, ValueType, VectorQuery, Verdict, VerifyReport, Work, WriteReply, WriteRequest,
 };
 pub use rows::{Pages, Scan};

@@ -240,7 +240,7 @@ impl<'a> Cells<'a> {
                     Typed::List(lists.value_offsets(), lists.values().as_string_opt()?)
                 }
                 ColumnType::Json => Typed::Json(array.as_string_opt()?, integers),
-                ColumnType::Vector { .. } => Typed::Opaque,
+                ColumnType::Vector { .. } | ColumnType::HalfVector { .. } => Typed::Opaque,
             })
         };
         Self { nulls: array.nulls(), values: typed().unwrap_or(Typed::Opaque) }

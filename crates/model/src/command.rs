@@ -50,6 +50,15 @@ pub enum Command {
         epoch: u64,
         codebook: Bytes,
     },
+    /// A part of a codebook, which may be too large for one entry. The last of them to arrive stages it.
+    StageCodebookPiece {
+        index: IndexId,
+        epoch: u64,
+        /// From 0.
+        number: u32,
+        pieces: u32,
+        bytes: Bytes,
+    },
     /// Reads from this position on use the staged codebook.
     ActivateCodebook {
         index: IndexId,
@@ -99,6 +108,23 @@ pub enum Applied {
 }
 
 impl Command {
+    /// The entries that stage a codebook in a table of this level.
+    pub fn staging(index: IndexId, epoch: u64, codebook: Bytes, level: FeatureLevel) -> Vec<Self> {
+        const PIECE_BYTES: usize = 2 << 20;
+        if level.is_first() {
+            return vec![Self::StageCodebook { index, epoch, codebook }];
+        }
+        let pieces = codebook.len().div_ceil(PIECE_BYTES) as u32;
+        let piece = |(number, bytes)| Self::StageCodebookPiece {
+            index,
+            epoch,
+            number,
+            pieces,
+            bytes: codebook.slice_ref(bytes),
+        };
+        (0..).zip(codebook.chunks(PIECE_BYTES)).map(piece).collect()
+    }
+
     /// The bytes of a log entry, with a stamp of zero.
     pub fn encode(&self) -> Result<Vec<u8>> {
         let mut entry = Vec::with_capacity(1024);
@@ -120,6 +146,7 @@ impl Command {
     fn level(&self) -> FeatureLevel {
         match self {
             Self::SetSchema(table) => table.level,
+            Self::StageCodebookPiece { .. } => FeatureLevel::SECOND,
             _ => FeatureLevel::FIRST,
         }
     }

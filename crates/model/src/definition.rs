@@ -391,7 +391,7 @@ fn agrees<T: PartialEq>(stated: &Option<T>, actual: &Option<T>) -> bool {
 }
 
 fn index_kind(spec: &IndexSpec, column: &Column) -> Result<IndexKind> {
-    use ColumnType::{Json, String, StringList, Vector};
+    use ColumnType::{HalfVector, Json, String, StringList, Vector};
     let needs = match (spec.kind, column.ty) {
         (IndexKindSpec::Text { .. } | IndexKindSpec::Value { .. }, Json) if spec.path.is_none() => {
             return refuse(format!(
@@ -403,11 +403,13 @@ fn index_kind(spec: &IndexSpec, column: &Column) -> Result<IndexKind> {
             return Ok(IndexKind::Text { analyzer: analyzer.unwrap_or_default() });
         }
         (IndexKindSpec::Text { .. }, _) => "a text index needs a string, a string_list or a json path",
-        (IndexKindSpec::Vector { metric }, Vector { .. }) => {
+        (IndexKindSpec::Vector { metric }, Vector { .. } | HalfVector { .. }) => {
             return Ok(IndexKind::Vector { metric: metric.unwrap_or_default(), codebook: None });
         }
         (IndexKindSpec::Vector { .. }, _) => "a vector index needs a vector",
-        (IndexKindSpec::Value { .. }, Vector { .. }) => "a value index needs a scalar, a string_list or a json path",
+        (IndexKindSpec::Value { .. }, Vector { .. } | HalfVector { .. }) => {
+            "a value index needs a scalar, a string_list or a json path"
+        }
         (IndexKindSpec::Value { value_type: Some(_) }, ty) if ty != Json => "value_type is for a json path",
         (IndexKindSpec::Value { value_type }, _) => return Ok(IndexKind::Value { value_type }),
     };

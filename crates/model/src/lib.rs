@@ -20,6 +20,7 @@ mod status;
 mod synonyms;
 pub mod timestamp;
 mod value;
+pub mod vectors;
 mod write;
 
 pub use analyzer::{Analyzer, Language, analyzer_in};

@@ -271,6 +271,12 @@ pub struct Work {
     pub rows_read: u64,
     /// The names of the indexes that were used.
     pub indexes: Vec<String>,
+    /// The cells of its codebook that an approximate vector search visited.
+    #[serde(default)]
+    pub cells_visited: u64,
+    /// The rows that such a search then measured at full precision.
+    #[serde(default)]
+    pub rows_reranked: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

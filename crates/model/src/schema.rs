@@ -70,6 +70,10 @@ pub enum ColumnType {
     Vector {
         dimensions: u32,
     },
+    /// A vector whose `element` is `f16`. Values are rounded to half precision as they are written.
+    HalfVector {
+        dimensions: u32,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -205,7 +209,7 @@ impl ColumnType {
             Self::Timestamp => "timestamp",
             Self::StringList => "string_list",
             Self::Json => "json",
-            Self::Vector { .. } => "vector",
+            Self::Vector { .. } | Self::HalfVector { .. } => "vector",
         }
     }
 
@@ -223,14 +227,37 @@ impl ColumnType {
         Err(Error::invalid_argument(message))
     }
 
+    /// This vector type with the API's `element`, if one is stated.
+    pub fn with_element(self, element: Option<&str>) -> Result<Self> {
+        let message = match (self.dimensions(), element) {
+            (_, None) => return Ok(self),
+            (Some(dimensions), Some("f32")) => return Ok(Self::Vector { dimensions }),
+            (Some(dimensions), Some("f16")) => return Ok(Self::HalfVector { dimensions }),
+            (Some(_), Some(other)) => format!("unknown element {}; expected one of f32, f16", quoted(other)),
+            (None, Some(_)) => format!("only a vector has \"element\", and this is {self}"),
+        };
+        Err(Error::invalid_argument(message))
+    }
+
+    /// The API's `element`, unless it is the default.
+    pub fn element(self) -> Option<&'static str> {
+        matches!(self, Self::HalfVector { .. }).then_some("f16")
+    }
+
     pub fn dimensions(self) -> Option<u32> {
         match self {
-            Self::Vector { dimensions } => Some(dimensions),
+            Self::Vector { dimensions } | Self::HalfVector { dimensions } => Some(dimensions),
             _ => None,
         }
     }
 
-    /// The one Arrow type in which such a column is stored and returned.
+    /// The size of one vector, if this is a vector type.
+    #[doc(hidden)]
+    pub fn vector_bytes(self) -> Option<usize> {
+        Some(self.dimensions()? as usize * if self.element().is_some() { 2 } else { 4 })
+    }
+
+    /// The Arrow type in which such a column is returned.
     pub fn data_type(self) -> DataType {
         match self {
             Self::Bool => DataType::Boolean,
@@ -241,6 +268,7 @@ impl ColumnType {
             Self::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
             Self::StringList => DataType::List(item(DataType::Utf8)),
             Self::Vector { dimensions } => DataType::FixedSizeList(item(DataType::Float32), dimensions as i32),
+            Self::HalfVector { dimensions } => DataType::FixedSizeList(item(DataType::Float16), dimensions as i32),
         }
     }
 
@@ -261,6 +289,9 @@ impl ColumnType {
             DataType::FixedSizeList(item, length) if item.data_type() == &DataType::Float32 => {
                 Some(Self::Vector { dimensions: u32::try_from(*length).ok()? })
             }
+            DataType::FixedSizeList(item, length) if item.data_type() == &DataType::Float16 => {
+                Some(Self::HalfVector { dimensions: u32::try_from(*length).ok()? })
+            }
             other => Self::PLAIN.into_iter().find(|ty| ty.data_type().equals_datatype(other)),
         }
     }
@@ -275,6 +306,7 @@ impl fmt::Display for ColumnType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Vector { dimensions } => write!(f, "vector({dimensions})"),
+            Self::HalfVector { dimensions } => write!(f, "vector({dimensions}, f16)"),
             _ => f.write_str(self.name()),
         }
     }

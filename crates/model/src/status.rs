@@ -20,6 +20,19 @@ pub struct IndexStatus {
     /// No build or training is pending on any replica.
     pub ready: bool,
     pub codebook: Option<CodebookInfo>,
+    /// `None` until that codebook has been measured.
+    pub recall: Option<Recall>,
+}
+
+/// The share of the ten nearest rows that searches at the default effort found, with rows of the table as the queries.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Recall {
+    /// For queries drawn from all rows.
+    pub all: f64,
+    /// For queries drawn from the rows that were written last.
+    pub recent: f64,
+    /// Microseconds since 1970.
+    pub measured_at: i64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -6,14 +6,15 @@
 use std::cmp::Ordering;
 use std::sync::Arc;
 
-use arrow_array::builder::{FixedSizeListBuilder, Float32Builder, ListBuilder, StringBuilder};
+use arrow_array::builder::{ListBuilder, StringBuilder};
 use arrow_array::cast::AsArray;
-use arrow_array::types::{Float32Type, Float64Type, Int64Type, TimestampMicrosecondType};
+use arrow_array::types::{Float64Type, Int64Type, TimestampMicrosecondType};
 use arrow_array::{
     Array, ArrayRef, BinaryArray, BooleanArray, Float64Array, Int64Array, StringArray, TimestampMicrosecondArray,
 };
 use serde::{Deserialize, Serialize};
 
+use crate::vectors::{self, Form, Vector};
 use crate::{ColumnType, Error, Result};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -62,11 +63,9 @@ impl Value {
                 let list = array.as_list::<i32>().value(row);
                 Self::List(list.as_string::<i32>().iter().flatten().map(Self::from).collect())
             }
-            ColumnType::Vector { .. } => {
-                let vector = array.as_fixed_size_list().value(row);
-                Self::List(
-                    vector.as_primitive::<Float32Type>().values().iter().map(|&x| Self::Float(x.into())).collect(),
-                )
+            ColumnType::Vector { .. } | ColumnType::HalfVector { .. } => {
+                let values = vectors::cell(array, row).map(Vector::widened).unwrap_or_default();
+                Self::List(values.iter().map(|&x| Self::Float(x.into())).collect())
             }
         }
     }
@@ -107,20 +106,18 @@ impl Value {
                 }
                 Arc::new(lists.finish())
             }
-            ColumnType::Vector { dimensions } => {
-                let mut vectors = FixedSizeListBuilder::new(Float32Builder::new(), dimensions as i32);
-                let zeros = vec![Self::Float(0.0); dimensions as usize];
-                for vector in cells!(Vec<_>, Self::List(x) => x) {
-                    if vector.is_some_and(|vector| vector.len() != zeros.len()) {
-                        return Err(Error::invalid_argument(format!("expected a vector of {dimensions} numbers")));
-                    }
-                    for element in vector.unwrap_or(&zeros) {
-                        let Self::Float(x) = element else { return Err(element.mismatch(ColumnType::Float64)) };
-                        vectors.values().append_value(*x as f32);
-                    }
-                    vectors.append(vector.is_some());
-                }
-                Arc::new(vectors.finish())
+            ColumnType::Vector { dimensions } | ColumnType::HalfVector { dimensions } => {
+                let number = |element: &Self| match element {
+                    Self::Float(x) => Ok(*x as f32),
+                    other => Err(other.mismatch(ColumnType::Float64)),
+                };
+                let numbers = |list: &Vec<Self>| match list.len() == dimensions as usize {
+                    true => list.iter().map(number).collect::<Result<Vec<f32>>>(),
+                    false => Err(Error::invalid_argument(format!("expected a vector of {dimensions} numbers"))),
+                };
+                let lists = cells!(Vec<_>, Self::List(x) => numbers(x)?);
+                let cells = Vec::from_iter(lists.iter().map(|list| list.as_deref().map(Vector::F32)));
+                vectors::collect(ty, Form::Padded, &cells)?
             }
         })
     }

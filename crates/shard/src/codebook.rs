@@ -2,39 +2,65 @@
 //!
 //! Invariant: a codebook is kept while any readable position uses it.
 
-use std::any::Any;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
-use bytes::Bytes;
-use lockstep_model::{IndexId, Position};
+use lockstep_model::{IndexId, Position, Result};
+use lockstep_vector::Codebook;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::source::aligned;
 use crate::state::Retention;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct StoredCodebook {
     pub index: IndexId,
     pub epoch: u64,
-    /// As staged, starting at a multiple of 64. Stored in a file of its own.
+    /// Its number, if this is only a piece of a codebook whose others are yet to come.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) piece: Option<u32>,
+    /// Stored in a file of its own.
     #[serde(skip)]
-    pub bytes: Bytes,
-    #[serde(skip)]
-    parsed: OnceLock<Box<dyn Any + Send + Sync>>,
+    contents: Arc<Contents>,
+}
+
+#[derive(Default)]
+struct Contents {
+    bytes: Box<[u8]>,
+    parsed: OnceLock<Result<Codebook>>,
 }
 
 impl StoredCodebook {
-    pub(crate) fn new(index: IndexId, epoch: u64, bytes: &[u8]) -> Arc<Self> {
-        Arc::new(Self { index, epoch, bytes: aligned(bytes), parsed: OnceLock::new() })
+    pub(crate) fn new(index: IndexId, epoch: u64, piece: Option<u32>, bytes: &[u8]) -> Arc<Self> {
+        /// A table's shards have the same codebook, which may be large, so those of one process share it.
+        static IN_USE: Mutex<Vec<Weak<Contents>>> = Mutex::new(Vec::new());
+        let mut in_use = IN_USE.lock();
+        in_use.retain(|contents| contents.strong_count() > 0);
+        let known = in_use.iter().filter_map(Weak::upgrade).find(|contents| *contents.bytes == *bytes);
+        let contents = known.unwrap_or_else(|| {
+            let contents = Arc::new(Contents { bytes: bytes.into(), parsed: OnceLock::new() });
+            in_use.push(Arc::downgrade(&contents));
+            contents
+        });
+        Arc::new(Self { index, epoch, piece, contents })
     }
 
-    /// What `parse` makes of the bytes, computed once. `None` if an earlier call asked for another type.
-    pub(crate) fn parsed<T: Send + Sync + 'static>(&self, parse: impl FnOnce(&Bytes) -> T) -> Option<&T> {
-        self.parsed.get_or_init(|| Box::new(parse(&self.bytes))).downcast_ref()
+    /// As staged.
+    pub fn bytes(&self) -> &[u8] {
+        &self.contents.bytes
+    }
+
+    pub(crate) fn parsed(&self) -> &Result<Codebook> {
+        self.contents.parsed.get_or_init(|| Codebook::from_bytes(self.bytes()))
     }
 }
 
-/// For each index, by ascending epoch; only the last can be staged.
+impl std::fmt::Debug for StoredCodebook {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "codebook {} of index {}", self.epoch, self.index)
+    }
+}
+
+/// For each index, by ascending epoch; only the last can be staged, or be in pieces.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Codebooks(Vec<Tenure>);
 
@@ -65,12 +91,26 @@ impl Codebooks {
         self.of(index).find(|tenure| tenure.from.is_none()).map(|tenure| &tenure.codebook)
     }
 
-    /// Replaces an older staged codebook. Ignored unless its epoch is the newest.
-    pub fn stage(&mut self, codebook: Arc<StoredCodebook>) {
-        if self.of(codebook.index).all(|tenure| tenure.codebook.epoch < codebook.epoch) {
-            self.0.retain(|tenure| tenure.codebook.index != codebook.index || tenure.from.is_some());
-            self.0.push(Tenure { codebook, from: None, until: None });
+    /// Takes one of the `pieces` of a codebook, and stages it once all are here. It replaces an older one that is staged or
+    /// in pieces, and is ignored unless its epoch is the newest.
+    pub fn stage(&mut self, index: IndexId, epoch: u64, (number, pieces): (u32, u32), bytes: &[u8]) {
+        let outdates = |other: &StoredCodebook| {
+            other.epoch > epoch || other.epoch == epoch && other.piece.is_none_or(|piece| piece == number)
+        };
+        if self.iter().any(|other| other.index == index && outdates(other)) {
+            return;
         }
+        let is_waiting = |tenure: &Tenure| tenure.codebook.index == index && tenure.from.is_none();
+        self.0.retain(|tenure| !is_waiting(tenure) || tenure.codebook.epoch == epoch);
+        let mut codebook = StoredCodebook::new(index, epoch, Some(number), bytes);
+        if self.0.iter().filter(|tenure| is_waiting(tenure)).count() + 1 >= pieces as usize {
+            let earlier = self.0.extract_if(.., |tenure| is_waiting(tenure)).map(|tenure| tenure.codebook);
+            let mut all = Vec::from_iter(earlier.chain([codebook]));
+            all.sort_by_key(|piece| piece.piece);
+            let whole = Vec::from_iter(all.iter().map(|piece| piece.bytes())).concat();
+            codebook = StoredCodebook::new(index, epoch, None, &whole);
+        }
+        self.0.push(Tenure { codebook, from: None, until: None });
     }
 
     /// The position from which this epoch or a later one is active; `None` if it was never staged.
@@ -95,6 +135,6 @@ impl Codebooks {
     }
 
     fn of(&self, index: IndexId) -> impl DoubleEndedIterator<Item = &Tenure> {
-        self.0.iter().filter(move |tenure| tenure.codebook.index == index)
+        self.0.iter().filter(move |tenure| tenure.codebook.index == index && tenure.codebook.piece.is_none())
     }
 }

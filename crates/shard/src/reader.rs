@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use arrow_array::{ArrayRef, Int64Array, RecordBatch, new_null_array};
 use arrow_schema::{DataType, Field, Schema};
+use lockstep_model::vectors::Form;
 use lockstep_model::{Column, Corrupt, Error, IndexId, Position, RowMask, Table, VERSION_COLUMN, limits};
 
 use crate::resources::Cache;
@@ -179,7 +180,7 @@ impl Reader {
     /// These rows in this order: `columns` as [`Column::field`] makes them, then `_version` as `Int64`.
     /// More than [`limits::REPLY_BYTES`] is `too_large`.
     pub(crate) fn gather(&self, rows: &[RowAddress], columns: &[Column]) -> Result<RecordBatch, ReadError> {
-        let mut gather = Gather::new(columns.to_vec());
+        let mut gather = Gather::new(columns.to_vec(), Form::Padded);
         let (mut cells, mut versions, mut bytes) = (Vec::with_capacity(rows.len()), Vec::with_capacity(rows.len()), 0);
         let fixed_bytes = gather.fixed_bytes();
         for &address in rows {

@@ -7,6 +7,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::aligned::AlignedBytes;
+use crate::distance::difference;
 use crate::kernel::{Cost, GROUP, QUAD, kernels};
 use crate::nearest::sortable;
 
@@ -40,7 +41,7 @@ impl Narrow {
     }
 
     pub fn relative(point: &[f32], origin: &[f32]) -> Self {
-        Self::new(&point.iter().zip(origin).map(|(value, origin)| value - origin).collect::<Vec<f32>>())
+        Self::new(&difference(point, origin))
     }
 
     pub fn values(&self) -> impl Iterator<Item = f32> {
@@ -92,12 +93,40 @@ impl Cells {
 
     /// The cell of a point that is already relative to the origin.
     pub fn nearest(&self, point: &Narrow) -> u32 {
-        let ranks = self.ranks(point, Cost::SquaredDistance);
-        let lowest = ranks.iter().fold(u32::MAX, |lowest, &rank| lowest.min(rank));
-        // Looking through whole groups without stopping early is what vectorises.
-        let holds_lowest = |group: &[u32; GROUP]| group.iter().fold(false, |found, &rank| found | (rank == lowest));
-        let start = GROUP * ranks.as_chunks().0.iter().position(holds_lowest).unwrap_or(0);
-        (start + ranks[start..].iter().position(|&rank| rank == lowest).unwrap_or(0)) as u32
+        kernels().first_lowest(&self.ranks(point, Cost::SquaredDistance)) as u32
+    }
+
+    pub fn centroid(&self, cell: usize) -> Vec<f32> {
+        let padded = self.dimensions().next_multiple_of(QUAD);
+        let quads = self.values[cell / GROUP * GROUP * padded..][..GROUP * padded].as_chunks::<QUAD>().0;
+        let own = Vec::from_iter(quads.as_chunks::<GROUP>().0.iter().map(|quads| quads[cell % GROUP]));
+        let value = |(&value, origin): (&u8, &f32)| (i32::from(value) - ZERO) as f32 * self.steps[cell] + origin;
+        own.as_flattened().iter().zip(&self.origin).map(value).collect()
+    }
+
+    /// Appends the cost of each centroid: its squared distance from `point`, or twice their negated product. Gives the
+    /// step to which `point` was rounded for that.
+    pub fn append_costs(&self, point: &[f32], cost: Cost, costs: &mut Vec<f32>) -> f32 {
+        let sums = &kernels().floats;
+        let (narrow, common, length_weight) = match cost {
+            Cost::SquaredDistance => {
+                (Narrow::relative(point, &self.origin), sums.squared_distance(point, &self.origin, f32::INFINITY), 1.0)
+            }
+            Cost::NegatedProduct => (Narrow::new(point), -2.0 * sums.product(point, &self.origin), 0.0),
+        };
+        let start = costs.len();
+        costs.resize(start + self.count(), 0.0);
+        kernels().centroid_products(&narrow.values, &self.values, bytemuck::cast_slice_mut(&mut costs[start..]));
+        for ((cost, step), half_square) in costs[start..].iter_mut().zip(&self.steps).zip(&self.half_squares) {
+            let product = cost.to_bits().cast_signed().wrapping_sub(ZERO * narrow.sum) as f32 * narrow.step * step;
+            *cost = common + 2.0 * (length_weight * half_square - product);
+        }
+        narrow.step
+    }
+
+    /// The standard deviation of the error in a cell's cost, for a point that was rounded to `step`.
+    pub fn rounding(&self, cell: usize, step: f32) -> f32 {
+        step * (self.half_squares[cell] * (2.0 / 3.0)).sqrt()
     }
 
     /// Every cell, the most promising for `query` first. Cells are sorted as they are asked for.

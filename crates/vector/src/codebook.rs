@@ -2,40 +2,30 @@
 //!
 //! Invariant: a codebook is immutable, and [`Codebook::from_bytes`] gives every replica the same one.
 
-use std::borrow::Cow;
-
-use lockstep_model::{Error, Metric, Result, codec, limits};
-use serde::{Deserialize, Serialize};
+use lockstep_model::vectors::Vector;
+use lockstep_model::{Blob, Corrupt, Error, Result, codec, limits};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::calibration::{Budget, Calibration, Demand};
-use crate::cells::Cells;
-use crate::kernel::{Cost, kernels};
-use crate::quantizer::Quantizer;
+use crate::codes::{CodeWriter, Codes, Shape};
+use crate::flat::{self, FlatCodebook};
+use crate::tree::{self, TreeCodebook};
+use crate::{Address, CodedSource, Demand, Found};
 
-/// Covers the fields below, and the arithmetic that turns a row into its cell and code.
-const FORMAT: u32 = 1;
+pub struct Codebook(pub(crate) Format);
 
-#[derive(Serialize, Deserialize)]
-pub struct Codebook {
-    pub(crate) metric: Metric,
-    pub(crate) cells: Cells,
-    pub(crate) quantizer: Quantizer,
-    pub(crate) calibration: Calibration,
-    /// Tells this codebook's codes from any other's.
-    pub(crate) fingerprint: u64,
+pub(crate) enum Format {
+    Flat(FlatCodebook),
+    Tree(TreeCodebook),
 }
 
 impl Codebook {
-    pub(crate) fn uncalibrated(metric: Metric, cells: Cells, quantizer: Quantizer) -> Self {
-        let fingerprint = xxh3_64(&codec::encode(&(metric, &cells, &quantizer)));
-        Self { metric, cells, quantizer, calibration: Calibration::default(), fingerprint }
-    }
-
     /// The format number, the fields, and a checksum of both.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut bytes = FORMAT.to_le_bytes().to_vec();
-        codec::encode_into(&mut bytes, self);
+        let mut bytes = self.shape().format.to_le_bytes().to_vec();
+        match &self.0 {
+            Format::Flat(flat) => codec::encode_into(&mut bytes, flat),
+            Format::Tree(tree) => codec::encode_into(&mut bytes, tree),
+        }
         bytes.extend(xxh3_64(&bytes).to_le_bytes());
         bytes
     }
@@ -46,61 +36,152 @@ impl Codebook {
             .filter(|(covered, checksum)| xxh3_64(covered) == u64::from_le_bytes(**checksum))
             .and_then(|(covered, _)| covered.split_first_chunk())
             .ok_or_else(|| refuse("it fails its checksum"))?;
-        let format = u32::from_le_bytes(*format);
-        if format != FORMAT {
-            return Err(refuse(&format!("it has format {format}, and this build reads {FORMAT}")));
-        }
-        let codebook: Self = codec::decode(fields)?;
-        let well_formed = (1..=limits::DIMENSIONS as usize).contains(&codebook.dimensions())
-            && codebook.cells.is_well_formed()
-            && codebook.quantizer.is_well_formed(codebook.dimensions());
-        if well_formed { Ok(codebook) } else { Err(refuse("its parts do not fit together")) }
+        let format = match u32::from_le_bytes(*format) {
+            flat::FORMAT => Some(codec::decode(fields)?).filter(FlatCodebook::is_well_formed).map(Format::Flat),
+            tree::FORMAT => Some(codec::decode(fields)?).filter(TreeCodebook::is_well_formed).map(Format::Tree),
+            other => {
+                return Err(refuse(&format!("it has format {other}, and this build reads up to {}", tree::FORMAT)));
+            }
+        };
+        let fits = |codebook: &Self| (1..=limits::DIMENSIONS as usize).contains(&codebook.dimensions());
+        format.map(Self).filter(fits).ok_or_else(|| refuse("its parts do not fit together"))
+    }
+
+    /// Whether these are the bytes of a codebook in the first release's format.
+    pub fn is_outdated(bytes: &[u8]) -> bool {
+        bytes.starts_with(&flat::FORMAT.to_le_bytes())
     }
 
     pub fn dimensions(&self) -> usize {
-        self.cells.dimensions()
+        match &self.0 {
+            Format::Flat(flat) => flat.cells.dimensions(),
+            Format::Tree(tree) => tree.origin.len(),
+        }
     }
 
     pub fn cell_count(&self) -> usize {
-        self.cells.count()
+        self.shape().cells
     }
 
-    /// How much an approximate search must do to meet `demand`, or `None` if exact search is cheaper.
-    pub fn plan(&self, demand: &Demand) -> Option<Budget> {
-        self.calibration.plan(demand)
+    pub fn encoder(&self) -> Encoder<'_> {
+        Encoder { codebook: self, writer: CodeWriter::new(self.shape()) }
     }
 
-    pub(crate) fn cost(&self) -> Cost {
-        match self.metric {
-            Metric::L2 | Metric::Cosine => Cost::SquaredDistance,
-            Metric::Dot => Cost::NegatedProduct,
+    /// Opens what an [`Encoder`] of this codebook wrote, or a merge of that.
+    pub fn open_codes(&self, blob: Blob) -> Result<Codes, Corrupt> {
+        Codes::open(self.shape(), blob)
+    }
+
+    /// About how many rows could be measured in the time of [`Codebook::search`]; `None` if measuring every match is
+    /// quicker. It follows from the codebook and `demand` alone.
+    pub fn cost(&self, demand: &Demand) -> Option<usize> {
+        let cost = match &self.0 {
+            Format::Flat(flat) => flat.calibration.budget(demand)?.cost(demand),
+            Format::Tree(tree) => tree.cost(demand),
+        };
+        (cost < demand.matches).then_some(cost)
+    }
+
+    /// Finds at least `k` rows, if that many match. `fetch` is asked once for each row that is re-ranked.
+    pub fn search<'v>(
+        &self,
+        query: &[f32],
+        sources: &[CodedSource],
+        demand: &Demand,
+        fetch: impl FnMut(Address) -> Result<Option<Vector<'v>>, Corrupt>,
+    ) -> Result<Found, Corrupt> {
+        match &self.0 {
+            Format::Flat(flat) => flat.search(query, sources, demand, fetch),
+            Format::Tree(tree) => tree.search(query, sources, demand, fetch),
+        }
+    }
+
+    fn shape(&self) -> Shape {
+        match &self.0 {
+            Format::Flat(flat) => flat.shape(),
+            Format::Tree(tree) => tree.shape(),
         }
     }
 }
 
-/// The point that stands for `vector` in a codebook. Among unit vectors, cosine ranks as L2 does.
-pub(crate) fn point_of(metric: Metric, vector: &[f32]) -> Cow<'_, [f32]> {
-    if metric != Metric::Cosine {
-        return Cow::Borrowed(vector);
+/// Encodes the rows of one source.
+pub struct Encoder<'a> {
+    codebook: &'a Codebook,
+    writer: CodeWriter,
+}
+
+impl Encoder<'_> {
+    /// Adds a row that has a vector, which must have the codebook's dimensions.
+    pub fn push(&mut self, row: u32, vector: &[f32]) {
+        debug_assert_eq!(vector.len(), self.codebook.dimensions());
+        match &self.codebook.0 {
+            Format::Flat(flat) => flat.encode(row, vector, &mut self.writer),
+            Format::Tree(tree) => tree.encode(row, vector, &mut self.writer),
+        }
     }
-    let length = kernels().product(vector, vector).sqrt();
-    let scale = if length == 0.0 { 0.0 } else { 1.0 / length };
-    vector.iter().map(|value| value * scale).collect()
+
+    /// The bytes for [`Codebook::open_codes`].
+    pub fn finish(self) -> Vec<u8> {
+        self.writer.finish()
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use lockstep_model::{Metric, RowMask};
+    use rand::prelude::*;
+
     use super::*;
-    use crate::testing::Case;
+    use crate::testing::{Case, LEVELS, coded};
 
     #[test]
     fn a_codebook_survives_its_encoding_and_damage_is_refused() {
-        let bytes = Case::new(1, Metric::Cosine, 5, 600).codebook.to_bytes();
-        assert_eq!(Codebook::from_bytes(&bytes).unwrap().to_bytes(), bytes);
-        for at in 0..bytes.len() {
-            let mut damaged = bytes.clone();
-            damaged[at] ^= 4;
-            assert!(Codebook::from_bytes(&damaged).is_err() && Codebook::from_bytes(&bytes[..at]).is_err());
+        for level in LEVELS {
+            let bytes = Case::new(1, level, Metric::Cosine, 5, 600).codebook.to_bytes();
+            assert_eq!(Codebook::from_bytes(&bytes).unwrap().to_bytes(), bytes);
+            assert_eq!(Codebook::is_outdated(&bytes), level.is_first());
+            for at in 0..bytes.len() {
+                let mut damaged = bytes.clone();
+                damaged[at] ^= 4;
+                assert!(Codebook::from_bytes(&damaged).is_err() && Codebook::from_bytes(&bytes[..at]).is_err());
+            }
+        }
+    }
+
+    #[test]
+    fn merging_codes_equals_encoding_the_merged_rows() {
+        for level in LEVELS {
+            let case = Case::new(2, level, Metric::L2, 70, 600);
+            for seed in 0..40 {
+                let mut rng = StdRng::seed_from_u64(seed);
+                let sources = case.scatter(&mut rng);
+                let inputs: Vec<Codes> = sources.iter().map(|keys| case.codes(keys)).collect();
+                let kept: Vec<usize> = (0..case.rows.len()).filter(|_| rng.random_ratio(seed as u32, 40)).collect();
+                let new_row = |input: usize, row: u32| kept.binary_search(&sources[input][row as usize]).ok();
+                let merged = Codes::merge(&Vec::from_iter(&inputs), &|input, row| Some(new_row(input, row)? as u32));
+                assert_eq!(merged.unwrap(), case.encode(&kept), "seed {seed}");
+            }
+        }
+    }
+
+    #[test]
+    fn damaged_codes_never_panic_and_foreign_ones_are_refused() {
+        for (level, rows) in LEVELS.into_iter().flat_map(|level| [(level, 5), (level, 40)]) {
+            let case = Case::new(3, level, Metric::Dot, 3, 600);
+            let bytes = case.encode(&Vec::from_iter(0..rows));
+            let foreign = Case::new(4, level, Metric::Dot, 3, 600).codebook;
+            let refusal = foreign.open_codes(Blob::in_memory(bytes.clone())).unwrap_err();
+            assert!(refusal.reason.contains("another codebook"));
+            for at in 0..bytes.len() {
+                assert!(case.codebook.open_codes(Blob::in_memory(bytes[..at].to_vec())).is_err());
+                let mut damaged = bytes.clone();
+                damaged[at] ^= 0x81;
+                let Ok(codes) = case.codebook.open_codes(Blob::in_memory(damaged)) else { continue };
+                let (mask, demand) = (RowMask::all(rows), case.demand(40, rows));
+                let fetch = |at: Address| Ok(Some(Vector::F32(&case.rows[..rows][at.row as usize])));
+                drop(case.codebook.search(&case.rows[0], &[coded(0, &codes, &mask)], &demand, fetch));
+                drop(Codes::merge(&[&codes], &|_, row| Some(row)));
+            }
         }
     }
 }

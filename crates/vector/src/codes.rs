@@ -2,49 +2,117 @@
 //!
 //! Invariant: the bytes are a function of the codebook and the rows, however they were produced.
 //!
-//! Rows take *slots* in (cell, row) order, and 32 slots form a block. Cells are not padded to whole
-//! blocks, so a source of a few rows stays small. A row without a vector has no slot.
+//! A row takes a *slot* in each of its cells, in (cell, row) order, and 32 slots form a block. Cells are not padded to
+//! whole blocks, so a source of a few rows stays small. A row without a vector has no slot.
 //!
 //! | section | holds, little-endian |
 //! |---|---|
 //! | header, 64 bytes | format `u32`, slots `u32`, the codebook's fingerprint `u64` |
-//! | blocks | 16 bytes for each subspace |
+//! | blocks | 16 bytes for each subspace; from format 2, the slots' [`Terms`] after them |
 //! | rows | the row in each slot, `u32` |
 //! | cell starts | the first slot of each cell, then the number of slots, `u32` |
+//!
+//! From format 2, a source with far fewer slots than there are cells lists the cell of each slot in place of the starts.
 
 use std::ops::Range;
 
 use lockstep_model::{Blob, Corrupt};
 
-use crate::codebook::{Codebook, point_of};
-use crate::kernel::{BLOCK_ROWS, nibble_of};
+use crate::kernel::{BLOCK_ROWS, TERM_BYTES, nibble_of};
 
-const FORMAT: u32 = 1;
 /// A whole cache line, so that blocks are aligned if the file is.
 const HEADER_BYTES: usize = 64;
 const SUBSPACE_BYTES: usize = BLOCK_ROWS / 2;
+/// With this many cells for each slot, the cell starts would take more room than the codes.
+const SPARSE: usize = 16;
+
+/// What the layout of codes takes from their codebook.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape {
+    pub format: u32,
+    pub fingerprint: u64,
+    pub cells: usize,
+    pub subspaces: usize,
+}
+
+impl Shape {
+    fn has_terms(&self) -> bool {
+        self.format > 1
+    }
+
+    fn code_bytes(&self) -> usize {
+        self.subspaces * SUBSPACE_BYTES
+    }
+
+    pub fn block_bytes(&self) -> usize {
+        self.code_bytes() + if self.has_terms() { TERM_BYTES } else { 0 }
+    }
+
+    fn code(&self, blocks: &[u8], slot: usize) -> impl Iterator<Item = u8> {
+        let (byte, shift) = nibble_of(slot % BLOCK_ROWS);
+        let block = &blocks[slot / BLOCK_ROWS * self.block_bytes()..][..self.code_bytes()];
+        block.as_chunks::<SUBSPACE_BYTES>().0.iter().map(move |words| words[byte] >> shift & 15)
+    }
+
+    fn terms(&self, blocks: &[u8], slot: usize) -> Option<Terms> {
+        self.has_terms().then(|| Terms(self.term_places(slot).map(|at| blocks[at..].as_chunks().0[0])))
+    }
+
+    /// Fills a slot that is still zero.
+    fn put(&self, blocks: &mut [u8], slot: usize, code: impl Iterator<Item = u8>, terms: Option<Terms>) {
+        let (byte, shift) = nibble_of(slot % BLOCK_ROWS);
+        let block = &mut blocks[slot / BLOCK_ROWS * self.block_bytes()..][..self.code_bytes()];
+        let subspaces = block.as_chunks_mut::<SUBSPACE_BYTES>().0.iter_mut();
+        subspaces.zip(code).for_each(|(words, word)| words[byte] |= word << shift);
+        for (at, term) in self.term_places(slot).into_iter().zip(terms.into_iter().flat_map(|terms| terms.0)) {
+            blocks[at..at + 4].copy_from_slice(&term);
+        }
+    }
+
+    fn term_places(&self, slot: usize) -> [usize; 2] {
+        let first = slot / BLOCK_ROWS * self.block_bytes() + self.code_bytes() + 4 * (slot % BLOCK_ROWS);
+        [first, first + TERM_BYTES / 2]
+    }
+}
+
+/// What turns a slot's sum into a bound: see [`Coefficients`](crate::kernel::Coefficients).
+#[derive(Clone, Copy)]
+pub(crate) struct Terms([[u8; 4]; 2]);
+
+impl Terms {
+    pub fn new(bias: f32, scale: f32, error: f32) -> Self {
+        let factors = Self::rounded(scale).to_bits() | Self::rounded(error).to_bits() >> 16;
+        Self([bias.to_le_bytes(), factors.to_le_bytes()])
+    }
+
+    /// A scale or an error as it is stored, in the upper half of a float's bits.
+    pub fn rounded(factor: f32) -> f32 {
+        f32::from_bits(factor.to_bits() & !0xFFFF)
+    }
+}
 
 /// Where the sections lie.
 #[derive(Clone, Copy, Debug)]
 struct Layout {
+    shape: Shape,
     slots: usize,
-    block_bytes: usize,
+    is_sparse: bool,
     rows_at: usize,
-    starts_at: usize,
+    cells_at: usize,
     end: usize,
 }
 
 impl Layout {
-    fn new(codebook: &Codebook, slots: usize) -> Self {
-        let block_bytes = codebook.quantizer.subspaces() * SUBSPACE_BYTES;
-        let rows_at = HEADER_BYTES + slots.div_ceil(BLOCK_ROWS) * block_bytes;
-        let starts_at = rows_at + 4 * slots;
-        Self { slots, block_bytes, rows_at, starts_at, end: starts_at + 4 * (codebook.cell_count() + 1) }
+    fn new(shape: Shape, slots: usize) -> Self {
+        let rows_at = HEADER_BYTES + slots.div_ceil(BLOCK_ROWS) * shape.block_bytes();
+        let (cells_at, is_sparse) = (rows_at + 4 * slots, shape.has_terms() && slots * SPARSE < shape.cells);
+        let end = cells_at + 4 * if is_sparse { slots } else { shape.cells + 1 };
+        Self { shape, slots, is_sparse, rows_at, cells_at, end }
     }
 
     /// The bytes of the blocks that hold `slots`.
     fn blocks(&self, slots: &Range<usize>) -> Range<usize> {
-        let at = |block| HEADER_BYTES + block * self.block_bytes;
+        let at = |block| HEADER_BYTES + block * self.shape.block_bytes();
         at(slots.start / BLOCK_ROWS)..at(slots.end.div_ceil(BLOCK_ROWS))
     }
 }
@@ -65,42 +133,33 @@ pub(crate) struct Cell<'a> {
 }
 
 impl Codes {
-    /// Opens what an [`Encoder`] or [`Codes::merge`] wrote with the same codebook.
-    pub fn open(codebook: &Codebook, blob: Blob) -> Result<Self, Corrupt> {
+    pub(crate) fn open(shape: Shape, blob: Blob) -> Result<Self, Corrupt> {
         let header = blob.read(0..16)?;
         let (format, slots) = (u32_at(header, 0), u32_at(header, 1));
-        if format != FORMAT {
-            return Err(blob.corrupt(format!("its vector codes have format {format}, and this build reads {FORMAT}")));
-        }
-        if header[8..] != codebook.fingerprint.to_le_bytes() {
+        if format != shape.format || header[8..] != shape.fingerprint.to_le_bytes() {
             return Err(blob.corrupt("its vector codes belong to another codebook"));
         }
-        let layout = Layout::new(codebook, slots as usize);
+        let layout = Layout::new(shape, slots as usize);
         if layout.end != blob.len() {
             return Err(blob.corrupt(format!("{slots} vector codes take {} bytes, not {}", layout.end, blob.len())));
         }
         Ok(Self { blob, layout })
     }
 
-    /// The codes of a source made from `inputs`. `new_row(input, row)` is where a row went, if it was kept.
-    pub fn merge(
-        codebook: &Codebook,
-        inputs: &[&Codes],
-        new_row: &dyn Fn(usize, u32) -> Option<u32>,
-    ) -> Result<Vec<u8>, Corrupt> {
+    /// The codes of a source made from `inputs`, of which there is at least one, all of one codebook.
+    /// `new_row(input, row)` is where a row went, if it was kept.
+    pub fn merge(inputs: &[&Codes], new_row: &dyn Fn(usize, u32) -> Option<u32>) -> Result<Vec<u8>, Corrupt> {
         let mut kept = Vec::new();
         for (number, input) in inputs.iter().enumerate() {
-            for cell in 0..codebook.cell_count() as u32 {
-                let slots = input.slots_of(cell)?;
-                for (slot, row) in slots.clone().zip(input.rows_in(&slots)?) {
-                    let row = new_row(number, u32::from_le_bytes(*row));
-                    kept.extend(row.map(|row| Entry { cell, row, origin: (number as u32, slot as u32) }));
-                }
+            let rows = input.rows_in(&(0..input.layout.slots))?;
+            for (slot, (cell, row)) in input.cell_of_each_slot()?.into_iter().zip(rows).enumerate() {
+                let row = new_row(number, u32::from_le_bytes(*row));
+                kept.extend(row.map(|row| Entry { cell, row, origin: (number as u32, slot as u32) }));
             }
         }
         let blocks = inputs.iter().map(|input| input.blob.read(HEADER_BYTES..input.layout.rows_at));
         let blocks = blocks.collect::<Result<Vec<_>, _>>()?;
-        Ok(write(codebook, kept, &blocks))
+        Ok(write(inputs[0].layout.shape, kept, &blocks))
     }
 
     #[inline]
@@ -115,13 +174,33 @@ impl Codes {
 
     #[inline]
     fn slots_of(&self, cell: u32) -> Result<Range<usize>, Corrupt> {
-        let at = self.layout.starts_at + 4 * cell as usize;
+        if self.layout.is_sparse {
+            let cells = self.listed_cells()?;
+            let start = cells.partition_point(|other| u32::from_le_bytes(*other) < cell);
+            return Ok(start..start + cells[start..].iter().take_while(|other| **other == cell.to_le_bytes()).count());
+        }
+        let at = self.layout.cells_at + 4 * cell as usize;
         let bounds = self.blob.read(at..at + 8)?;
         let (start, end) = (u32_at(bounds, 0) as usize, u32_at(bounds, 1) as usize);
         if start > end || end > self.layout.slots {
             return Err(self.blob.corrupt(format!("cell {cell} lies outside its vector codes")));
         }
         Ok(start..end)
+    }
+
+    fn listed_cells(&self) -> Result<&[[u8; 4]], Corrupt> {
+        Ok(self.blob.read(self.layout.cells_at..self.layout.end)?.as_chunks().0)
+    }
+
+    fn cell_of_each_slot(&self) -> Result<Vec<u32>, Corrupt> {
+        if self.layout.is_sparse {
+            return Ok(self.listed_cells()?.iter().copied().map(u32::from_le_bytes).collect());
+        }
+        let mut cells = Vec::with_capacity(self.layout.slots);
+        for cell in 0..self.layout.shape.cells as u32 {
+            cells.resize(self.slots_of(cell)?.end, cell);
+        }
+        Ok(cells)
     }
 
     #[inline]
@@ -136,36 +215,32 @@ fn u32_at(bytes: &[u8], index: usize) -> u32 {
     u32::from_le_bytes(bytes.as_chunks().0[index])
 }
 
-/// Encodes the rows of one source.
-pub struct Encoder<'a> {
-    codebook: &'a Codebook,
+/// Takes the slots of one source in any order.
+pub(crate) struct CodeWriter {
+    shape: Shape,
     entries: Vec<Entry>,
     /// The codes so far, in the order of their arrival.
     blocks: Vec<u8>,
 }
 
-impl<'a> Encoder<'a> {
-    pub fn new(codebook: &'a Codebook) -> Self {
-        Self { codebook, entries: Vec::new(), blocks: Vec::new() }
+impl CodeWriter {
+    pub fn new(shape: Shape) -> Self {
+        Self { shape, entries: Vec::new(), blocks: Vec::new() }
     }
 
-    /// Adds a row that has a vector, which must have the codebook's dimensions.
-    pub fn push(&mut self, row: u32, vector: &[f32]) {
-        debug_assert_eq!(vector.len(), self.codebook.dimensions());
-        let point = point_of(self.codebook.metric, vector);
-        let (slot, code) = (self.entries.len(), self.codebook.quantizer.encode(&point));
-        self.blocks.resize((slot / BLOCK_ROWS + 1) * code.len() * SUBSPACE_BYTES, 0);
-        put_code(&mut self.blocks, slot, code.into_iter());
-        self.entries.push(Entry { cell: self.codebook.cells.assign(&point), row, origin: (0, slot as u32) });
+    pub fn push(&mut self, cell: u32, row: u32, code: &[u8], terms: Option<Terms>) {
+        let slot = self.entries.len();
+        self.blocks.resize((slot / BLOCK_ROWS + 1) * self.shape.block_bytes(), 0);
+        self.shape.put(&mut self.blocks, slot, code.iter().copied(), terms);
+        self.entries.push(Entry { cell, row, origin: (0, slot as u32) });
     }
 
-    /// The bytes for [`Codes::open`].
     pub fn finish(self) -> Vec<u8> {
-        write(self.codebook, self.entries, &[&self.blocks])
+        write(self.shape, self.entries, &[&self.blocks])
     }
 }
 
-/// A row to be written.
+/// A slot to be written.
 struct Entry {
     cell: u32,
     row: u32,
@@ -173,80 +248,26 @@ struct Entry {
     origin: (u32, u32),
 }
 
-fn write(codebook: &Codebook, mut entries: Vec<Entry>, origins: &[&[u8]]) -> Vec<u8> {
+fn write(shape: Shape, mut entries: Vec<Entry>, origins: &[&[u8]]) -> Vec<u8> {
     entries.sort_unstable_by_key(|entry| u64::from(entry.cell) << 32 | u64::from(entry.row));
-    let layout = Layout::new(codebook, entries.len());
+    let layout = Layout::new(shape, entries.len());
     let mut bytes = Vec::with_capacity(layout.end);
-    bytes.extend([FORMAT, entries.len() as u32].into_iter().flat_map(u32::to_le_bytes));
-    bytes.extend(codebook.fingerprint.to_le_bytes());
+    bytes.extend([shape.format, entries.len() as u32].into_iter().flat_map(u32::to_le_bytes));
+    bytes.extend(shape.fingerprint.to_le_bytes());
     bytes.resize(layout.rows_at, 0);
     for (slot, Entry { origin, .. }) in entries.iter().enumerate() {
-        let code = get_code(origins[origin.0 as usize], origin.1 as usize, codebook.quantizer.subspaces());
-        put_code(&mut bytes[HEADER_BYTES..], slot, code);
+        let (blocks, from) = (origins[origin.0 as usize], origin.1 as usize);
+        shape.put(&mut bytes[HEADER_BYTES..], slot, shape.code(blocks, from), shape.terms(blocks, from));
     }
     bytes.extend(entries.iter().flat_map(|entry| entry.row.to_le_bytes()));
+    if layout.is_sparse {
+        bytes.extend(entries.iter().flat_map(|entry| entry.cell.to_le_bytes()));
+        return bytes;
+    }
     let mut start = 0;
-    for cell in 0..=codebook.cell_count() as u32 {
+    for cell in 0..=shape.cells as u32 {
         start += entries[start..].iter().take_while(|entry| entry.cell < cell).count();
         bytes.extend((start as u32).to_le_bytes());
     }
     bytes
-}
-
-fn get_code(blocks: &[u8], slot: usize, subspaces: usize) -> impl ExactSizeIterator<Item = u8> {
-    let (byte, shift) = nibble_of(slot % BLOCK_ROWS);
-    let block = &blocks.as_chunks::<SUBSPACE_BYTES>().0[slot / BLOCK_ROWS * subspaces..][..subspaces];
-    block.iter().map(move |words| words[byte] >> shift & 15)
-}
-
-/// Writes a code into a slot that is still zero.
-fn put_code(blocks: &mut [u8], slot: usize, code: impl ExactSizeIterator<Item = u8>) {
-    let (byte, shift) = nibble_of(slot % BLOCK_ROWS);
-    let block = &mut blocks.as_chunks_mut::<SUBSPACE_BYTES>().0[slot / BLOCK_ROWS * code.len()..];
-    block.iter_mut().zip(code).for_each(|(words, word)| words[byte] |= word << shift);
-}
-
-#[cfg(test)]
-mod tests {
-    use lockstep_model::Metric;
-    use rand::prelude::*;
-
-    use super::*;
-    use crate::Budget;
-    use crate::testing::{Case, coded};
-
-    #[test]
-    fn merging_codes_equals_encoding_the_merged_rows() {
-        let case = Case::new(2, Metric::L2, 70, 600);
-        for seed in 0..40 {
-            let mut rng = StdRng::seed_from_u64(seed);
-            let sources = case.scatter(&mut rng);
-            let inputs: Vec<Codes> = sources.iter().map(|keys| case.codes(keys)).collect();
-            let kept: Vec<usize> = (0..case.rows.len()).filter(|_| rng.random_ratio(seed as u32, 40)).collect();
-            let new_row = |input: usize, row: u32| kept.binary_search(&sources[input][row as usize]).ok();
-            let merged = Codes::merge(&case.codebook, &Vec::from_iter(&inputs), &|input, row| {
-                new_row(input, row).map(|row| row as u32)
-            });
-            assert_eq!(merged.unwrap(), case.encode(&kept), "seed {seed}");
-        }
-    }
-
-    #[test]
-    fn damaged_codes_never_panic_and_foreign_ones_are_refused() {
-        let case = Case::new(3, Metric::Dot, 3, 600);
-        let bytes = case.encode(&Vec::from_iter(0..40));
-        let foreign = Case::new(4, Metric::Dot, 3, 600).codebook;
-        assert!(Codes::open(&foreign, Blob::in_memory(bytes.clone())).unwrap_err().reason.contains("another codebook"));
-        for at in 0..bytes.len() {
-            assert!(Codes::open(&case.codebook, Blob::in_memory(bytes[..at].to_vec())).is_err());
-            let mut damaged = bytes.clone();
-            damaged[at] ^= 0x81;
-            let Ok(codes) = Codes::open(&case.codebook, Blob::in_memory(damaged)) else { continue };
-            let mask = lockstep_model::RowMask::all(40);
-            let budget = Budget { candidates: 40, shortlist: 40 };
-            if let Ok(found) = case.codebook.shortlist(&case.rows[0], &[coded(0, &codes, &mask)], budget) {
-                assert!(found.rows.iter().all(|address| address.row < 40));
-            }
-        }
-    }
 }

@@ -2,13 +2,57 @@
 //!
 //! Invariant: for vectors within the norm limit it is finite and never −0.0, so its order is total.
 
-use lockstep_model::Metric;
+use std::borrow::Cow;
 
-use crate::kernel::{Kernels, kernels};
+use lockstep_model::Metric;
+use lockstep_model::vectors::Vector;
+
+use crate::kernel::{Cost, Kernels, Sums, kernels};
 
 /// The distance between two vectors of one length.
 pub fn distance(metric: Metric, query: &[f32], row: &[f32]) -> f32 {
-    Ruler::new(metric, query).measure(row, f32::INFINITY)
+    Ruler::new(metric, query).measure(Vector::F32(row), f32::INFINITY)
+}
+
+/// The point that stands for `vector` in a codebook. Among unit vectors, cosine ranks as L2 does.
+pub(crate) fn point_of(metric: Metric, vector: &[f32]) -> Cow<'_, [f32]> {
+    if metric != Metric::Cosine {
+        return Cow::Borrowed(vector);
+    }
+    let length = length(vector);
+    let scale = if length == 0.0 { 0.0 } else { 1.0 / length };
+    vector.iter().map(|value| value * scale).collect()
+}
+
+pub(crate) fn length(vector: &[f32]) -> f32 {
+    kernels().floats.product(vector, vector).sqrt()
+}
+
+pub(crate) fn difference(a: &[f32], b: &[f32]) -> Vec<f32> {
+    a.iter().zip(b).map(|(a, b)| a - b).collect()
+}
+
+/// Of at least one point.
+pub(crate) fn mean<'a>(points: impl ExactSizeIterator<Item = &'a [f32]>) -> Vec<f32> {
+    let (count, mut sums) = (points.len() as f64, Vec::new());
+    for point in points {
+        sums.resize(point.len(), 0.0);
+        sums.iter_mut().zip(point).for_each(|(sum, &value)| *sum += f64::from(value));
+    }
+    sums.into_iter().map(|sum| (sum / count) as f32).collect()
+}
+
+/// Twice a distance under `cosine` is the squared distance of unit vectors, so all costs grow as twice a product does.
+pub(crate) fn cost_of_distance(metric: Metric, distance: f32) -> f32 {
+    if metric == Metric::L2 { distance * distance } else { 2.0 * distance }
+}
+
+/// What ranks points as `metric` ranks their vectors.
+pub(crate) fn cost_under(metric: Metric) -> Cost {
+    match metric {
+        Metric::L2 | Metric::Cosine => Cost::SquaredDistance,
+        Metric::Dot => Cost::NegatedProduct,
+    }
 }
 
 /// Measures rows against one query.
@@ -22,25 +66,30 @@ pub(crate) struct Ruler<'a> {
 impl<'a> Ruler<'a> {
     pub fn new(metric: Metric, query: &'a [f32]) -> Self {
         let kernels = kernels();
-        Self { kernels, metric, query, query_square: kernels.product(query, query).into() }
-    }
-
-    pub fn dimensions(&self) -> usize {
-        self.query.len()
+        Self { kernels, metric, query, query_square: kernels.floats.product(query, query).into() }
     }
 
     /// The distance to `row` if it is at most `bound`, and otherwise some value above `bound`.
     #[inline]
-    pub fn measure(&self, row: &[f32], bound: f32) -> f32 {
+    pub fn measure(&self, row: Vector, bound: f32) -> f32 {
+        match row {
+            Vector::F32(row) => self.measure_by(&self.kernels.floats, row, bound),
+            Vector::F16(row) => self.measure_by(&self.kernels.halves, row, bound),
+        }
+    }
+
+    #[inline]
+    fn measure_by<T>(&self, sums: &Sums<T>, row: &[T], bound: f32) -> f32 {
+        debug_assert_eq!(row.len(), self.query.len());
         match self.metric {
             Metric::L2 => {
                 // Rounded up, so that the root of anything above it is above the bound.
                 let limit = (bound.next_up() * bound.next_up()).next_up();
-                self.kernels.squared_distance(self.query, row, limit).sqrt()
+                sums.squared_distance(self.query, row, limit).sqrt()
             }
-            Metric::Dot => 0.0 - self.kernels.product(self.query, row),
+            Metric::Dot => 0.0 - sums.product(self.query, row),
             Metric::Cosine => {
-                let (product, square) = self.kernels.product_and_square(self.query, row);
+                let (product, square) = sums.product_and_square(self.query, row);
                 let lengths = (self.query_square * f64::from(square)).sqrt();
                 // A column may hold zero vectors from before its cosine index. They point nowhere.
                 if lengths == 0.0 { 1.0 } else { (1.0 - f64::from(product) / lengths).clamp(0.0, 2.0) as f32 }

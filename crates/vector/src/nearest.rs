@@ -7,12 +7,13 @@
 use std::collections::BinaryHeap;
 
 use lockstep_model::Metric;
+use lockstep_model::vectors::Vector;
 
 use crate::distance::Ruler;
 use crate::kernel::prefetch;
 
 /// Where a row is stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Address {
     pub source: u32,
     pub row: u32,
@@ -37,8 +38,13 @@ pub struct Nearest<'a> {
 
 /// How many rows ahead of the one being measured are requested from memory.
 const ROWS_AHEAD: usize = 4;
-/// How many values of such a row are requested. The CPU follows on by itself.
-const VALUES_AHEAD: usize = 256;
+/// How many bytes of such a row are requested. The CPU follows on by itself.
+const BYTES_AHEAD: usize = 1024;
+
+#[inline]
+fn request(vector: Vector) {
+    prefetch(&vector.bytes()[..vector.bytes().len().min(BYTES_AHEAD)]);
+}
 
 impl<'a> Nearest<'a> {
     pub fn new(metric: Metric, query: &'a [f32], k: usize) -> Self {
@@ -48,11 +54,10 @@ impl<'a> Nearest<'a> {
     }
 
     /// Offers rows with their vectors. Likely winners should come first, as they cut later sums short.
-    pub fn offer(&mut self, rows: &[(Address, &[f32])]) {
-        let request = |vector: &[f32]| prefetch(&vector[..vector.len().min(VALUES_AHEAD)]);
-        rows.iter().take(ROWS_AHEAD).for_each(|(_, vector)| request(vector));
+    pub fn offer(&mut self, rows: &[(Address, Vector)]) {
+        rows.iter().take(ROWS_AHEAD).for_each(|&(_, vector)| request(vector));
         for (number, &(address, vector)) in rows.iter().enumerate() {
-            if let Some((_, later)) = rows.get(number + ROWS_AHEAD) {
+            if let Some(&(_, later)) = rows.get(number + ROWS_AHEAD) {
                 request(later);
             }
             self.offer_cached(address, vector);
@@ -61,12 +66,16 @@ impl<'a> Nearest<'a> {
 
     /// Offers a row whose vector is in the CPU's cache.
     #[inline]
-    pub(crate) fn offer_cached(&mut self, address: Address, vector: &[f32]) {
-        debug_assert_eq!(vector.len(), self.ruler.dimensions());
+    pub(crate) fn offer_cached(&mut self, address: Address, vector: Vector) {
         let distance = self.ruler.measure(vector, self.bound);
         if distance <= self.bound {
             self.keep(Neighbour { distance, address });
         }
+    }
+
+    /// The `k`-th distance so far, or infinity.
+    pub(crate) fn bound(&self) -> f32 {
+        self.bound
     }
 
     /// The winners and their ties, by (distance, address).
@@ -105,13 +114,28 @@ impl<'a> Nearest<'a> {
     }
 }
 
+/// Several exact searches of the same rows, each of which is then read from memory only once.
+pub struct Panel<'a>(pub Vec<Nearest<'a>>);
+
+impl Panel<'_> {
+    pub fn offer(&mut self, rows: &[(Address, Vector)]) {
+        const CACHED_BYTES: usize = 24 << 10;
+        let row_bytes = rows.first().map_or(1, |(_, vector)| vector.bytes().len());
+        for rows in rows.chunks(CACHED_BYTES.div_ceil(row_bytes)) {
+            for search in &mut self.0 {
+                rows.iter().for_each(|&(address, vector)| search.offer_cached(address, vector));
+            }
+        }
+    }
+}
+
 /// Bits that sort as the float does.
 pub(crate) fn sortable(value: f32) -> u32 {
     let bits = value.to_bits();
     bits ^ ((bits as i32 >> 31) as u32 | 1 << 31)
 }
 
-fn from_sortable(bits: u32) -> f32 {
+pub(crate) fn from_sortable(bits: u32) -> f32 {
     f32::from_bits(bits ^ ((!bits as i32 >> 31) as u32 | 1 << 31))
 }
 
@@ -142,7 +166,8 @@ mod tests {
                 all
             };
             let mut nearest = Nearest::new(metric, &query, k);
-            rows.chunks(50).for_each(|rows| nearest.offer(rows));
+            let offers = Vec::from_iter(rows.iter().map(|&(address, row)| (address, Vector::F32(row))));
+            offers.chunks(50).for_each(|offers| nearest.offer(offers));
             let every =
                 rows.iter().map(|&(address, row)| Neighbour { distance: distance(metric, &query, row), address });
             assert_eq!(first_k(nearest.finish()), first_k(every.collect()), "seed {seed}");

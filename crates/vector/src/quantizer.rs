@@ -1,12 +1,9 @@
 //! Product quantization: a point is cut into subspaces, and each is replaced by the nearest of 16 words.
-//!
-//! Words describe the point itself, not its offset from a centroid, so one lookup table serves a
-//! query in every cell and every source.
 
 use serde::{Deserialize, Serialize};
 
 use crate::aligned::AlignedBytes;
-use crate::kernel::{Cost, GROUP, Lane, WORDS, kernels};
+use crate::kernel::{Cost, GROUP, Lane, TableScale, WORDS, kernels};
 
 /// The subspaces that the widest register scans at once. Codes are padded to a multiple of it.
 const SCANNED_TOGETHER: usize = 4;
@@ -61,12 +58,23 @@ impl Quantizer {
         code
     }
 
+    /// The point that `code` stands for.
+    pub fn decode(&self, code: &[u8]) -> Vec<f32> {
+        let mut point = vec![0.0; code.len() * self.width];
+        for (subspace, (values, &word)) in point.chunks_exact_mut(self.width).zip(code).enumerate() {
+            let lanes = &self.words[(subspace / GROUP * WORDS + usize::from(word)) * self.width..];
+            values.iter_mut().zip(lanes).for_each(|(value, lane)| *value = lane[subspace % GROUP]);
+        }
+        point.truncate(self.dimensions);
+        point
+    }
+
     /// The cost of each word of each subspace for `query`. Its sum over a code is that row's estimate.
-    pub fn lookup_table(&self, query: &[f32], cost: Cost) -> AlignedBytes {
+    pub fn lookup_table(&self, query: &[f32], cost: Cost) -> (AlignedBytes, TableScale) {
         let mut table = AlignedBytes::filled(0, self.groups() * GROUP * WORDS);
-        kernels().lookup_table(&self.lanes(query), &self.words, cost, &mut table);
+        let scale = kernels().lookup_table(&self.lanes(query), &self.words, cost, &mut table);
         table.truncate(self.subspaces() * WORDS);
-        table
+        (table, scale)
     }
 
     fn groups(&self) -> usize {

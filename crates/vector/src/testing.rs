@@ -1,14 +1,23 @@
 //! Seeded data for the tests.
 
-use lockstep_model::{Blob, Metric, RowMask};
+use lockstep_model::vectors::Vector;
+use lockstep_model::{Blob, FeatureLevel, Metric, RowMask};
 use rand::prelude::*;
 
-use crate::{Codebook, CodedSource, Codes, Encoder, sample_rows, train};
+use crate::{Address, Codebook, CodedSource, Codes, Demand, Found, Population, Training};
 
 pub const METRICS: [Metric; 3] = [Metric::L2, Metric::Cosine, Metric::Dot];
+/// One for each format of codebook.
+pub const LEVELS: [FeatureLevel; 2] = [FeatureLevel::FIRST, FeatureLevel::SECOND];
 
 pub fn coded<'a>(number: u32, codes: &'a Codes, mask: &'a RowMask) -> CodedSource<'a> {
-    CodedSource { number, codes, mask, hides_rows: mask.count() < mask.universe() }
+    CodedSource { number, codes, mask, share: mask.count() as f32 / mask.universe() as f32 }
+}
+
+/// A codebook for a table of `rows` rows.
+pub fn train(level: FeatureLevel, metric: Metric, sample: &[Vec<f32>], rows: usize) -> Codebook {
+    let population = Population { metric, dimensions: sample[0].len(), rows: rows as u64, shards: 1, level };
+    Training::start(population, sample.concat()).unwrap().finish().unwrap()
 }
 
 /// Clustered rows, whose keys are their places, with queries drawn like them and a codebook.
@@ -19,19 +28,14 @@ pub struct Case {
 }
 
 impl Case {
-    pub fn new(seed: u64, metric: Metric, dimensions: usize, rows: usize) -> Self {
-        Self::sampled(seed, metric, dimensions, rows, sample_rows(dimensions))
-    }
-
-    pub fn sampled(seed: u64, metric: Metric, dimensions: usize, rows: usize, sample: usize) -> Self {
+    pub fn new(seed: u64, level: FeatureLevel, metric: Metric, dimensions: usize, rows: usize) -> Self {
         let mut rng = StdRng::seed_from_u64(seed);
         let mut centre = || (0..dimensions).map(|_| rng.random_range(-1.0..1.0)).collect::<Vec<f32>>();
         let centres: Vec<_> = (0..30).map(|_| centre()).collect();
         let mut draw = || centres.choose(&mut rng).unwrap().iter().map(|at| at + rng.random_range(-0.5..0.5)).collect();
         let rows: Vec<Vec<f32>> = (0..rows).map(|_| draw()).collect();
         let queries = (0..100).map(|_| draw()).collect();
-        let codebook = train(metric, dimensions, rows[..sample.min(rows.len())].concat(), rows.len() as u64).unwrap();
-        Self { rows, queries, codebook }
+        Self { codebook: train(level, metric, &rows, rows.len()), rows, queries }
     }
 
     /// Deals the keys out to sources of very different sizes.
@@ -46,12 +50,22 @@ impl Case {
     }
 
     pub fn encode(&self, keys: &[usize]) -> Vec<u8> {
-        let mut encoder = Encoder::new(&self.codebook);
+        let mut encoder = self.codebook.encoder();
         (0..).zip(keys).for_each(|(row, &key)| encoder.push(row, &self.rows[key]));
         encoder.finish()
     }
 
     pub fn codes(&self, keys: &[usize]) -> Codes {
-        Codes::open(&self.codebook, Blob::in_memory(self.encode(keys))).unwrap()
+        self.codebook.open_codes(Blob::in_memory(self.encode(keys))).unwrap()
+    }
+
+    pub fn demand(&self, k: usize, matches: usize) -> Demand {
+        Demand { k, effort: 1.0, overfetch: 1.0, rows: self.rows.len(), matches }
+    }
+
+    /// Searches `codes`, which has every row under its key.
+    pub fn search(&self, query: &[f32], codes: &Codes, mask: &RowMask, k: usize) -> Found {
+        let fetch = |at: Address| Ok(Some(Vector::F32(&self.rows[at.row as usize])));
+        self.codebook.search(query, &[coded(0, codes, mask)], &self.demand(k, mask.count()), fetch).unwrap()
     }
 }

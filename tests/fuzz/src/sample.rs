@@ -10,6 +10,7 @@ use lockstep_model::{
     Params, RequestId, ShardWrite, SnapshotId, Table, TableId, TableSpec, Value,
 };
 use lockstep_shard::{Mark, Resources, Settings, Shard, StorageError};
+use lockstep_vector::{Population, Training};
 use tempfile::TempDir;
 
 use super::forge::Files;
@@ -30,7 +31,9 @@ impl Sample {
         let shard = open(dir.path()).unwrap();
         let (index, epoch) = (table.indexes[0].id, 1);
         let points = (0..2 * lockstep_vector::MIN_TRAINING_ROWS).map(|number| (number * 37 % 101) as f32).collect();
-        let codebook = lockstep_vector::train(Metric::L2, 2, points, ROWS as _).unwrap().to_bytes().into();
+        let population =
+            Population { metric: Metric::L2, dimensions: 2, rows: ROWS as _, shards: 1, level: table.level };
+        let codebook = Training::start(population, points).unwrap().finish().unwrap().to_bytes().into();
         let steps = [
             Command::SetSchema(Box::new(table.clone())),
             Command::StageCodebook { index, epoch, codebook },

@@ -16,9 +16,11 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 @dataclass(frozen=True)
 class Vector:
-    """The type of a column of 32-bit float vectors."""
+    """The type of a column of float vectors. Values are rounded to `element` as they are written; it is `f32` by default."""
 
     dimensions: int
+    _: KW_ONLY
+    element: Literal["f32", "f16"] | None = None
 
 
 ColumnType: TypeAlias = Literal["bool", "int64", "float64", "string", "binary", "timestamp", "string_list", "json"] | Vector
@@ -84,7 +86,7 @@ def enum_value(enum: Any, name: str | None) -> Any:
 
 def column_message(name: str, kind: ColumnType) -> pb.Column:
     if isinstance(kind, Vector):
-        return pb.Column(name=name, type=pb.COLUMN_TYPE_VECTOR, dimensions=kind.dimensions)
+        return pb.Column(name=name, type=pb.COLUMN_TYPE_VECTOR, dimensions=kind.dimensions, element=kind.element)
     return pb.Column(name=name, type=enum_value(pb.ColumnType, kind))
 
 
@@ -120,7 +122,7 @@ def _plain(field: Any, value: Any) -> Any:
         return as_dict(value)
     if field.type == FieldDescriptor.TYPE_ENUM:
         return enum_names(field.enum_type).get(value)
-    return EPOCH + timedelta(microseconds=value) if field.name in ("at", "created_at") else value
+    return EPOCH + timedelta(microseconds=value) if field.name in ("at", "created_at", "measured_at") else value
 
 
 def description(reply: pb.DescribeTableResponse) -> dict[str, Any]:

@@ -9,15 +9,20 @@ use serde::Serialize;
 
 use crate::output::{Format, Grid, Output, print};
 
-/// `name=type` or `name:type`, where a vector is `vector(384)`.
+/// `name=type` or `name:type`, where a vector is `vector(384)` or `vector(384, f16)`.
 pub fn parse_column(text: &str) -> Result<ColumnSpec, String> {
     let (name, ty) = text.rsplit_once(['=', ':']).ok_or("expected NAME=TYPE, such as price=float64")?;
-    let (ty, dimensions) = match ty.strip_suffix(')').and_then(|ty| ty.split_once('(')) {
-        Some((ty, dimensions)) => (ty, Some(dimensions.parse().map_err(|_| "expected a number, as in vector(384)")?)),
+    let (ty, dimensions, element) = match ty.strip_suffix(')').and_then(|ty| ty.split_once('(')) {
+        Some((ty, details)) => {
+            let (dimensions, element) =
+                details.split_once(',').map_or((details, None), |(count, it)| (count, Some(it.trim())));
+            (ty, Some(dimensions.parse().map_err(|_| "expected a number, as in vector(384)")?), element)
+        }
         None if ty == "vector" => return Err("a vector needs its length, as in vector(384)".into()),
-        None => (ty, None),
+        None => (ty, None, None),
     };
-    Ok(ColumnSpec { name: name.to_owned(), ty: ColumnType::from_name(ty, dimensions).map_err(|error| error.message)? })
+    let ty = ColumnType::from_name(ty, dimensions).and_then(|ty| ty.with_element(element));
+    Ok(ColumnSpec { name: name.to_owned(), ty: ty.map_err(|error| error.message)? })
 }
 
 /// Whether `index` is of this kind and on this target, whatever its setting.

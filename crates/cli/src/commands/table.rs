@@ -42,7 +42,7 @@ pub enum TableCommand {
 #[derive(Args)]
 pub struct CreateArgs {
     table: String,
-    /// Types: bool, int64, float64, string, binary, timestamp, string_list, json, vector(N)
+    /// Types: bool, int64, float64, string, binary, timestamp, string_list, json, vector(N), vector(N, f16)
     #[arg(value_name = "COL=TYPE", value_parser = parse_column, required_unless_present = "file", requires = "key")]
     columns: Vec<ColumnSpec>,
     /// A definition as the HTTP API takes it, or as `load --dry-run --format json` prints it

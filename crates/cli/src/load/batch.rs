@@ -11,7 +11,7 @@ use anyhow::Result;
 use arrow_array::builder::*;
 use arrow_array::{ArrayRef, RecordBatch};
 use arrow_schema::Schema;
-use lockstep_model::rows::check_vector;
+use lockstep_model::rows::{check_range, check_vector};
 use lockstep_model::{ColumnType, IndexKindSpec, Metric, Op, Params, TableSpec, WriteRequest, limits, quoted};
 
 use super::change::Action;
@@ -132,8 +132,10 @@ impl Batcher {
         }
         let (mut fields, mut arrays) = (Vec::new(), Vec::new());
         for column in &mut self.columns {
-            fields.push(column.ty.field(&column.name));
-            arrays.push(column.builder.finish());
+            // Vectors go as `f32` whatever their column's element, and the server rounds them.
+            let array = column.builder.finish();
+            fields.push(column.ty.field(&column.name).with_data_type(array.data_type().clone()));
+            arrays.push(array);
         }
         let rows = RecordBatch::try_new(Arc::new(Schema::new(fields)), arrays)?;
         let (ops, keys) = (std::mem::take(&mut self.ops), std::mem::take(&mut self.keys));
@@ -151,7 +153,9 @@ impl Column {
         match datum {
             Datum::Null if self.is_key => Err("the key is missing".into()),
             Datum::Null if self.is_sequence => Err("the sequence is missing".into()),
-            Datum::Vector(vector) => check_vector(vector, self.metric).map_err(|error| error.message),
+            Datum::Vector(vector) => check_range(vector, self.ty)
+                .and_then(|()| check_vector(vector, self.metric))
+                .map_err(|error| error.message),
             _ => Ok(()),
         }
     }
@@ -188,7 +192,7 @@ impl Builder {
             ColumnType::Binary => Self::Binary(BinaryBuilder::new()),
             ColumnType::Timestamp => Self::Time(TimestampMicrosecondBuilder::new().with_data_type(ty.data_type())),
             ColumnType::StringList => Self::Strings(ListBuilder::new(StringBuilder::new())),
-            ColumnType::Vector { dimensions } => {
+            ColumnType::Vector { dimensions } | ColumnType::HalfVector { dimensions } => {
                 Self::Vector(FixedSizeListBuilder::new(Float32Builder::new(), dimensions as i32))
             }
         }

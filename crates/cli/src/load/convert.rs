@@ -66,7 +66,7 @@ pub fn convert<'a>(cell: &'a Cell, ty: ColumnType, style: Style) -> Result<Datum
         (_, T::StringList) => serde_json::from_str(&cell.to_text()).ok().map(Datum::Strings),
         (Cell::Text(text), T::Json) if json::is_valid(text) => Some(document(text.trim().into())?),
         (_, T::Json) => Some(document(cell.to_json())?),
-        (_, T::Vector { dimensions }) => match vector(cell) {
+        (_, T::Vector { dimensions } | T::HalfVector { dimensions }) => match vector(cell) {
             Some(vector) if vector.len() != dimensions as usize => {
                 return Err(format!("expected a vector of {dimensions} numbers, found {}", vector.len()));
             }

@@ -236,7 +236,7 @@ impl Types {
         let choices = if ordered { &orderable[..] } else { &plain[..] };
         let fitting = choices.iter().find(|(reading, _)| self.readings & reading != 0).map(|&(_, ty)| ty);
         match (self.stated, fitting) {
-            (Some(ty @ (T::Json | T::Vector { .. })), _) => ty,
+            (Some(ty @ (T::Json | T::Vector { .. } | T::HalfVector { .. })), _) => ty,
             (stated, _) if !self.has_values => stated.unwrap_or(T::String),
             (_, Some(ty)) => ty,
             _ if !ordered && self.readings & JSON != 0 && self.readings & JSON_STRING == 0 => T::Json,

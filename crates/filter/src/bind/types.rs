@@ -42,7 +42,7 @@ impl Type {
             ColumnType::Timestamp => Self::Timestamp,
             ColumnType::StringList => Self::List,
             ColumnType::Json => Self::Json,
-            ColumnType::Vector { .. } => Self::Vector,
+            ColumnType::Vector { .. } | ColumnType::HalfVector { .. } => Self::Vector,
         }
     }
 

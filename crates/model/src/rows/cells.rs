@@ -1,11 +1,12 @@
 //! Single cells of an array that has its column's own Arrow type: their checks, sizes and hashes.
 
 use arrow_array::cast::AsArray;
-use arrow_array::types::{Float32Type, Float64Type, Int64Type, TimestampMicrosecondType};
+use arrow_array::types::{Float64Type, Int64Type, TimestampMicrosecondType};
 use arrow_array::{Array, ArrayRef};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Fault, json};
+use crate::vectors::{self, Vector, f16};
 use crate::{Column, ColumnType, Error, IndexKind, Metric, Result, Table, limits, timestamp};
 
 pub(super) fn check(table: &Table, column: &Column, array: ArrayRef) -> Result<ArrayRef, Fault> {
@@ -29,21 +30,33 @@ pub(super) fn check(table: &Table, column: &Column, array: ArrayRef) -> Result<A
             let holed = present.find(|&row| lists.values().null_count() > 0 && lists.value(row).null_count() > 0);
             holed.map(|row| Fault::in_row(row, "a list cannot hold NULL"))
         }
-        ColumnType::Vector { .. } => {
-            let vectors = array.as_fixed_size_list();
+        ColumnType::Vector { .. } | ColumnType::HalfVector { .. } => {
+            let holed = array.as_fixed_size_list_opt().filter(|padded| padded.values().null_count() > 0);
             let metric = table.indexes.iter().find_map(|index| match index.kind {
                 IndexKind::Vector { metric, .. } if index.target.column == column.id => Some(metric),
                 _ => None,
             });
             present.find_map(|row| {
-                if vectors.values().null_count() > 0 && vectors.value(row).null_count() > 0 {
+                if holed.is_some_and(|padded| padded.value(row).null_count() > 0) {
                     return Some(Fault::in_row(row, "a vector cannot hold NULL"));
                 }
-                check_vector(vector(&array, row), metric).err().map(|error| Fault { row: Some(row), error })
+                let values = vectors::cell(&array, row)?.widened();
+                let checked = check_range(&values, column.ty).and_then(|()| check_vector(&values, metric));
+                checked.err().map(|error| Fault { row: Some(row), error })
             })
         }
     };
     fault.map_or(Ok(array), Err)
+}
+
+/// Refuses a vector that the elements of a column of type `ty` cannot hold, even rounded.
+pub fn check_range(vector: &[f32], ty: ColumnType) -> Result<()> {
+    // Halfway from the largest finite value to the next power of two.
+    const ROUNDS_TO_INFINITY: f32 = 65_520.0;
+    match ty.element().and_then(|_| vector.iter().position(|value| value.abs() >= ROUNDS_TO_INFINITY)) {
+        Some(at) => Err(Error::invalid_argument(format!("element {at} is beyond ±{}, the range of f16", f16::MAX))),
+        None => Ok(()),
+    }
 }
 
 /// Refuses a vector, stored or searched for, whose distances could overflow or be undefined.
@@ -67,12 +80,6 @@ pub fn check_vector(vector: &[f32], metric: Option<Metric>) -> Result<()> {
     Err(Error::invalid_argument(message))
 }
 
-fn vector(array: &dyn Array, row: usize) -> &[f32] {
-    let vectors = array.as_fixed_size_list();
-    let dimensions = vectors.value_length() as usize;
-    &vectors.values().as_primitive::<Float32Type>().values()[row * dimensions..][..dimensions]
-}
-
 fn strings(array: &dyn Array, row: usize) -> impl Iterator<Item = &str> {
     let lists = array.as_list::<i32>();
     let (offsets, values) = (lists.value_offsets(), lists.values().as_string::<i32>());
@@ -88,7 +95,7 @@ pub fn cell_bytes(array: &dyn Array, ty: ColumnType, row: usize) -> usize {
         ColumnType::String | ColumnType::Json => array.as_string::<i32>().value_length(row) as usize,
         ColumnType::Binary => array.as_binary::<i32>().value_length(row) as usize,
         ColumnType::StringList => strings(array, row).map(|element| element.len() + size_of::<i32>()).sum(),
-        ColumnType::Vector { dimensions } => dimensions as usize * size_of::<f32>(),
+        ColumnType::Vector { .. } | ColumnType::HalfVector { .. } => ty.vector_bytes().unwrap_or(0),
     }
 }
 
@@ -105,6 +112,8 @@ pub fn hash_cell(array: &dyn Array, ty: ColumnType, row: usize, seed: u64) -> Op
         ColumnType::StringList => {
             strings(array, row).fold(hash(&[]), |sum, text| xxh3_64_with_seed(text.as_bytes(), sum))
         }
-        ColumnType::Vector { .. } => hash(bytemuck::cast_slice(vector(array, row))),
+        ColumnType::Vector { .. } | ColumnType::HalfVector { .. } => {
+            hash(vectors::cell(array, row).map_or(&[], Vector::bytes))
+        }
     })
 }

@@ -1,7 +1,7 @@
 //! The gate that rows pass on their way in.
 //!
 //! Invariant: a batch that has passed [`conform`] holds only the table's columns, in the table's own
-//! Arrow types, with values that the contract allows. Nothing behind the gate checks again.
+//! Arrow types or [packed](crate::vectors), with values that the contract allows. Nothing behind the gate checks again.
 
 mod cells;
 mod json;
@@ -12,9 +12,10 @@ use std::sync::Arc;
 use arrow_array::{Array, ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow_schema::Schema;
 
-pub use cells::{cell_bytes, check_vector, hash_cell};
+pub use cells::{cell_bytes, check_range, check_vector, hash_cell};
 pub use json::check_json;
 
+use crate::vectors::Form;
 use crate::{Column, Error, Result, Table, limits, quoted};
 
 /// What is wrong with a column, and in which row if it is one row's fault.
@@ -48,7 +49,8 @@ pub fn conform(table: &Table, rows: &RecordBatch, place: impl Fn(usize) -> Strin
         if array.logical_null_count() == array.len() {
             continue;
         }
-        let checked = widen::widen(array, column.ty).and_then(|array| cells::check(table, column, array));
+        let checked = widen::widen(array, column.ty, Form::stored_at(table.level))
+            .and_then(|array| cells::check(table, column, array));
         let array = checked.map_err(|Fault { row, error }| {
             let error = error.at(format_args!("column {}", quoted(&column.name)));
             if let Some(row) = row { error.at(place(row)) } else { error }
@@ -57,7 +59,8 @@ pub fn conform(table: &Table, rows: &RecordBatch, place: impl Fn(usize) -> Strin
     }
     check_keys(table, &kept, rows.num_rows(), &place)?;
     check_sizes(&kept, rows.num_rows(), &place)?;
-    let schema = Schema::new(kept.iter().map(|(column, _)| column.field()).collect::<Vec<_>>());
+    let field = |(column, array): &(&Column, ArrayRef)| column.field().with_data_type(array.data_type().clone());
+    let schema = Schema::new(kept.iter().map(field).collect::<Vec<_>>());
     let arrays = kept.into_iter().map(|(_, array)| array).collect();
     let options = RecordBatchOptions::new().with_row_count(Some(rows.num_rows()));
     Ok(RecordBatch::try_new_with_options(Arc::new(schema), arrays, &options)?)

@@ -4,18 +4,20 @@ use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Float32Type, Int64Type};
-use arrow_array::{Array, ArrayRef, FixedSizeListArray, Float32Array, TimestampMicrosecondArray};
+use arrow_array::{Array, ArrayRef, TimestampMicrosecondArray};
 use arrow_cast::{CastOptions, cast_with_options};
 use arrow_schema::{DataType, TimeUnit};
 
 use super::Fault;
 use crate::schema::item;
+use crate::vectors::{self, Form, Vector};
 use crate::{ColumnType, Error, limits};
 
-pub(super) fn widen(array: &ArrayRef, ty: ColumnType) -> Result<ArrayRef, Fault> {
+/// Vectors among which some are NULL get `form`.
+pub(super) fn widen(array: &ArrayRef, ty: ColumnType, form: Form) -> Result<ArrayRef, Fault> {
     use DataType::{Binary, FixedSizeList, LargeBinary, LargeList, LargeUtf8, List, Timestamp, Utf8};
     let (from, to) = (array.data_type(), ty.data_type());
-    if *from == to {
+    if *from == to && (array.null_count() == 0 || form.data_type(ty) == to) {
         return Ok(array.clone());
     }
     let is_number = |ty: &DataType| ty.is_integer() || ty.is_floating();
@@ -29,10 +31,10 @@ pub(super) fn widen(array: &ArrayRef, ty: ColumnType) -> Result<ArrayRef, Fault>
         (ColumnType::StringList, List(item) | LargeList(item)) if matches!(item.data_type(), Utf8 | LargeUtf8) => {
             cast(array, &to)
         }
-        (ColumnType::Vector { dimensions }, List(item) | LargeList(item) | FixedSizeList(item, _))
-            if is_number(item.data_type()) =>
+        (_, List(item) | LargeList(item) | FixedSizeList(item, _))
+            if ty.dimensions().is_some() && is_number(item.data_type()) =>
         {
-            vectors(array, dimensions as usize)
+            vector_array(array, ty, form)
         }
         _ => Err(Error::invalid_argument(format!("expected {ty}, got Arrow's {from}")).into()),
     }
@@ -55,24 +57,26 @@ fn timestamps(array: &dyn Array, unit: TimeUnit) -> Result<ArrayRef, Fault> {
     Ok(Arc::new(micros.with_timezone("UTC")))
 }
 
-fn vectors(array: &dyn Array, dimensions: usize) -> Result<ArrayRef, Fault> {
-    // A NULL vector takes its full width in memory, though it took none on the wire.
-    if array.len() * dimensions * size_of::<f32>() > 4 * limits::REQUEST_BYTES {
-        return Err(Error::too_large(format!("{} vectors are too many for one request", array.len())).into());
+fn vector_array(array: &dyn Array, ty: ColumnType, form: Form) -> Result<ArrayRef, Fault> {
+    let dimensions = ty.dimensions().unwrap_or(0) as usize;
+    // A padded NULL takes its full width in memory, though it took none on the wire.
+    let wide_rows = array.len() - if form == Form::Packed { array.null_count() } else { 0 };
+    if wide_rows * dimensions * size_of::<f32>() > 4 * limits::REQUEST_BYTES {
+        return Err(Error::too_large(format!("{wide_rows} vectors are too many for one request")).into());
     }
     let lists = cast(array, &DataType::LargeList(item(DataType::Float32)))?;
     let lists = lists.as_list::<i64>();
-    let mut values = Vec::with_capacity(lists.len() * dimensions);
-    for (row, vector) in lists.iter().enumerate() {
-        match vector {
-            None => values.resize(values.len() + dimensions, 0.0),
-            Some(vector) if vector.len() != dimensions => {
-                return Err(Fault::in_row(row, format!("expected {dimensions} dimensions, got {}", vector.len())));
-            }
-            Some(vector) if vector.null_count() > 0 => return Err(Fault::in_row(row, "a vector cannot hold NULL")),
-            Some(vector) => values.extend_from_slice(vector.as_primitive::<Float32Type>().values()),
+    let values = lists.values().as_primitive::<Float32Type>();
+    let cell = |(row, bounds): (usize, &[i64])| match bounds[0] as usize..bounds[1] as usize {
+        _ if lists.is_null(row) => Ok(None),
+        span if span.len() != dimensions => {
+            Err(Fault::in_row(row, format!("expected {dimensions} dimensions, got {}", span.len())))
         }
-    }
-    let (values, nulls) = (Arc::new(Float32Array::from(values)), lists.nulls().cloned());
-    Ok(Arc::new(FixedSizeListArray::try_new(item(DataType::Float32), dimensions as i32, values, nulls)?))
+        span if values.null_count() > 0 && span.clone().any(|at| values.is_null(at)) => {
+            Err(Fault::in_row(row, "a vector cannot hold NULL"))
+        }
+        span => Ok(Some(Vector::F32(&values.values()[span]))),
+    };
+    let cells = lists.value_offsets().windows(2).enumerate().map(cell).collect::<Result<Vec<_>, Fault>>()?;
+    Ok(vectors::collect(ty, form, &cells)?)
 }

@@ -28,7 +28,13 @@ impl VectorPlan {
     pub fn new(table: &Table, query: &VectorQuery, request: &QueryRequest, limit: u64) -> Result<Self> {
         let index = vector_index(table, query.column.as_deref())?;
         let (
-            Some(column @ Column { name, ty: ColumnType::Vector { dimensions }, .. }),
+            Some(
+                column @ Column {
+                    name,
+                    ty: ColumnType::Vector { dimensions } | ColumnType::HalfVector { dimensions },
+                    ..
+                },
+            ),
             &IndexKind::Vector { metric, .. },
         ) = (table.column_by_id(index.target.column), &index.kind)
         else {

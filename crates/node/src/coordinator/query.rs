@@ -209,6 +209,8 @@ impl Run<'_> {
             work.blocks = work.blocks.max(earlier.blocks);
             work.blocks_read += earlier.blocks_read;
             work.rows_read += earlier.rows_read;
+            work.cells_visited += earlier.cells_visited;
+            work.rows_reranked += earlier.rows_reranked;
             work.indexes.extend(earlier.indexes);
             work.indexes.sort();
             work.indexes.dedup();

@@ -5,11 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use arrow_array::cast::AsArray;
-use arrow_array::types::Float32Type;
 use lockstep_filter::{Rank, Ranks, Scalar};
 use lockstep_model::rows::check_vector;
-use lockstep_model::{Error, FusionMethod, Key, ShardId, Value, Work, quoted};
+use lockstep_model::{Error, FusionMethod, Key, ShardId, Value, Work, quoted, vectors};
 use lockstep_shard::query::{Counts, Hit, Nearest, Operand, Ranking, Search, ShardRead, SortKey};
 
 use super::plan::{Sort, SortBy};
@@ -30,10 +28,10 @@ pub(super) async fn nearest(run: &mut Run<'_>) -> Step<Option<Nearest>> {
     let Some(key) = &vector.like else { return Ok(Some(vector.nearest.clone())) };
     let rows = run.session.fetch(vec![key.clone()], std::slice::from_ref(&vector.column), None).await?.rows;
     run.record(key.0, None, Work::default());
-    let cell = rows.column(0).as_fixed_size_list().iter().next();
+    let cell = (rows.num_rows() > 0).then(|| vectors::cell(rows.column(0), 0));
     let cell = cell.ok_or_else(|| Error::not_found("vector: like: no row has this key"))?;
     let lacks = || Error::invalid_argument(format!("vector: like: the row's {} is NULL", quoted(&vector.column.name)));
-    let near = cell.ok_or_else(lacks)?.as_primitive::<Float32Type>().values().to_vec();
+    let near = cell.ok_or_else(lacks)?.widened().into_owned();
     check_vector(&near, Some(vector.metric)).map_err(|error| error.at("vector: like"))?;
     Ok(Some(Nearest { near, ..vector.nearest.clone() }))
 }

@@ -340,14 +340,21 @@ impl From<v1::RowHighlights> for BTreeMap<String, Highlight> {
 
 impl From<ShardPlan> for v1::ShardPlan {
     fn from(ShardPlan { shard, node, limit, work }: ShardPlan) -> Self {
-        let Work { blocks, blocks_read, rows_read, indexes } = work;
-        Self { shard: shard.0, node, limit, blocks, blocks_read, rows_read, indexes }
+        let Work { blocks, blocks_read, rows_read, indexes, cells_visited, rows_reranked } = work;
+        Self { shard: shard.0, node, limit, blocks, blocks_read, rows_read, indexes, cells_visited, rows_reranked }
     }
 }
 
 impl From<v1::ShardPlan> for ShardPlan {
-    fn from(v1::ShardPlan { shard, node, limit, blocks, blocks_read, rows_read, indexes }: v1::ShardPlan) -> Self {
-        Self { shard: ShardId(shard), node, limit, work: Work { blocks, blocks_read, rows_read, indexes } }
+    fn from(
+        v1::ShardPlan { shard, node, limit, blocks, blocks_read, rows_read, indexes, cells_visited, rows_reranked }: v1::ShardPlan,
+    ) -> Self {
+        Self {
+            shard: ShardId(shard),
+            node,
+            limit,
+            work: Work { blocks, blocks_read, rows_read, indexes, cells_visited, rows_reranked },
+        }
     }
 }
 

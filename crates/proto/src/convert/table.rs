@@ -10,6 +10,7 @@ use crate::v1::{self, alter_table_request::Change, index::Kind};
 
 enum_pair!(Metric, L2, Cosine, Dot);
 struct_pair!(CodebookInfo, Codebook, epoch, cells, trained_rows, rows_written);
+struct_pair!(Recall, Recall, all, recent, measured_at);
 struct_pair!(TableSummary, TableSummary, name, aliases);
 
 impl From<ColumnSpec> for v1::Column {
@@ -23,9 +24,14 @@ impl From<ColumnSpec> for v1::Column {
             ColumnType::Timestamp => v1::ColumnType::Timestamp,
             ColumnType::StringList => v1::ColumnType::StringList,
             ColumnType::Json => v1::ColumnType::Json,
-            ColumnType::Vector { .. } => v1::ColumnType::Vector,
+            ColumnType::Vector { .. } | ColumnType::HalfVector { .. } => v1::ColumnType::Vector,
         };
-        Self { name: column.name, r#type: ty.into(), dimensions: column.ty.dimensions() }
+        Self {
+            name: column.name,
+            r#type: ty.into(),
+            dimensions: column.ty.dimensions(),
+            element: column.ty.element().map(Into::into),
+        }
     }
 }
 
@@ -35,7 +41,7 @@ impl TryFrom<v1::Column> for ColumnSpec {
     fn try_from(column: v1::Column) -> Result<Self> {
         let ty = known::<v1::ColumnType>("type", column.r#type).and_then(|ty| {
             let name = ty.as_str_name().trim_start_matches("COLUMN_TYPE_").to_ascii_lowercase();
-            ColumnType::from_name(&name, column.dimensions)
+            ColumnType::from_name(&name, column.dimensions)?.with_element(column.element.as_deref())
         });
         Ok(Self { ty: ty.map_err(|error| error.at(format!("column {}", quoted(&column.name))))?, name: column.name })
     }
@@ -206,8 +212,11 @@ impl TryFrom<v1::AlterTableRequest> for TableChange {
 
 impl From<TableDescription> for v1::DescribeTableResponse {
     fn from(table: TableDescription) -> Self {
-        let status =
-            |index: IndexStatus| v1::IndexStatus { ready: index.ready, codebook: index.codebook.map(Into::into) };
+        let status = |index: IndexStatus| v1::IndexStatus {
+            ready: index.ready,
+            codebook: index.codebook.map(Into::into),
+            recall: index.recall.map(Into::into),
+        };
         Self {
             name: table.name,
             definition: Some(table.definition.into()),
@@ -222,8 +231,11 @@ impl TryFrom<v1::DescribeTableResponse> for TableDescription {
     type Error = Error;
 
     fn try_from(table: v1::DescribeTableResponse) -> Result<Self> {
-        let status =
-            |index: v1::IndexStatus| IndexStatus { ready: index.ready, codebook: index.codebook.map(Into::into) };
+        let status = |index: v1::IndexStatus| IndexStatus {
+            ready: index.ready,
+            codebook: index.codebook.map(Into::into),
+            recall: index.recall.map(Into::into),
+        };
         Ok(Self {
             name: table.name,
             definition: table.definition.ok_or_else(|| missing("definition"))?.try_into()?,

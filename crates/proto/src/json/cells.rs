@@ -94,7 +94,9 @@ impl Cells {
             ColumnType::Float64 => self.floats.resize(len, 0.0),
             ColumnType::String | ColumnType::Binary | ColumnType::Json => self.strings.resize(len),
             ColumnType::StringList => self.strings.resize(resize_offsets(&mut self.list_offsets, len)),
-            ColumnType::Vector { dimensions } => self.coordinates.resize(len * dimensions as usize, 0.0),
+            ColumnType::Vector { dimensions } | ColumnType::HalfVector { dimensions } => {
+                self.coordinates.resize(len * dimensions as usize, 0.0)
+            }
         }
     }
 
@@ -129,7 +131,7 @@ impl Cells {
                 let (offsets, values) = (OffsetBuffer::new(self.list_offsets.into()), self.strings.into_text(None)?);
                 Arc::new(ListArray::try_new(item(DataType::Utf8), offsets, Arc::new(values), nulls)?)
             }
-            ColumnType::Vector { dimensions } => {
+            ColumnType::Vector { dimensions } | ColumnType::HalfVector { dimensions } => {
                 let values = Arc::new(Float32Array::from(self.coordinates));
                 Arc::new(FixedSizeListArray::try_new(item(DataType::Float32), dimensions as i32, values, nulls)?)
             }
@@ -236,7 +238,9 @@ impl<'de> Visitor<'de> for &mut Cells {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<(), A::Error> {
         match self.ty {
-            ColumnType::Vector { dimensions } => self.read_vector(seq, dimensions as usize),
+            ColumnType::Vector { dimensions } | ColumnType::HalfVector { dimensions } => {
+                self.read_vector(seq, dimensions as usize)
+            }
             ColumnType::StringList => {
                 while seq.next_element_seed(&mut self.strings)?.is_some() {}
                 self.list_offsets.push(self.strings.len() as i32);

@@ -94,6 +94,10 @@ struct ShardPlan<'a> {
     blocks: u64,
     blocks_read: u64,
     rows_read: u64,
+    /// The cells of its codebook that an approximate vector search visited.
+    cells_visited: u64,
+    /// The rows that such a search then measured at full precision.
+    rows_reranked: u64,
     /// The names of the indexes that were used.
     indexes: &'a [String],
 }
@@ -110,6 +114,8 @@ impl<'a> QueryReply<'a> {
             blocks: plan.work.blocks,
             blocks_read: plan.work.blocks_read,
             rows_read: plan.work.rows_read,
+            cells_visited: plan.work.cells_visited,
+            rows_reranked: plan.work.rows_reranked,
             indexes: &plan.work.indexes,
         };
         Self {

@@ -6,10 +6,11 @@
 use std::collections::BTreeMap;
 
 use arrow_array::cast::AsArray;
-use arrow_array::types::{Float32Type, Float64Type, Int64Type, TimestampMicrosecondType};
+use arrow_array::types::{Float64Type, Int64Type, TimestampMicrosecondType};
 use arrow_array::{Array, RecordBatch};
 use base64::display::Base64Display;
 use base64::engine::general_purpose::STANDARD;
+use lockstep_model::vectors::{self, Vector};
 use lockstep_model::{ColumnType, Error, Highlight, Result, Value, quoted, timestamp};
 use serde::ser::{self, Serialize, SerializeMap, Serializer};
 use serde_json::value::RawValue;
@@ -107,8 +108,8 @@ impl Serialize for Cell<'_> {
                 out.serialize_str(&timestamp::format(array.as_primitive::<TimestampMicrosecondType>().value(row)))
             }
             ColumnType::StringList => out.collect_seq(array.as_list::<i32>().value(row).as_string::<i32>()),
-            ColumnType::Vector { .. } => {
-                out.collect_seq(array.as_fixed_size_list().value(row).as_primitive::<Float32Type>().values())
+            ColumnType::Vector { .. } | ColumnType::HalfVector { .. } => {
+                out.collect_seq(&*vectors::cell(array, row).map(Vector::widened).unwrap_or_default())
             }
         }
     }

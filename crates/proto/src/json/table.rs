@@ -64,21 +64,24 @@ pub struct Column {
     /// For a vector only: 1 to 16,384.
     #[serde(skip_serializing_if = "Option::is_none")]
     dimensions: Option<u32>,
+    /// For a vector only: `f32`, the default, or `f16`. Values are rounded to it as they are written.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    element: Option<String>,
 }
 
 impl TryFrom<Column> for ColumnSpec {
     type Error = Error;
 
-    fn try_from(Column { name, ty, dimensions }: Column) -> Result<Self> {
-        let ty =
-            ColumnType::from_name(&ty, dimensions).map_err(|error| error.at(format!("column {}", quoted(&name))))?;
+    fn try_from(Column { name, ty, dimensions, element }: Column) -> Result<Self> {
+        let ty = ColumnType::from_name(&ty, dimensions).and_then(|ty| ty.with_element(element.as_deref()));
+        let ty = ty.map_err(|error| error.at(format!("column {}", quoted(&name))))?;
         Ok(Self { name, ty })
     }
 }
 
 impl From<ColumnSpec> for Column {
     fn from(ColumnSpec { name, ty }: ColumnSpec) -> Self {
-        Self { name, ty: ty.name().to_owned(), dimensions: ty.dimensions() }
+        Self { name, ty: ty.name().to_owned(), dimensions: ty.dimensions(), element: ty.element().map(Into::into) }
     }
 }
 
@@ -232,6 +235,7 @@ enum IndexDetails {
     Vector {
         metric: Option<&'static str>,
         codebook: Option<Codebook>,
+        recall: Option<Recall>,
     },
     Value {
         value_type: Option<&'static str>,
@@ -245,6 +249,17 @@ struct Codebook {
     cells: u32,
     /// The vectors in the table when it was trained.
     trained_rows: u64,
+}
+
+/// The share of the ten nearest rows that searches at the default effort found, with rows of the table as the queries.
+#[derive(Debug, Serialize, JsonSchema)]
+struct Recall {
+    /// For queries drawn from all rows.
+    all: f64,
+    /// For queries drawn from the rows that were written last.
+    recent: f64,
+    /// In RFC 3339.
+    measured_at: String,
 }
 
 #[derive(Debug, Serialize, JsonSchema)]
@@ -265,14 +280,21 @@ struct ReplicaLayout {
 
 fn describe_index((index, status): (IndexSpec, model::IndexStatus)) -> IndexDescription {
     let codebook = |model::CodebookInfo { epoch, cells, trained_rows, .. }| Codebook { epoch, cells, trained_rows };
+    let recall = |model::Recall { all, recent, measured_at }| Recall {
+        all,
+        recent,
+        measured_at: model::timestamp::format(measured_at),
+    };
     let details = match index.kind {
         IndexKindSpec::Text { analyzer } => IndexDetails::Text {
             analyzer: analyzer.map(model::Analyzer::name),
             language: analyzer.and_then(model::Analyzer::language).map(model::Language::name),
         },
-        IndexKindSpec::Vector { metric } => {
-            IndexDetails::Vector { metric: metric.map(model::Metric::name), codebook: status.codebook.map(codebook) }
-        }
+        IndexKindSpec::Vector { metric } => IndexDetails::Vector {
+            metric: metric.map(model::Metric::name),
+            codebook: status.codebook.map(codebook),
+            recall: status.recall.map(recall),
+        },
         IndexKindSpec::Value { value_type } => {
             IndexDetails::Value { value_type: value_type.map(model::ValueType::name) }
         }

@@ -24,6 +24,9 @@ fn random_value(rng: &mut StdRng, ty: ColumnType) -> Value {
         ColumnType::Vector { dimensions } => {
             Value::List((0..dimensions).map(|_| finite(f32::from_bits(rng.random()).into())).collect())
         }
+        ColumnType::HalfVector { dimensions } => Value::List(
+            (0..dimensions).map(|_| finite(lockstep_model::vectors::f16::from_bits(rng.random()).into())).collect(),
+        ),
     }
 }
 

@@ -28,7 +28,7 @@ function columns(table) {
   const roles = ({ name }) => [table.key.includes(name) && "key", table.sequence === name && "sequence"].filter(Boolean).join(", ");
   return grid("Columns", [
     ["Name", (column) => column.name],
-    ["Type", (column) => (column.dimensions ? `vector(${column.dimensions})` : column.type)],
+    ["Type", (column) => (column.dimensions ? `vector(${[column.dimensions, column.element].filter(Boolean).join(", ")})` : column.type)],
     ["Role", roles],
   ], table.columns);
 }
@@ -39,6 +39,7 @@ function indexes(table) {
     ["On", (index) => [index.column, index.path].filter(Boolean).join(".")],
     ["Kind", (index) => [index.kind, index.analyzer ?? index.metric ?? index.value_type, index.language].filter(Boolean).join(", ")],
     ["State", (index) => index.state],
+    ["Recall", (index) => index.recall?.all.toFixed(3) ?? "", true],
   ], table.indexes);
 }
 

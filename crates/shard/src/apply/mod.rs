@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use lockstep_env::Instant;
-use lockstep_model::{Applied, Command, Error, Position, ShardWrite, Table};
+use lockstep_model::{Applied, Command, Error, IndexId, Position, ShardWrite, Table};
 
 use self::requests::Requests;
 use self::staging::Staging;
@@ -19,7 +19,7 @@ use self::write::WriteError;
 use crate::maintain::policy;
 use crate::source::merge::{self, History, Replacement};
 use crate::state::State;
-use crate::{Halt, Mark, Resources, Source, SourceId, StorageError, StoredCodebook, View};
+use crate::{Halt, Mark, Resources, Source, SourceId, StorageError, View};
 
 /// Apply itself merges runs that come to no more than this, so that one-row writes never pile up.
 const INLINE_MERGE_BYTES: usize = 256 << 10;
@@ -107,10 +107,10 @@ impl Writer {
                 self.state.codebooks.expire(&self.state.retention);
             }
             Command::StageCodebook { index, epoch, codebook } => {
-                if self.state.table.as_ref().is_none_or(|table| table.index_by_id(index).is_none()) {
-                    return Ok(Applied::Refused(Error::not_found(format!("the shard has no index {index}"))));
-                }
-                self.state.codebooks.stage(StoredCodebook::new(index, epoch, &codebook));
+                return Ok(self.stage(index, epoch, (0, 1), &codebook));
+            }
+            Command::StageCodebookPiece { index, epoch, number, pieces, bytes } => {
+                return Ok(self.stage(index, epoch, (number, pieces), &bytes));
             }
             Command::ActivateCodebook { index, epoch } => {
                 let Some(from) = self.state.codebooks.activate(index, epoch, since) else {
@@ -121,6 +121,14 @@ impl Writer {
             }
         }
         Ok(Applied::Done(since))
+    }
+
+    fn stage(&mut self, index: IndexId, epoch: u64, piece: (u32, u32), bytes: &[u8]) -> Applied {
+        if self.state.table.as_ref().is_none_or(|table| table.index_by_id(index).is_none()) {
+            return Applied::Refused(Error::not_found(format!("the shard has no index {index}")));
+        }
+        self.state.codebooks.stage(index, epoch, piece, bytes);
+        Applied::Done(self.state.position)
     }
 
     fn set_schema(&mut self, table: Table) {

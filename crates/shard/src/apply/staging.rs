@@ -12,6 +12,7 @@ use arrow_array::{Array, ArrayRef, Int64Array};
 use bytes::Bytes;
 use foldhash::HashMap;
 use lockstep_filter::Filter;
+use lockstep_model::vectors::Form;
 use lockstep_model::{Column, ColumnType, Corrupt, Position, Table};
 
 use super::Writer;
@@ -76,7 +77,7 @@ impl Current {
 
 impl Staging {
     pub fn new(table: Arc<Table>) -> Self {
-        let gather = Gather::new(table.columns.clone());
+        let gather = Gather::new(table.columns.clone(), Form::Packed);
         Self { table, gather, records: Vec::new(), latest: HashMap::default(), searchable: Vec::new() }
     }
 
@@ -236,7 +237,7 @@ impl Staging {
             Family::Tombstones => {
                 let column = self.table.sequence_column();
                 let sequences = (0..numbers.len()).map(|row| record(row).sequence);
-                tombstones = Gather::new(column.into_iter().cloned().collect());
+                tombstones = Gather::new(column.into_iter().cloned().collect(), Form::Packed);
                 tombstones.add(column.map(|column| Some(sequence_array(column, sequences))).into_iter().collect());
                 &mut tombstones
             }

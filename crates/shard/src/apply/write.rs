@@ -3,7 +3,9 @@
 use arrow_array::ArrayRef;
 use bytes::Bytes;
 use lockstep_filter::Filter;
-use lockstep_model::{Corrupt, Error, KeyEncoder, Op, OpResult, Position, ShardWrite, Table, limits, quoted, rows};
+use lockstep_model::{
+    Corrupt, Error, KeyEncoder, Op, OpResult, Position, ShardWrite, Table, limits, quoted, rows, vectors,
+};
 
 use super::Writer;
 use super::staging::{Current, Staging, sequence_at};
@@ -170,7 +172,7 @@ fn is_stale(sequence: Option<i64>, current: &Current) -> bool {
 /// The request's arrays in the table's order. Everything that follows relies on their types.
 fn typed_columns(table: &Table, write: &ShardWrite) -> Result<Chunk, Error> {
     let arrays = table.columns.iter().map(|column| match write.rows.column_by_name(&column.name) {
-        Some(array) if *array.data_type() != column.ty.data_type() => {
+        Some(array) if !vectors::fits(array, column.ty) => {
             let (name, ty) = (quoted(&column.name), array.data_type());
             Err(Error::internal(format!("a write has column {name} as {ty}, and the table as {}", column.ty)))
         }

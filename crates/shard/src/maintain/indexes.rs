@@ -48,14 +48,15 @@ impl Shard {
         self.commit(next).map(|()| true)
     }
 
-    /// Builds one missing index of a run, unless the shard is being loaded and nobody searches it.
+    /// Builds one missing index of a run, unless the shard is being loaded and nobody searches it. Vector codes do
+    /// not wait even then: they are slow to make, and a flush only copies them.
     pub(super) fn index_a_run(&self) -> Result<bool, StorageError> {
         let view = self.view();
         let runs = || view.sources.iter().filter(|source| source.is_run() && source.family == Family::Rows);
         let is_quiet = self.resources.env.elapsed(self.writer.lock().applied_at) >= QUIET;
         for index in view.side_indexes() {
             let key = index.side_key();
-            if (is_quiet || runs().any(|run| run.sides.has(key)))
+            if (is_quiet || key.kind == SideKind::Codes || runs().any(|run| run.sides.has(key)))
                 && let Some(run) = runs().find(|run| run.bytes() >= INDEXED_RUN_BYTES && !run.sides.has(key))
             {
                 index.ensure(run)?;

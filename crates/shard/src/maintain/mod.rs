@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use lockstep_env::{Env, Instant};
+use lockstep_model::vectors::Form;
 
 use crate::source::Family;
 use crate::source::merge::{self, History, Replacement};
@@ -123,9 +124,10 @@ impl Shard {
         state: &State,
     ) -> Result<(Replacement<'a>, Vec<Generation>), StorageError> {
         let (mut replacement, mut generations) = (Replacement::new(inputs), Vec::new());
+        let form = Form::stored_at(state.table.as_ref().map(|table| table.level).unwrap_or_default());
         for selection in merge::select(inputs, state, History::Apart)? {
             let mut generation =
-                Generation::write(lease, &selection, self.resources.settings.block_rows, || self.proceed())?;
+                Generation::write(lease, &selection, form, self.resources.settings.block_rows, || self.proceed())?;
             let source = generation.source.clone();
             let wanted = if source.family == Family::Rows { self.view().side_indexes() } else { Vec::new() };
             for index in wanted {

@@ -5,7 +5,7 @@
 use lockstep_filter::Filter;
 use lockstep_model::{TextMode, TextQuery, Value};
 
-use super::selector::{Selector, Shortcuts};
+use super::selector::Shortcuts;
 use super::{FilterText, HighlightSpec, Ranking, Search, ShardRead, ShardReply, search};
 use crate::{ReadError, Reader};
 
@@ -31,7 +31,7 @@ impl Reader {
         if matches!(reply, Err(ReadError::Cancelled)) { Ok(None) } else { reply }
     }
 
-    pub(crate) fn search_if_brief(&self, request: &Search) -> Result<Option<ShardReply>, ReadError> {
+    fn search_if_brief(&self, request: &Search) -> Result<Option<ShardReply>, ReadError> {
         let is_short = |text: &FilterText| {
             text.sql.len() <= MOST_FILTER_BYTES
                 && text.params.values().all(|value| !matches!(value, Value::List(_)))
@@ -52,7 +52,7 @@ impl Reader {
             return Ok(None);
         }
         let reader = self.clone().hurried();
-        let hits = search::search(Selector::new(&reader, filter.as_ref(), Shortcuts::Built)?, request)?;
+        let hits = search::search(&reader, filter.as_ref(), Shortcuts::Built, request)?;
         Ok(Some(ShardReply::Hits(hits)))
     }
 }
@@ -61,7 +61,7 @@ fn is_one_short_query(text: &TextQuery) -> bool {
     text.query.len() <= MOST_QUERY_BYTES && [&text.must, &text.should, &text.must_not].iter().all(|it| it.is_empty())
 }
 
-/// The first few hits for a few plain words. Anything else reads every posting of some term.
+/// The first few hits for a few words. A phrase, a later page or the prefix of `bm25` mode reads every posting of a term.
 fn prunes_well(request: &Search, text: &TextQuery) -> bool {
     let is_plain = !text.query.contains('"') && (text.mode == TextMode::Search || !text.prefix);
     let is_top = request.is_by_text_score() && request.after.is_none();

@@ -18,6 +18,7 @@ mod facets;
 mod field;
 mod key_order;
 mod lookup;
+mod matched;
 mod metric;
 mod protocol;
 mod rows;
@@ -35,6 +36,7 @@ use lockstep_model::{Error, RowMask};
 
 pub use self::aggregate::{Aggregation, Groups};
 pub use self::counts::Counts;
+pub(crate) use self::matched::Matched;
 pub use self::protocol::*;
 pub use self::scope::{Resolved, Scope, bind_params};
 use self::selector::{Selector, Shortcuts};
@@ -61,7 +63,7 @@ impl Reader {
             ShardRead::FilteredTextStats { text, .. } => {
                 ShardReply::TextStats(TextSearch::new(self, text)?.stats_of(&selector()?.resolve()?)?)
             }
-            ShardRead::Search(request) => ShardReply::Hits(search::search(selector()?, request)?),
+            ShardRead::Search(request) => ShardReply::Hits(search::search(self, filter.as_ref(), shortcuts, request)?),
             ShardRead::Aggregate { text, text_stats, aggregation, .. } => {
                 let mut selector = selector()?;
                 if let Some(query) = text {

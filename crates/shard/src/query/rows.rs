@@ -72,8 +72,7 @@ pub fn chunk(
     let reader = selector.reader;
     let columns = resolve(reader, columns)?;
     // A NULL takes its slot in an array too: all of a vector's, or about a word.
-    let slots =
-        columns.iter().map(|column| column.ty.dimensions().map_or(8, |count| count as usize * size_of::<f32>()));
+    let slots = columns.iter().map(|column| column.ty.vector_bytes().unwrap_or(8));
     let fixed_bytes = ROW_OVERHEAD + slots.sum::<usize>();
     let is_variable = |column: &&Column| column.ty.dimensions().is_none() && !column.ty.data_type().is_primitive();
     let variable: Vec<&Column> = columns.iter().filter(is_variable).collect();

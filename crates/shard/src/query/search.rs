@@ -2,20 +2,28 @@
 //!
 //! Invariant: the whole filter is applied before any limit, so a shard may always stop at `limit`.
 
-use lockstep_model::{Key, TextQuery, Value};
+use lockstep_filter::Filter;
+use lockstep_model::{Key, TextQuery, Value, Work};
 
 use super::key_order::KeyOrder;
-use super::selector::Selector;
+use super::matched::matched;
+use super::selector::{Selector, Shortcuts};
 use super::{Hit, Hits, Nearest, Ranking, Search, facets, top};
 use crate::search::text::{TextSearch, TextStats, uses_search_mode};
 use crate::search::vector;
 use crate::{ReadError, Reader, RowAddress};
 
-pub fn search(selector: Selector<'_>, request: &Search) -> Result<Hits, ReadError> {
+pub fn search(
+    reader: &Reader,
+    filter: Option<&Filter>,
+    shortcuts: Shortcuts,
+    request: &Search,
+) -> Result<Hits, ReadError> {
+    let selector = || Selector::new(reader, filter, shortcuts);
     match &request.ranking {
-        Ranking::None => scan(selector, request),
-        Ranking::Text { query, stats } => text(selector, request, query, stats.as_ref()),
-        Ranking::Vector(nearest) => nearest_rows(selector, request, nearest),
+        Ranking::None => scan(selector()?, request),
+        Ranking::Text { query, stats } => text(selector()?, request, query, stats.as_ref()),
+        Ranking::Vector(nearest) => nearest_rows(reader, filter, shortcuts, request, nearest),
     }
 }
 
@@ -94,16 +102,25 @@ fn text(
     Ok(finish(reply, selector, request))
 }
 
-fn nearest_rows(mut selector: Selector<'_>, request: &Search, nearest: &Nearest) -> Result<Hits, ReadError> {
-    let reader = selector.reader;
-    let matches = request.filter.is_some().then(|| selector.take_matches()).transpose()?;
-    let found = vector::nearest(reader, nearest, request.limit, matches.as_deref())?;
-    let mut work = selector.work;
-    // Under a filter, the search reads only rows and blocks that the filter has counted.
-    if matches.is_none() {
-        (work.blocks_read, work.rows_read) = (found.work.blocks_read, found.work.rows_read);
-    }
-    work.indexes.extend(found.work.indexes);
+fn nearest_rows(
+    reader: &Reader,
+    filter: Option<&Filter>,
+    shortcuts: Shortcuts,
+    request: &Search,
+    nearest: &Nearest,
+) -> Result<Hits, ReadError> {
+    let filtered = request.filter.as_ref().zip(filter).map(|(text, filter)| matched(reader, text, filter, shortcuts));
+    let (matches, filtering) = filtered.transpose()?.unzip();
+    let (found, filtering) =
+        (vector::nearest(reader, nearest, request.limit, matches.as_deref())?, filtering.unwrap_or_default());
+    // The search reads only rows and blocks that the filter has read, now or before.
+    let work = Work {
+        blocks: reader.stored_blocks(),
+        blocks_read: filtering.blocks_read.max(found.work.blocks_read),
+        rows_read: filtering.rows_read.max(found.work.rows_read),
+        indexes: [filtering.indexes, found.work.indexes].concat(),
+        ..found.work
+    };
     Ok(Hits { hits: scored_hits(reader, found.rows)?, work, ..Hits::default() })
 }
 

@@ -37,7 +37,7 @@ impl Shortcuts {
         }
     }
 
-    fn any(self) -> bool {
+    pub fn any(self) -> bool {
         matches!(self, Self::All | Self::Built)
     }
 }
@@ -74,12 +74,22 @@ pub struct Selected<'a> {
 
 impl<'a> Selector<'a> {
     pub fn new(reader: &'a Reader, filter: Option<&'a Filter>, shortcuts: Shortcuts) -> Result<Self, ReadError> {
+        Self::among(reader, filter, shortcuts, |_| true)
+    }
+
+    /// Selects nothing in the parts whose numbers are not wanted.
+    pub fn among(
+        reader: &'a Reader,
+        filter: Option<&'a Filter>,
+        shortcuts: Shortcuts,
+        is_wanted: impl Fn(usize) -> bool,
+    ) -> Result<Self, ReadError> {
         let mut work = Work { blocks: reader.stored_blocks(), ..Work::default() };
-        let candidates = |part: &'a Part| {
+        let candidates = |(number, part): (usize, &'a Part)| {
             let source = part.source();
-            let rows = Cow::Borrowed(&**part.mask());
+            let rows = if is_wanted(number) { Cow::Borrowed(&**part.mask()) } else { Cow::Owned(RowMask::none(0)) };
             let mut candidates = Candidates { source, rows, certain: None, zones: None, read: Vec::new() };
-            let Some(filter) = filter.filter(|_| shortcuts.any()) else { return Ok(candidates) };
+            let Some(filter) = filter.filter(|_| shortcuts.any() && is_wanted(number)) else { return Ok(candidates) };
             let mut lookup = Lookup { reader, source, shortcuts, used: &mut work.indexes };
             if let Some(mut found) = lookup.find(filter.condition())? {
                 found.possible.intersect(&candidates.rows);
@@ -90,7 +100,7 @@ impl<'a> Selector<'a> {
             }
             Ok(candidates)
         };
-        let parts = reader.parts().iter().map(candidates).collect::<Result<_, ReadError>>()?;
+        let parts = reader.parts().iter().enumerate().map(candidates).collect::<Result<_, ReadError>>()?;
         Ok(Self { reader, filter, shortcuts, parts, counted: false, work })
     }
 
@@ -162,7 +172,7 @@ impl<'a> Selector<'a> {
     /// All the matches of each part. The filter is evaluated once, however often this is called.
     pub fn resolve(&mut self) -> Result<Vec<&RowMask>, ReadError> {
         if self.filter.is_some() {
-            let mut matches: Vec<_> = self.parts.iter().map(|part| RowMask::none(part.source.rows())).collect();
+            let mut matches: Vec<_> = self.parts.iter().map(|part| RowMask::none(part.rows.universe())).collect();
             self.for_each(|part, selected| {
                 matches[part].union_at(selected.source.block_rows(selected.block).start, &selected.places);
                 Ok(())

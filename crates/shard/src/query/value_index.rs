@@ -61,7 +61,7 @@ impl ValueIndex {
             }
             (ColumnType::Binary, _) => Kind::Binary,
             (ColumnType::Timestamp, _) => Kind::Timestamp,
-            (ColumnType::Json | ColumnType::Vector { .. }, _) => return None,
+            (ColumnType::Json | ColumnType::Vector { .. } | ColumnType::HalfVector { .. }, _) => return None,
         };
         let has_json_numbers = field.ty == ColumnType::Json && matches!(kind, Kind::Int | Kind::Float);
         let exact = if has_json_numbers && field.integers == Integers::Exact { EXACT_INTEGERS } else { 0 };

@@ -55,7 +55,7 @@ impl SideIndex for ZoneMaps {
 
     fn build(&self, source: &Source) -> Result<Vec<u8>, ReadError> {
         let columns = source.columns().iter().map(|column| {
-            let ordered = !matches!(column.ty, ColumnType::Json | ColumnType::Vector { .. });
+            let ordered = column.ty != ColumnType::Json && column.ty.dimensions().is_none();
             let blocks = (0..source.blocks()).filter(|_| ordered).map(|block| Bounds::of(source, block, column));
             Ok((column.id, blocks.collect::<Result<_, Corrupt>>()?))
         });

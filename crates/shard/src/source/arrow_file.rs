@@ -13,7 +13,8 @@ use arrow_ipc::FieldNode;
 use arrow_ipc::reader::read_footer_length;
 use arrow_ipc::writer::FileWriter;
 use arrow_schema::{ArrowError, DataType, Field, Schema};
-use lockstep_model::{Blob, Column, Corrupt, VERSION_COLUMN};
+use lockstep_model::vectors::{self, Form};
+use lockstep_model::{Blob, Column, ColumnId, ColumnType, Corrupt, VERSION_COLUMN};
 
 use super::gather::Chunk;
 
@@ -24,11 +25,17 @@ const TRAILER_BYTES: usize = 10;
 /// The continuation mark and the length, before a message.
 const MESSAGE_PREFIX_BYTES: usize = 8;
 
+/// A file has one type for a column, so one that is `packed` has that form even in blocks without a NULL.
+fn stored_type(column: &Column, packed: &[ColumnId]) -> DataType {
+    if packed.contains(&column.id) { Form::Packed } else { Form::Padded }.data_type(column.ty)
+}
+
 pub struct ArrowWriter<W: Write>(FileWriter<W>);
 
 impl<W: Write> ArrowWriter<W> {
-    pub fn new(out: W, columns: &[Column], format: u32) -> Result<Self, ArrowError> {
-        let fields = columns.iter().map(Column::field).chain([Field::new(VERSION_COLUMN, DataType::Int64, false)]);
+    pub fn new(out: W, columns: &[Column], packed: &[ColumnId], format: u32) -> Result<Self, ArrowError> {
+        let fields = columns.iter().map(|column| column.field().with_data_type(stored_type(column, packed)));
+        let fields = fields.chain([Field::new(VERSION_COLUMN, DataType::Int64, false)]);
         let mut writer = FileWriter::try_new(out, &Schema::new(fields.collect::<Vec<_>>()))?;
         writer.write_metadata(FORMAT_KEY, format.to_string());
         Ok(Self(writer))
@@ -37,7 +44,11 @@ impl<W: Write> ArrowWriter<W> {
     pub fn write(&mut self, block: Chunk, versions: Int64Array) -> Result<(), ArrowError> {
         let (schema, rows) = (self.0.schema().clone(), versions.len());
         let arrays = block.into_iter().zip(schema.fields());
-        let arrays = arrays.map(|(array, field)| array.unwrap_or_else(|| new_null_array(field.data_type(), rows)));
+        let arrays = arrays.map(|(array, field)| match array {
+            Some(array) if array.data_type() != field.data_type() => vectors::pack(array),
+            Some(array) => array,
+            None => new_null_array(field.data_type(), rows),
+        });
         let arrays = arrays.chain([Arc::new(versions) as ArrayRef]).collect();
         self.0.write(&RecordBatch::try_new(schema, arrays)?)
     }
@@ -49,6 +60,7 @@ impl<W: Write> ArrowWriter<W> {
 
 pub struct ArrowFile {
     blob: Blob,
+    types: Vec<(ColumnType, DataType)>,
     blocks: Vec<MappedBlock>,
 }
 
@@ -59,7 +71,7 @@ struct MappedBlock {
 }
 
 impl ArrowFile {
-    pub fn open(blob: Blob, blocks: usize, columns: usize) -> Result<Self, Corrupt> {
+    pub fn open(blob: Blob, blocks: usize, columns: &[Column], packed: &[ColumnId]) -> Result<Self, Corrupt> {
         let malformed = || blob.corrupt("its Arrow footer is malformed");
         let end = blob.len().checked_sub(TRAILER_BYTES).ok_or_else(malformed)?;
         let length = read_footer_length(blob.read(end..blob.len())?.as_chunks().0[0]).map_err(|_| malformed())?;
@@ -71,42 +83,44 @@ impl ArrowFile {
             Ok(MappedBlock {
                 body: section(&blob, block.offset() + i64::from(block.metaDataLength()), block.bodyLength())?,
                 message: message.slice(MESSAGE_PREFIX_BYTES..message.len())?,
-                arrays: (0..columns).map(|_| OnceLock::new()).collect(),
+                arrays: columns.iter().map(|_| OnceLock::new()).collect(),
             })
         });
-        Ok(Self { blocks: blocks.collect::<Result<_, Corrupt>>()?, blob })
+        let types = columns.iter().map(|column| (column.ty, stored_type(column, packed))).collect();
+        Ok(Self { blocks: blocks.collect::<Result<_, Corrupt>>()?, types, blob })
     }
 
     pub fn blob(&self) -> &Blob {
         &self.blob
     }
 
-    /// Column number `place` of `columns`, in a block that has `rows` rows.
+    /// Column number `place`, in a block that has `rows` rows.
     #[inline]
-    pub fn column(&self, block: usize, place: usize, columns: &[Column], rows: usize) -> Result<&ArrayRef, Corrupt> {
+    pub fn column(&self, block: usize, place: usize, rows: usize) -> Result<&ArrayRef, Corrupt> {
         let block = &self.blocks[block];
         if let Some(array) = block.arrays[place].get() {
             return Ok(array);
         }
-        let array = block.decode(&columns[..place], &columns[place], rows)?;
+        let array = block.decode(&self.types, place, rows)?;
         Ok(block.arrays[place].get_or_init(|| array))
     }
 }
 
 impl MappedBlock {
     #[cold]
-    fn decode(&self, before: &[Column], column: &Column, rows: usize) -> Result<ArrayRef, Corrupt> {
+    fn decode(&self, types: &[(ColumnType, DataType)], place: usize, rows: usize) -> Result<ArrayRef, Corrupt> {
         let message = arrow_ipc::root_as_message(self.message.read(0..self.message.len())?).ok();
         let batch = message.and_then(|message| message.header_as_record_batch());
         let lists = batch.and_then(|batch| batch.nodes().zip(batch.buffers()));
         let (nodes, buffers) = lists.ok_or_else(|| self.body.corrupt("a block's Arrow metadata is malformed"))?;
         let mut cursor = Cursor { body: &self.body, nodes: nodes.iter(), buffers: buffers.iter() };
-        before.iter().for_each(|column| cursor.skip(&column.ty.data_type()));
-        let data = cursor.array(&column.ty.data_type())?;
+        types[..place].iter().for_each(|(_, stored)| cursor.skip(stored));
+        let data = cursor.array(&types[place].1)?;
         if data.len() != rows {
             return Err(self.body.corrupt(format!("a block of {rows} rows has a column of {}", data.len())));
         }
-        Ok(make_array(data))
+        let array = Some(make_array(data)).filter(|array| vectors::fits(array, types[place].0));
+        array.ok_or_else(|| self.body.corrupt("a block has a vector of another length"))
     }
 }
 

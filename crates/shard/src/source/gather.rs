@@ -8,6 +8,7 @@ use arrow_array::{Array, ArrayRef, new_null_array};
 use arrow_schema::ArrowError;
 use arrow_select::interleave::interleave;
 use foldhash::HashMap;
+use lockstep_model::vectors::{self, Form};
 use lockstep_model::{Blob, Column, ColumnType, Corrupt};
 
 use super::{Blocks, Family, Keys, Source, SourceId};
@@ -45,13 +46,15 @@ impl Cells {
 
 pub struct Gather {
     columns: Vec<Column>,
+    /// Of the vectors that it gives. It takes either.
+    form: Form,
     chunks: Vec<Chunk>,
     blocks: HashMap<(SourceId, usize), u32>,
 }
 
 impl Gather {
-    pub fn new(columns: Vec<Column>) -> Self {
-        Self { columns, chunks: Vec::new(), blocks: HashMap::default() }
+    pub fn new(columns: Vec<Column>, form: Form) -> Self {
+        Self { columns, form, chunks: Vec::new(), blocks: HashMap::default() }
     }
 
     /// Its arrays must have the columns' types.
@@ -81,7 +84,8 @@ impl Gather {
 
     /// What every row takes in Arrow, NULL or not.
     pub fn fixed_bytes(&self) -> usize {
-        self.columns.iter().map(|column| column.ty.dimensions().map_or(8, |floats| 4 * floats as usize)).sum()
+        let padded = |column: &Column| column.ty.vector_bytes().filter(|_| self.form == Form::Padded);
+        self.columns.iter().map(|column| padded(column).unwrap_or(8)).sum()
     }
 
     /// What a row takes beyond [`Gather::fixed_bytes`].
@@ -98,14 +102,20 @@ impl Gather {
                     let elements = span(lists.value_offsets(), row);
                     4 * elements.len() + span(lists.values().as_string().value_offsets(), elements).len()
                 }
+                ty if self.form == Form::Packed => ty.vector_bytes().filter(|_| array.is_valid(row.start))?,
                 _ => 0,
             })
         };
         self.columns.iter().enumerate().filter_map(cell_bytes).sum()
     }
 
-    /// One column of these rows; `None` if none of their chunks has it.
+    /// One column of these rows; `None` stands for all NULL.
     pub fn column(&self, column: usize, origins: impl Iterator<Item = Origin>) -> Result<Option<ArrayRef>, ArrowError> {
+        let ty = self.columns[column].ty;
+        if ty.dimensions().is_some() {
+            let cells = Vec::from_iter(origins.map(|at| vectors::cell(self.array(at, column)?, at.row as usize)));
+            return cells.iter().any(Option::is_some).then(|| vectors::collect(ty, self.form, &cells)).transpose();
+        }
         const UNSEEN: usize = usize::MAX;
         let (mut arrays, mut numbers) = (Vec::<&dyn Array>::new(), vec![UNSEEN; self.chunks.len()]);
         let pick = |origin: Origin| {

@@ -9,7 +9,8 @@ use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
 use std::sync::Arc;
 
-use lockstep_model::{Column, Corrupt, Position, RowMask};
+use lockstep_model::vectors::Form;
+use lockstep_model::{Column, ColumnId, Corrupt, Position, RowMask};
 
 use super::gather::{Cells, Gather};
 use super::hides::Hide;
@@ -119,6 +120,17 @@ impl<'a> Selection<'a> {
         gather.stored(source, row).map(Cells::Whole)
     }
 
+    /// The vector columns that are NULL in some of these rows.
+    pub fn columns_lacking_vectors(&self) -> Result<Vec<ColumnId>, Corrupt> {
+        let mut lacking = Vec::new();
+        for column in self.columns.iter().filter(|column| column.ty.dimensions().is_some()) {
+            let mut cells =
+                (0..self.rows()).map(|row| self.origin(row)).map(|(source, row)| source.vector(column.id, row));
+            lacking.extend(cells.find(|cell| !matches!(cell, Ok(Some(_)))).transpose()?.map(|_| column.id));
+        }
+        Ok(lacking)
+    }
+
     pub fn encode_keys(&self) -> Result<Vec<u8>, Corrupt> {
         Keys::encode(self.rows(), |row| {
             let (source, row) = self.origin(row);
@@ -127,7 +139,7 @@ impl<'a> Selection<'a> {
     }
 
     pub fn to_run(&self, block_rows: usize) -> Result<Source, StorageError> {
-        let mut gather = Gather::new(self.columns.clone());
+        let mut gather = Gather::new(self.columns.clone(), Form::Packed);
         gather.run(self.family(), self.encode_keys()?, block_rows, |gather, row| self.cells(gather, row))
     }
 

@@ -13,11 +13,10 @@ pub mod side;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use arrow_array::cast::AsArray;
-use arrow_array::types::Float32Type;
 use arrow_array::{Array, ArrayRef, new_null_array};
 use arrow_buffer::{Buffer, MutableBuffer};
 use bytes::Bytes;
+use lockstep_model::vectors::{self, Form, Vector};
 use lockstep_model::{Column, ColumnId, Corrupt, Position};
 use serde::{Deserialize, Serialize};
 
@@ -125,25 +124,21 @@ impl Source {
         let Some(place) = self.columns.iter().position(|stored| stored.id == column) else { return Ok(None) };
         match &self.blocks {
             Blocks::Memory(blocks) => Ok(blocks[block][place].as_ref()),
-            Blocks::Mapped(file) => file.column(block, place, &self.columns, self.block_rows(block).len()).map(Some),
+            Blocks::Mapped(file) => file.column(block, place, self.block_rows(block).len()).map(Some),
         }
     }
 
     /// Like [`Source::stored_column`], with the NULLs filled in.
     pub fn column(&self, block: usize, column: &Column) -> Result<ArrayRef, Corrupt> {
         let stored = self.stored_column(block, column.id)?.cloned();
-        Ok(stored.unwrap_or_else(|| new_null_array(&column.ty.data_type(), self.block_rows(block).len())))
+        Ok(stored.unwrap_or_else(|| new_null_array(&Form::Packed.data_type(column.ty), self.block_rows(block).len())))
     }
 
     /// One row's vector, without a copy; `None` if it is NULL.
     #[inline]
-    pub fn vector(&self, column: ColumnId, row: u32) -> Result<Option<&[f32]>, Corrupt> {
+    pub fn vector(&self, column: ColumnId, row: u32) -> Result<Option<Vector<'_>>, Corrupt> {
         let (block, place) = self.locate(row);
-        let vectors = self.stored_column(block, column)?.and_then(|array| array.as_fixed_size_list_opt());
-        Ok(vectors.filter(|vectors| vectors.is_valid(place)).and_then(|vectors| {
-            let dimensions = vectors.value_length() as usize;
-            vectors.values().as_primitive_opt::<Float32Type>()?.values().get(place * dimensions..)?.get(..dimensions)
-        }))
+        Ok(self.stored_column(block, column)?.and_then(|array| vectors::cell(array, place)))
     }
 
     /// The encoded key of a row.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use lockstep_env::Env;
 use parking_lot::Mutex;
 
-use super::file::{FORMAT, FileEntry, FileWriter, Folder};
+use super::file::{FIRST_FORMAT, FileEntry, FileWriter, Folder};
 use crate::StorageError;
 
 pub struct Dir {
@@ -114,7 +114,7 @@ impl Lease {
 
     /// Writes and syncs a sealed file.
     pub fn write(&mut self, extension: &str, payload: &[u8]) -> Result<FileEntry, StorageError> {
-        self.create(extension)?.seal(payload, FORMAT)
+        self.create(extension)?.seal(payload, FIRST_FORMAT)
     }
 }
 

@@ -16,8 +16,10 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 use crate::StorageError;
 use crate::source::arrow_file::FORMAT_KEY;
 
-/// The version of everything that a shard stores.
-pub const FORMAT: u32 = 1;
+/// The newest version of what a shard stores. Only a generation with packed vectors has it, so that a build which reads
+/// the first alone is refused nothing else.
+pub const FORMAT: u32 = 2;
+pub const FIRST_FORMAT: u32 = 1;
 const MAGIC: &[u8; 4] = b"LKST";
 /// How much of a file's end [`Trailer::of`] needs.
 pub const TRAILER_PROBE_BYTES: u64 = 12;

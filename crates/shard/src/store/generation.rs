@@ -5,11 +5,12 @@
 use std::sync::Arc;
 
 use arrow_schema::ArrowError;
-use lockstep_model::{Column, Corrupt, codec};
+use lockstep_model::vectors::Form;
+use lockstep_model::{Column, ColumnId, Corrupt, codec};
 use serde::{Deserialize, Serialize};
 
 use super::dir::Lease;
-use super::file::{FORMAT, FileEntry, Folder};
+use super::file::{FIRST_FORMAT, FORMAT, FileEntry, Folder};
 use crate::source::arrow_file::{ArrowFile, ArrowWriter};
 use crate::source::gather::Gather;
 use crate::source::keys::{Keys, word};
@@ -31,6 +32,9 @@ struct Layout {
     columns: Vec<Column>,
     starts: Vec<u32>,
     checksums: Vec<u64>,
+    /// The vector columns that have the packed form.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    packed: Vec<ColumnId>,
 }
 
 #[derive(Clone)]
@@ -50,18 +54,21 @@ impl Generation {
     pub fn write(
         lease: &mut Lease,
         selection: &Selection<'_>,
+        form: Form,
         block_rows: usize,
         proceed: impl Fn() -> Result<(), StorageError>,
     ) -> Result<Self, StorageError> {
         let family = selection.family();
+        let packed = if form == Form::Packed { selection.columns_lacking_vectors()? } else { Vec::new() };
+        let format = if packed.is_empty() { FIRST_FORMAT } else { FORMAT };
         let mut file = lease.create(if family == Family::Rows { "arrow" } else { "tombstones" })?;
         let path = file.path().to_owned();
         let failed = |error| match error {
             ArrowError::IoError(_, error) => StorageError::io(&path, &error),
             other => other.into(),
         };
-        let mut writer = ArrowWriter::new(&mut file, &selection.columns, FORMAT).map_err(failed)?;
-        let starts = Gather::new(selection.columns.clone()).cut_blocks(
+        let mut writer = ArrowWriter::new(&mut file, &selection.columns, &packed, format).map_err(failed)?;
+        let starts = Gather::new(selection.columns.clone(), form).cut_blocks(
             selection.rows(),
             block_rows,
             |gather, row| selection.cells(gather, row),
@@ -76,9 +83,9 @@ impl Generation {
 
         let mut payload = selection.encode_keys()?;
         let keys_bytes = payload.len() as u64;
-        codec::encode_into(&mut payload, &Layout { columns: selection.columns.clone(), starts, checksums });
+        codec::encode_into(&mut payload, &Layout { columns: selection.columns.clone(), starts, checksums, packed });
         payload.extend(keys_bytes.to_le_bytes());
-        let keys = lease.write("keys", &payload)?;
+        let keys = lease.create("keys")?.seal(&payload, format)?;
         Self::open(lease.folder(), GenerationFiles { family, rows, keys, sides: Vec::new() })
     }
 
@@ -87,12 +94,12 @@ impl Generation {
         let end = payload.len().saturating_sub(8);
         let keys_bytes = word(&payload.slice(end..payload.len())?, 0)? as usize;
         let keys = Keys::open(payload.slice(0..keys_bytes)?)?;
-        let Layout { columns, starts, checksums } =
+        let Layout { columns, starts, checksums, packed } =
             codec::decode(payload.read(keys_bytes..end)?).map_err(|error| payload.corrupt(error.message))?;
         if starts.first() != Some(&0) || starts.last() != Some(&(keys.rows() as u32)) || !starts.is_sorted() {
             return Err(payload.corrupt("its blocks do not cover its rows").into());
         }
-        let rows = ArrowFile::open(folder.plain(&files.rows, &checksums)?, starts.len() - 1, columns.len())?;
+        let rows = ArrowFile::open(folder.plain(&files.rows, &checksums)?, starts.len() - 1, &columns, &packed)?;
         let source = Source::new(files.family, columns, starts, Blocks::Mapped(rows), keys);
         for (key, file) in &files.sides {
             source.sides.put(*key, folder.sealed(file)?);

@@ -44,6 +44,8 @@ struct Manifest {
 struct CodebookFile {
     index: IndexId,
     epoch: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    piece: Option<u32>,
     file: FileEntry,
 }
 
@@ -116,7 +118,7 @@ impl Durable {
             let stored = codebooks.iter().find(|stored| stored.is_of(codebook));
             let bytes = folder.sealed(&stored.ok_or_else(|| blob.corrupt("a codebook has no file"))?.file)?;
             let bytes = bytes.read(0..bytes.len())?;
-            *codebook = StoredCodebook::new(codebook.index, codebook.epoch, bytes);
+            *codebook = StoredCodebook::new(codebook.index, codebook.epoch, codebook.piece, bytes);
         }
         Ok(Self { mark, state, generations, hides, requests, codebooks })
     }
@@ -167,8 +169,13 @@ impl Durable {
         self.codebooks.retain(|stored| self.state.codebooks.iter().any(|codebook| stored.is_of(codebook)));
         for codebook in self.state.codebooks.iter() {
             if !self.codebooks.iter().any(|stored| stored.is_of(codebook)) {
-                let file = lease.write("codebook", &codebook.bytes)?;
-                self.codebooks.push(CodebookFile { index: codebook.index, epoch: codebook.epoch, file });
+                let file = lease.write("codebook", codebook.bytes())?;
+                self.codebooks.push(CodebookFile {
+                    index: codebook.index,
+                    epoch: codebook.epoch,
+                    piece: codebook.piece,
+                    file,
+                });
             }
         }
         Ok(())
@@ -232,6 +239,6 @@ enum Purpose {
 
 impl CodebookFile {
     fn is_of(&self, codebook: &StoredCodebook) -> bool {
-        (self.index, self.epoch) == (codebook.index, codebook.epoch)
+        (self.index, self.epoch, self.piece) == (codebook.index, codebook.epoch, codebook.piece)
     }
 }

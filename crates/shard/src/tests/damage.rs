@@ -28,7 +28,7 @@ fn assert_names<T>(result: Result<T, StorageError>, path: &Path) {
 fn a_flipped_bit_a_cut_or_a_loss_is_named_for_every_kind_of_file() {
     let (mut fixture, mut rng) = (busy_shard(), StdRng::seed_from_u64(0));
     let sample = (0..2 * lockstep_vector::MIN_TRAINING_ROWS).map(|_| rng.random()).collect();
-    let codebook = lockstep_vector::train(Metric::L2, 2, sample, 9).unwrap().to_bytes().into();
+    let codebook = fixture.train(Metric::L2, 2, sample, 9);
     fixture.apply(&Command::StageCodebook { index: fixture.table.indexes[1].id, epoch: 1, codebook });
     fixture.flush();
     let contents = fixture.files.contents();

@@ -8,9 +8,10 @@ use bytes::Bytes;
 use lockstep_env::Env;
 use lockstep_env::files::{FileSystem, MemoryFiles};
 use lockstep_model::{
-    Applied, ColumnSpec, ColumnType, Command, FeatureLevel, Moment, Op, OpResult, Params, Position, RequestId,
+    Applied, ColumnSpec, ColumnType, Command, FeatureLevel, Metric, Moment, Op, OpResult, Params, Position, RequestId,
     ShardTime, ShardWrite, Stamp, Table, TableChange, TableId, TableSpec, Value,
 };
+use lockstep_vector::{Population, Training};
 
 use crate::{Checkpoint, Mark, Reader, Resources, Settings, Shard, StorageError};
 
@@ -49,6 +50,12 @@ impl Fixture {
         let mut fixture = Self { shard, table: table.clone(), files, settings, now, applied, log: Vec::new() };
         fixture.apply(&Command::SetSchema(Box::new(table)));
         fixture
+    }
+
+    /// A codebook for a table of `rows` rows at this shard's level.
+    pub fn train(&self, metric: Metric, dimensions: usize, sample: Vec<f32>, rows: u64) -> Bytes {
+        let population = Population { metric, dimensions, rows, shards: 1, level: self.table.level };
+        Training::start(population, sample).unwrap().finish().unwrap().to_bytes().into()
     }
 
     pub fn reader(&self) -> Reader {

@@ -86,7 +86,7 @@ fn a_read_uses_the_codebook_of_its_position_in_every_layout() {
         let rows =
             sample.chunks(2).zip(0..1500).map(|(point, id)| [&row(id, 0, "", 0.0)[..4], &[vector(point)]].concat());
         fixture.upsert(&rows.collect::<Vec<_>>());
-        let codebook = lockstep_vector::train(Metric::L2, 2, sample, 1500).unwrap().to_bytes().into();
+        let codebook = fixture.train(Metric::L2, 2, sample, 1500);
         assert!(matches!(fixture.apply(&Command::ActivateCodebook { index, epoch }), Applied::Refused(_)));
         fixture.apply(&Command::StageCodebook { index, epoch, codebook });
         assert_eq!(fixture.reader().codebook(index).map_or(0, |codebook| codebook.epoch), epoch - 1);

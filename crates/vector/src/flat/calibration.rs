@@ -9,19 +9,10 @@
 
 use serde::{Deserialize, Serialize};
 
-/// What one shard is asked for. The counts are of visible rows.
-#[derive(Clone, Copy, Debug)]
-pub struct Demand {
-    pub k: usize,
-    pub effort: f64,
-    pub overfetch: f64,
-    pub rows: usize,
-    /// The rows that pass the filter.
-    pub matches: usize,
-}
+use crate::request::{Demand, ESTIMATES_PER_MEASUREMENT, FEWEST_NEIGHBOURS};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Budget {
+pub(crate) struct Budget {
     /// Cells are visited until this many matching rows have been estimated.
     pub candidates: usize,
     /// The rows with the lowest estimates that are re-ranked.
@@ -52,13 +43,8 @@ pub(crate) struct Need {
     pub shortlist: f64,
 }
 
-/// Fewer neighbours than this are planned as this many: chance moves the nearest few the most.
-const FEWEST_NEIGHBOURS: usize = 10;
-/// About how many rows can be estimated in the time that it takes to measure one.
-const ESTIMATES_PER_MEASUREMENT: f64 = 32.0;
-
 impl Calibration {
-    pub fn plan(&self, demand: &Demand) -> Option<Budget> {
+    pub fn budget(&self, demand: &Demand) -> Option<Budget> {
         let (k, matches) = (demand.k as f64, demand.matches.max(1) as f64);
         let density = matches / self.sample_rows.max(1) as f64;
         let neighbours = demand.k.max(FEWEST_NEIGHBOURS) as f64 / density;
@@ -67,8 +53,7 @@ impl Calibration {
         // More candidates bring more rows whose estimates flatter them.
         let shortlist = self.read_curve(neighbours, |need| need.shortlist)? * density * demand.effort.sqrt();
         let shortlist = (shortlist * demand.overfetch).max(k).ceil();
-        let budget = Budget { candidates: candidates as usize, shortlist: shortlist as usize };
-        (budget.cost(demand) < demand.matches).then_some(budget)
+        Some(Budget { candidates: candidates as usize, shortlist: shortlist as usize })
     }
 
     /// Follows a power law between the two nearest measurements, or past the end of the curve.
@@ -95,7 +80,8 @@ mod tests {
         let needs = [(1.0, 500.0, 8.0), (10.0, 1000.0, 40.0), (100.0, 2000.0, 300.0)];
         let needs = needs.map(|(neighbours, candidates, shortlist)| Need { neighbours, candidates, shortlist });
         let calibration = Calibration { sample_rows: 30_000, needs: needs.into() };
-        let budget = calibration.plan(&Demand { k, effort, overfetch: 1.0, rows, matches })?;
+        let demand = Demand { k, effort, overfetch: 1.0, rows, matches };
+        let budget = calibration.budget(&demand).filter(|budget| budget.cost(&demand) < matches)?;
         Some((budget.candidates, budget.shortlist))
     }
 

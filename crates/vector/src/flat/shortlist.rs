@@ -4,48 +4,38 @@
 //! visited in an order set by the query, each is finished in every source, only rows in the masks
 //! are counted, and every row that ties with the last estimate is chosen too, so no order decides.
 
-use lockstep_model::{Corrupt, RowMask};
+use lockstep_model::Corrupt;
 
+use super::FlatCodebook;
+use super::calibration::Budget;
 use crate::aligned::AlignedBytes;
-use crate::codebook::point_of;
 use crate::codes::Cell;
+use crate::distance::{cost_under, point_of};
 use crate::kernel::{BLOCK_ROWS, Kernels, kernels, prefetch};
-use crate::{Address, Budget, Codebook, Codes};
+use crate::{Address, CodedSource};
 
 const BYTES_AHEAD: usize = 512;
 
-/// The codes of one source, and which of its rows may be chosen.
-pub struct CodedSource<'a> {
-    /// What an [`Address`] calls it.
-    pub number: u32,
-    pub codes: &'a Codes,
-    pub mask: &'a RowMask,
-    /// False promises that the mask has every coded row, which saves counting them.
-    pub hides_rows: bool,
-}
-
-impl CodedSource<'_> {
-    fn matches_in(&self, cell: &Cell) -> usize {
-        if !self.hides_rows {
-            return cell.rows.len();
-        }
-        cell.rows.iter().filter(|row| self.mask.contains(u32::from_le_bytes(**row))).count()
-    }
-}
-
-pub struct Shortlist {
+pub(super) struct Shortlist {
     /// Lowest estimate first.
     pub rows: Vec<Address>,
     /// The matching rows that were estimated.
     pub candidates: usize,
+    pub cells: usize,
 }
 
-impl Codebook {
+impl FlatCodebook {
     /// Chooses at least as many rows as both numbers in `budget`, if that many match.
-    pub fn shortlist(&self, query: &[f32], sources: &[CodedSource], budget: Budget) -> Result<Shortlist, Corrupt> {
-        let query = point_of(self.metric, query);
-        let (mut visits, mut candidates) = (Vec::with_capacity(64), 0);
-        for cell in self.cells.by_promise(&query, self.cost()) {
+    pub(super) fn shortlist(
+        &self,
+        query: &[f32],
+        sources: &[CodedSource],
+        budget: Budget,
+    ) -> Result<Shortlist, Corrupt> {
+        let (query, cost) = (point_of(self.metric, query), cost_under(self.metric));
+        let (mut visits, mut candidates, mut cells) = (Vec::with_capacity(64), 0, 0);
+        for cell in self.cells.by_promise(&query, cost) {
+            cells += 1;
             for source in sources {
                 let Some(cell) = source.codes.cell(cell)? else { continue };
                 let matches = source.matches_in(&cell);
@@ -59,12 +49,12 @@ impl Codebook {
             }
         }
         prefetch_start(visits.first().map_or(&[][..], |(_, first)| first.blocks));
-        let mut scan = Scan::new(self.quantizer.lookup_table(&query, self.cost()), budget.shortlist);
+        let mut scan = Scan::new(self.quantizer.lookup_table(&query, cost).0, budget.shortlist);
         for (number, (source, cell)) in visits.iter().enumerate() {
             let next = visits.get(number + 1).map_or(&[][..], |(_, next)| next.blocks);
             scan.visit(source, cell, next);
         }
-        Ok(Shortlist { rows: scan.finish(), candidates })
+        Ok(Shortlist { rows: scan.finish(), candidates, cells })
     }
 }
 
@@ -101,14 +91,14 @@ impl<'a> Scan<'a> {
         let mut estimates = [0; BLOCK_ROWS];
         for (number, block) in cell.blocks.chunks_exact(self.table.len()).enumerate() {
             let later = cell.blocks.get((number + 1) * block.len()..(number + 2) * block.len());
-            prefetch(later.unwrap_or(&next[..next.len().min(block.len())]));
-            let mut promising = self.kernels.estimate(&self.table, block, self.limit, &mut estimates);
+            let later = later.or(next.get(..block.len())).unwrap_or(block);
+            let mut promising = self.kernels.estimate(&self.table, block, later, self.limit, &mut estimates);
             while promising != 0 {
                 let slot = promising.trailing_zeros() as usize;
                 promising &= promising - 1;
                 // The slots of neighbouring cells fall outside `rows`, on either side.
                 if let Some(row) = cell.rows.get((number * BLOCK_ROWS + slot).wrapping_sub(cell.skipped))
-                    && (!source.hides_rows || source.mask.contains(u32::from_le_bytes(*row)))
+                    && (source.share >= 1.0 || source.mask.contains(u32::from_le_bytes(*row)))
                 {
                     self.kept.push(u64::from(estimates[slot]) << PLACE_BITS | self.seen.len() as u64);
                     self.seen.push((source, row));
@@ -143,20 +133,27 @@ impl<'a> Scan<'a> {
 
 #[cfg(test)]
 mod tests {
+    use lockstep_model::{FeatureLevel, RowMask};
     use rand::prelude::*;
 
     use super::*;
+    use crate::codebook::Format;
     use crate::testing::{Case, METRICS, coded};
+
+    fn flat(case: &Case) -> &FlatCodebook {
+        let Format::Flat(flat) = &case.codebook.0 else { panic!("the first level gave another format") };
+        flat
+    }
 
     /// The search as it is defined, one row at a time and with no notion of a source.
     fn obvious(case: &Case, query: &[f32], matching: &[bool], budget: Budget) -> (Vec<usize>, usize) {
-        let Case { codebook, rows, .. } = case;
+        let (codebook, rows) = (flat(case), &case.rows);
         let query = point_of(codebook.metric, query);
-        let table = codebook.quantizer.lookup_table(&query, codebook.cost());
+        let (table, _) = codebook.quantizer.lookup_table(&query, cost_under(codebook.metric));
         let points: Vec<_> = rows.iter().map(|row| point_of(codebook.metric, row)).collect();
         let cells: Vec<u32> = points.iter().map(|point| codebook.cells.assign(point)).collect();
         let mut seen = Vec::new();
-        for cell in codebook.cells.by_promise(&query, codebook.cost()) {
+        for cell in codebook.cells.by_promise(&query, cost_under(codebook.metric)) {
             if seen.len() < budget.candidates {
                 seen.extend((0..rows.len()).filter(|&key| matching[key] && cells[key] == cell));
             }
@@ -176,7 +173,7 @@ mod tests {
     #[test]
     fn every_layout_gives_the_shortlist_of_the_definition() {
         for (number, dimensions) in [1, 2, 7, 33, 101, 300].into_iter().enumerate() {
-            let case = Case::new(number as u64, METRICS[number % 3], dimensions, 700);
+            let case = Case::new(number as u64, FeatureLevel::FIRST, METRICS[number % 3], dimensions, 700);
             for seed in 0..25 {
                 let mut rng = StdRng::seed_from_u64(seed);
                 let share = *[1.0, 0.7, 0.1, 0.005].choose(&mut rng).unwrap();
@@ -191,7 +188,7 @@ mod tests {
                 let parts: Vec<_> = layout.iter().map(|keys| (case.codes(keys), mask(keys))).collect();
                 let sources: Vec<_> =
                     (0..).zip(&parts).map(|(number, (codes, mask))| coded(number, codes, mask)).collect();
-                let found = case.codebook.shortlist(query, &sources, budget).unwrap();
+                let found = flat(&case).shortlist(query, &sources, budget).unwrap();
                 let mut keys: Vec<usize> =
                     found.rows.iter().map(|at| layout[at.source as usize][at.row as usize]).collect();
                 keys.sort();

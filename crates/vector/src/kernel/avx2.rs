@@ -6,12 +6,12 @@ use super::sums::{LANES, padded};
 use super::{BLOCK_ROWS, GROUP, QUAD};
 
 kernel_set!(
-    #[target_feature(enable = "avx2")]
+    #[target_feature(enable = "avx2,f16c")]
     "avx2"
 );
 
 pub(super) fn detected() -> bool {
-    is_x86_feature_detected!("avx2")
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
 }
 
 type Lanes = [__m256; 4];
@@ -32,6 +32,13 @@ fn load(values: &[f32; LANES]) -> Lanes {
 #[target_feature(enable = "avx2")]
 fn load_short(values: &[f32]) -> Lanes {
     load(&padded(values))
+}
+
+#[inline]
+#[target_feature(enable = "avx2,f16c")]
+fn load_halves(bits: &[u16; LANES]) -> Lanes {
+    let [a, b, c, d] = bytemuck::cast(*bits);
+    [_mm256_cvtph_ps(a), _mm256_cvtph_ps(b), _mm256_cvtph_ps(c), _mm256_cvtph_ps(d)]
 }
 
 macro_rules! lane_by_lane {
@@ -80,11 +87,12 @@ fn centroid_products(point: &[i8], centroids: &[u8], products: &mut [i32]) {
 }
 
 #[target_feature(enable = "avx2")]
-fn estimate(table: &[u8], block: &[u8], limit: u16, sums: &mut [u16; BLOCK_ROWS]) -> u32 {
+fn estimate(table: &[u8], block: &[u8], next: &[u8], limit: u16, sums: &mut [u16; BLOCK_ROWS]) -> u32 {
     let nibble = _mm256_set1_epi8(15);
     // Byte pairs are added whole, and their high bytes again by themselves, to be taken out later.
     let (mut pairs, mut highs) = ([_mm256_setzero_si256(); 2], [_mm256_setzero_si256(); 2]);
-    for (costs, words) in table.as_chunks::<32>().0.iter().zip(block.as_chunks::<32>().0) {
+    for (number, (costs, words)) in table.as_chunks::<32>().0.iter().zip(block.as_chunks::<32>().0).enumerate() {
+        super::prefetch_line(next.as_ptr().wrapping_add(32 * number).cast());
         let (costs, words): (__m256i, __m256i) = (bytemuck::cast(*costs), bytemuck::cast(*words));
         let halves = [words, _mm256_srli_epi16::<4>(words)];
         for half in 0..2 {

@@ -44,6 +44,13 @@ fn load_short(values: &[f32]) -> Lanes {
     }
 }
 
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn load_halves(bits: &[u16; LANES]) -> Lanes {
+    let [low, high] = bytemuck::cast(*bits);
+    [_mm512_cvtph_ps(low), _mm512_cvtph_ps(high)]
+}
+
 macro_rules! lane_by_lane {
     ($name:ident, $op:ident) => {
         #[inline]
@@ -90,10 +97,11 @@ fn centroid_products(point: &[i8], centroids: &[u8], products: &mut [i32]) {
 }
 
 #[target_feature(enable = "avx512f,avx512bw")]
-fn estimate(table: &[u8], block: &[u8], limit: u16, sums: &mut [u16; BLOCK_ROWS]) -> u32 {
+fn estimate(table: &[u8], block: &[u8], next: &[u8], limit: u16, sums: &mut [u16; BLOCK_ROWS]) -> u32 {
     let nibble = _mm512_set1_epi8(15);
     let (mut pairs, mut highs) = ([_mm512_setzero_si512(); 2], [_mm512_setzero_si512(); 2]);
-    for (costs, words) in table.as_chunks::<64>().0.iter().zip(block.as_chunks::<64>().0) {
+    for (number, (costs, words)) in table.as_chunks::<64>().0.iter().zip(block.as_chunks::<64>().0).enumerate() {
+        super::prefetch_line(next.as_ptr().wrapping_add(64 * number).cast());
         let (costs, words): (__m512i, __m512i) = (bytemuck::cast(*costs), bytemuck::cast(*words));
         let halves = [words, _mm512_srli_epi16::<4>(words)];
         for half in 0..2 {

@@ -2,12 +2,31 @@
 //!
 //! Invariant: the compiler neither reorders nor fuses float operations, so every copy gives the same bits.
 
-use super::{Cost, GROUP, Lane, WORDS};
+use super::{BLOCK_ROWS, Coefficients, Cost, GROUP, Lane, TERM_BYTES, TableScale, WORDS};
 
 /// Expands to the caller's copies of these loops, and to its `KERNELS`.
 macro_rules! kernel_set {
     ($(#[$features:meta])* $name:literal) => {
-        sum_kernels!($(#[$features])*);
+        $(#[$features])*
+        fn load_short_halves(bits: &[u16]) -> Lanes {
+            load_halves(&super::sums::padded(bits))
+        }
+
+        $(#[$features])*
+        fn first_lowest(values: &[u32]) -> usize {
+            super::lanewise::first_lowest(values)
+        }
+
+        $(#[$features])*
+        fn bounds(
+            sums: &[u16; BLOCK_ROWS],
+            terms: &[u8; super::TERM_BYTES],
+            by: &super::Coefficients,
+            limit: f32,
+            bounds: &mut [f32; BLOCK_ROWS],
+        ) -> u32 {
+            super::lanewise::bounds(sums, terms, by, limit, bounds)
+        }
 
         $(#[$features])*
         fn narrow(values: &[f32], steps: &mut [i8]) -> f32 {
@@ -20,15 +39,16 @@ macro_rules! kernel_set {
         }
 
         $(#[$features])*
-        fn lookup_table(point: &[super::Lane], words: &[super::Lane], cost: super::Cost, table: &mut [u8]) {
+        fn lookup_table(point: &[super::Lane], words: &[super::Lane], cost: super::Cost, table: &mut [u8]) -> super::TableScale {
             super::lanewise::lookup_table(point, words, cost, table)
         }
 
         pub(super) static KERNELS: super::Kernels = super::Kernels {
             name: $name,
-            squared_distance,
-            product,
-            product_and_square,
+            floats: sum_kernels!($(#[$features])* f32, load, load_short),
+            halves: sum_kernels!($(#[$features])* u16, load_halves, load_short_halves),
+            first_lowest,
+            bounds,
             narrow,
             centroid_products,
             nearest_words,
@@ -56,6 +76,15 @@ pub(super) fn narrow(values: &[f32], steps: &mut [i8]) -> f32 {
         *step = round_to_byte(value * scale) as i8;
     }
     largest / 127.0
+}
+
+#[inline(always)]
+pub(super) fn first_lowest(values: &[u32]) -> usize {
+    let lowest = values.iter().fold(u32::MAX, |lowest, &value| lowest.min(value));
+    // Looking through whole groups without stopping early is what vectorises.
+    let holds_lowest = |group: &&[u32; GROUP]| group.iter().fold(false, |found, &value| found | (value == lowest));
+    let start = GROUP * values.as_chunks().0.iter().take_while(|group| !holds_lowest(group)).count();
+    start + values[start..].iter().position(|&value| value == lowest).unwrap_or(0)
 }
 
 #[inline(always)]
@@ -92,11 +121,11 @@ pub(super) fn nearest_words(point: &[Lane], words: &[Lane], code: &mut [u8]) {
 }
 
 #[inline(always)]
-pub(super) fn lookup_table(point: &[Lane], words: &[Lane], cost: Cost, table: &mut [u8]) {
+pub(super) fn lookup_table(point: &[Lane], words: &[Lane], cost: Cost, table: &mut [u8]) -> TableScale {
     let subspaces = table.len() / WORDS;
     let width = point.len() / (subspaces / GROUP);
     let mut groups = vec![[[0.0; GROUP]; WORDS]; subspaces / GROUP];
-    let (mut widest, mut range_sums) = ([0.0; GROUP], [0.0; GROUP]);
+    let (mut widest, mut range_sums, mut low_sums) = ([0.0; GROUP], [0.0; GROUP], [0.0; GROUP]);
     for ((point, words), group) in point.chunks_exact(width).zip(words.chunks_exact(width * WORDS)).zip(&mut groups) {
         let (mut low, mut high) = ([f32::INFINITY; GROUP], [f32::NEG_INFINITY; GROUP]);
         for (slot, word) in group.iter_mut().zip(words.chunks_exact(width)) {
@@ -113,6 +142,7 @@ pub(super) fn lookup_table(point: &[Lane], words: &[Lane], cost: Cost, table: &m
             let range = high[lane] - low[lane];
             widest[lane] = if range > widest[lane] { range } else { widest[lane] };
             range_sums[lane] += range;
+            low_sums[lane] += low[lane];
         }
         for costs in group {
             for lane in 0..GROUP {
@@ -140,4 +170,27 @@ pub(super) fn lookup_table(point: &[Lane], words: &[Lane], cost: Cost, table: &m
             }
         }
     }
+    TableScale { floor: low_sums.into_iter().sum(), step: if scale > 0.0 { 1.0 / scale } else { 0.0 } }
+}
+
+#[inline(always)]
+pub(super) fn bounds(
+    sums: &[u16; BLOCK_ROWS],
+    terms: &[u8; TERM_BYTES],
+    by: &Coefficients,
+    limit: f32,
+    bounds: &mut [f32; BLOCK_ROWS],
+) -> u32 {
+    let (biases, factors) = terms.as_chunks::<4>().0.split_at(BLOCK_ROWS);
+    let mut within = 0;
+    for row in 0..BLOCK_ROWS {
+        let factors = u32::from_le_bytes(factors[row]);
+        let (scale, error) = (f32::from_bits(factors & !0xFFFF), f32::from_bits(factors << 16));
+        let coded = scale * (f32::from(sums[row]) * by.step + by.floor);
+        let bound = by.cell + f32::from_le_bytes(biases[row]) + coded - error * by.margin;
+        // A sum that has overflowed rules nothing out, and a NaN's bits differ between processors.
+        bounds[row] = if bound.abs() < f32::INFINITY { bound } else { f32::MIN };
+        within |= u32::from(bounds[row] <= limit) << row;
+    }
+    within
 }

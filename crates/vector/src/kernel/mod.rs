@@ -32,8 +32,14 @@ pub(crate) const GROUP: usize = 16;
 /// The dimensions of one centroid that lie together.
 pub(crate) const QUAD: usize = 4;
 
+/// What follows the codes of a block: each row's bias, and then each row's scale above its error in 16 bits apiece.
+pub(crate) const TERM_BYTES: usize = 8 * BLOCK_ROWS;
+
 /// One value from each subspace of a group.
 pub(crate) type Lane = [f32; GROUP];
+
+type BoundsKernel = unsafe fn(&[u16; BLOCK_ROWS], &[u8; TERM_BYTES], &Coefficients, f32, &mut [f32; BLOCK_ROWS]) -> u32;
+type EstimateKernel = unsafe fn(&[u8], &[u8], &[u8], u16, &mut [u16; BLOCK_ROWS]) -> u32;
 
 /// What a lookup table holds for each word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,17 +48,41 @@ pub(crate) enum Cost {
     NegatedProduct,
 }
 
+/// A code's cost is about `floor + step × its sum over the table`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct TableScale {
+    pub floor: f32,
+    pub step: f32,
+}
+
+/// A row's bound is `cell + bias + scale × (sum × step + floor) − error × margin`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Coefficients {
+    pub cell: f32,
+    pub step: f32,
+    pub floor: f32,
+    pub margin: f32,
+}
+
+/// The sums of a query with a row of `T`: `f32`, or the bits of finite half-precision floats.
+pub(crate) struct Sums<T> {
+    squared_distance: unsafe fn(&[f32], &[T], f32) -> f32,
+    product: unsafe fn(&[f32], &[T]) -> f32,
+    product_and_square: unsafe fn(&[f32], &[T]) -> (f32, f32),
+}
+
 /// The kernels of one instruction set. Only [`supported`] hands one out, which makes calls safe.
 pub(crate) struct Kernels {
     name: &'static str,
-    squared_distance: unsafe fn(&[f32], &[f32], f32) -> f32,
-    product: unsafe fn(&[f32], &[f32]) -> f32,
-    product_and_square: unsafe fn(&[f32], &[f32]) -> (f32, f32),
+    pub floats: Sums<f32>,
+    pub halves: Sums<u16>,
+    first_lowest: unsafe fn(&[u32]) -> usize,
+    bounds: BoundsKernel,
     narrow: unsafe fn(&[f32], &mut [i8]) -> f32,
     centroid_products: unsafe fn(&[i8], &[u8], &mut [i32]),
     nearest_words: unsafe fn(&[Lane], &[Lane], &mut [u8]),
-    lookup_table: unsafe fn(&[Lane], &[Lane], Cost, &mut [u8]),
-    estimate: unsafe fn(&[u8], &[u8], u16, &mut [u16; BLOCK_ROWS]) -> u32,
+    lookup_table: unsafe fn(&[Lane], &[Lane], Cost, &mut [u8]) -> TableScale,
+    estimate: EstimateKernel,
 }
 
 /// The instruction sets of this CPU, slowest first.
@@ -79,23 +109,44 @@ pub fn instruction_set() -> &'static str {
     kernels().name
 }
 
-impl Kernels {
+impl<T> Sums<T> {
     /// `Σ (a − b)²`, or a part of that sum as soon as one is above `limit`.
-    pub fn squared_distance(&self, a: &[f32], b: &[f32], limit: f32) -> f32 {
+    pub fn squared_distance(&self, a: &[f32], b: &[T], limit: f32) -> f32 {
         // SAFETY: the CPU has this instruction set.
         unsafe { (self.squared_distance)(a, b, limit) }
     }
 
     /// `Σ a b`.
-    pub fn product(&self, a: &[f32], b: &[f32]) -> f32 {
+    pub fn product(&self, a: &[f32], b: &[T]) -> f32 {
         // SAFETY: the CPU has this instruction set.
         unsafe { (self.product)(a, b) }
     }
 
     /// `Σ a b` and `Σ b²`.
-    pub fn product_and_square(&self, a: &[f32], b: &[f32]) -> (f32, f32) {
+    pub fn product_and_square(&self, a: &[f32], b: &[T]) -> (f32, f32) {
         // SAFETY: the CPU has this instruction set.
         unsafe { (self.product_and_square)(a, b) }
+    }
+}
+
+impl Kernels {
+    /// The place of the lowest value; 0 if there is none.
+    pub fn first_lowest(&self, values: &[u32]) -> usize {
+        // SAFETY: the CPU has this instruction set.
+        unsafe { (self.first_lowest)(values) }
+    }
+
+    /// Fills in the bound of each row of a block, and returns a bit for each that is at most `limit`.
+    pub fn bounds(
+        &self,
+        sums: &[u16; BLOCK_ROWS],
+        terms: &[u8; TERM_BYTES],
+        by: &Coefficients,
+        limit: f32,
+        bounds: &mut [f32; BLOCK_ROWS],
+    ) -> u32 {
+        // SAFETY: the CPU has this instruction set.
+        unsafe { (self.bounds)(sums, terms, by, limit, bounds) }
     }
 
     /// Rounds `values` to at most ±127 steps, and returns the size of a step.
@@ -119,16 +170,17 @@ impl Kernels {
     }
 
     /// Fills `table`, `[subspace][word]`, with costs scaled so that no code's sum passes `u16::MAX`.
-    pub fn lookup_table(&self, point: &[Lane], words: &[Lane], cost: Cost, table: &mut [u8]) {
+    pub fn lookup_table(&self, point: &[Lane], words: &[Lane], cost: Cost, table: &mut [u8]) -> TableScale {
         // SAFETY: the CPU has this instruction set.
         unsafe { (self.lookup_table)(point, words, cost, table) }
     }
 
     /// Sums `table` over the code of each row of `block`, and returns a bit for each sum that is at
     /// most `limit`. A block has 16 bytes for each of a multiple of four subspaces; see [`nibble_of`].
-    pub fn estimate(&self, table: &[u8], block: &[u8], limit: u16, sums: &mut [u16; BLOCK_ROWS]) -> u32 {
+    /// Meanwhile it asks for `next`, the block that will follow, a line at a time so that neither holds up the other.
+    pub fn estimate(&self, table: &[u8], block: &[u8], next: &[u8], limit: u16, sums: &mut [u16; BLOCK_ROWS]) -> u32 {
         // SAFETY: the CPU has this instruction set.
-        unsafe { (self.estimate)(table, block, limit, sums) }
+        unsafe { (self.estimate)(table, block, next, limit, sums) }
     }
 }
 

@@ -35,6 +35,13 @@ fn load_short(values: &[f32]) -> Lanes {
     load(&padded(values))
 }
 
+#[inline]
+#[target_feature(enable = "neon")]
+fn load_halves(bits: &[u16; LANES]) -> Lanes {
+    let fours: [uint16x4_t; 8] = bytemuck::cast(*bits);
+    std::array::from_fn(|at| vcvt_f32_f16(vreinterpret_f16_u16(fours[at])))
+}
+
 macro_rules! lane_by_lane {
     ($name:ident, $op:ident) => {
         #[inline]
@@ -78,10 +85,11 @@ fn centroid_products(point: &[i8], centroids: &[u8], products: &mut [i32]) {
 }
 
 #[target_feature(enable = "neon")]
-fn estimate(table: &[u8], block: &[u8], limit: u16, sums: &mut [u16; BLOCK_ROWS]) -> u32 {
+fn estimate(table: &[u8], block: &[u8], next: &[u8], limit: u16, sums: &mut [u16; BLOCK_ROWS]) -> u32 {
     // Byte pairs are added whole, and their high bytes again by themselves, to be taken out later.
     let (mut pairs, mut highs) = ([vdupq_n_u16(0); 2], [vdupq_n_u16(0); 2]);
-    for (costs, words) in table.as_chunks::<16>().0.iter().zip(block.as_chunks::<16>().0) {
+    for (number, (costs, words)) in table.as_chunks::<16>().0.iter().zip(block.as_chunks::<16>().0).enumerate() {
+        super::prefetch_line(next.as_ptr().wrapping_add(16 * number).cast());
         let (costs, words): (uint8x16_t, uint8x16_t) = (bytemuck::cast(*costs), bytemuck::cast(*words));
         let halves = [vandq_u8(words, vdupq_n_u8(15)), vshrq_n_u8::<4>(words)];
         for half in 0..2 {

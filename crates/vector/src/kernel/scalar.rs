@@ -17,6 +17,12 @@ fn load(values: &Lanes) -> Lanes {
     *values
 }
 
+fn load_halves(bits: &[u16; LANES]) -> Lanes {
+    // Moves each field to its place in an `f32`, and then corrects the exponent's bias by a power of two.
+    const BIAS: f32 = f32::from_bits((127 + 112) << 23);
+    bits.map(|bits| f32::from_bits(u32::from(bits & 0x8000) << 16 | u32::from(bits & 0x7FFF) << 13) * BIAS)
+}
+
 fn add(a: Lanes, b: Lanes) -> Lanes {
     from_fn(|lane| a[lane] + b[lane])
 }
@@ -47,7 +53,7 @@ fn centroid_products(point: &[i8], centroids: &[u8], products: &mut [i32]) {
     }
 }
 
-fn estimate(table: &[u8], block: &[u8], limit: u16, sums: &mut [u16; BLOCK_ROWS]) -> u32 {
+fn estimate(table: &[u8], block: &[u8], _next: &[u8], limit: u16, sums: &mut [u16; BLOCK_ROWS]) -> u32 {
     let subspaces = table.as_chunks::<WORDS>().0.iter().zip(block.as_chunks::<16>().0);
     *sums = from_fn(|row| {
         let (byte, shift) = nibble_of(row);

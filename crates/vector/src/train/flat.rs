@@ -1,19 +1,26 @@
-//! Measures, against exact search, how far a codebook must be searched to find a query's neighbours.
+//! Trains a codebook in the first release's format, for a cluster that still has nodes of that build, and measures how
+//! far it must be searched.
 //!
 //! A neighbour is lost if its cell is not visited, or if its estimate misses the shortlist. Each
 //! limit is set to lose 1% of them, which leaves recall at 0.98 or more on the held-out queries.
 
-use lockstep_model::{Blob, Corrupt, Error, Metric, Result};
+use lockstep_model::{Blob, Corrupt, Error, Result};
+use rand::prelude::*;
 
-use super::parallel;
-use crate::calibration::{Calibration, Need};
-use crate::kernel::{BLOCK_ROWS, kernels};
-use crate::{Address, Codebook, Codes, Encoder, Nearest, Neighbour};
+use super::exact::exact_neighbours;
+use super::{Population, kmeans, parallel};
+use crate::Neighbour;
+use crate::codes::{CodeWriter, Codes};
+use crate::distance::cost_under;
+use crate::flat::FlatCodebook;
+use crate::flat::calibration::{Calibration, Need};
+use crate::kernel::{BLOCK_ROWS, GROUP, kernels};
 
+/// Such a codebook travels in one log entry, and centroids are most of it.
+const MOST_CENTROID_BYTES: usize = 2 << 20;
+const FEWEST_POINTS_PER_CELL: usize = 16;
 const NEIGHBOUR_COUNTS: [usize; 5] = [1, 3, 10, 40, 200];
 const SHARE_FOUND: f64 = 0.99;
-/// Exact search takes all queries through this much of the sample at a time, while it is cached.
-const CACHED_BYTES: usize = 24 << 10;
 
 /// The smallest budget that finds one neighbour of one query.
 struct Reach {
@@ -21,9 +28,23 @@ struct Reach {
     shortlist: usize,
 }
 
-pub(super) fn measure(codebook: &Codebook, points: &[&[f32]], queries: &[&[f32]]) -> Result<Calibration> {
+pub(super) fn train(
+    population: &Population,
+    points: &[&[f32]],
+    queries: &[&[f32]],
+    rng: &mut StdRng,
+) -> Result<FlatCodebook> {
+    let affordable = (points.len() / FEWEST_POINTS_PER_CELL).min(MOST_CENTROID_BYTES / population.dimensions);
+    let count = (2 * population.rows.isqrt() as usize).min(affordable).max(1).next_multiple_of(GROUP);
+    let (cells, quantizer) = (kmeans::cells(points, count, None, rng), kmeans::quantizer(points, rng));
+    let mut codebook = FlatCodebook::uncalibrated(population.metric, cells, quantizer);
+    codebook.calibration = measure(&codebook, points, queries)?;
+    Ok(codebook)
+}
+
+fn measure(codebook: &FlatCodebook, points: &[&[f32]], queries: &[&[f32]]) -> Result<Calibration> {
     let counts = NEIGHBOUR_COUNTS.into_iter().filter(|&count| count <= points.len() / 4);
-    let truths = exact_neighbours(codebook, points, queries, counts.clone().max().unwrap_or(1));
+    let truths = exact_neighbours(codebook.metric, points, queries, counts.clone().max().unwrap_or(1));
     let reaches = reaches(codebook, points, queries, &truths).map_err(|error| Error::internal(error.to_string()))?;
     let mut needs: Vec<Need> = Vec::new();
     for count in counts {
@@ -44,52 +65,37 @@ pub(super) fn measure(codebook: &Codebook, points: &[&[f32]], queries: &[&[f32]]
     Ok(Calibration { sample_rows: points.len(), needs })
 }
 
-fn exact_neighbours(codebook: &Codebook, points: &[&[f32]], queries: &[&[f32]], k: usize) -> Vec<Vec<Neighbour>> {
-    // Points are unit vectors under cosine, where L2 ranks the same and can cut its sums short.
-    let metric = if codebook.metric == Metric::Cosine { Metric::L2 } else { codebook.metric };
-    let rows: Vec<_> = (0..).map(|row| Address { source: 0, row }).zip(points.iter().copied()).collect();
-    parallel::map_shares(queries, |queries| {
-        let mut searches: Vec<Nearest> = queries.iter().map(|query| Nearest::new(metric, query, k)).collect();
-        for rows in rows.chunks(CACHED_BYTES.div_ceil(size_of_val(points[0]))) {
-            for search in &mut searches {
-                rows.iter().for_each(|&(address, point)| search.offer_cached(address, point));
-            }
-        }
-        searches.into_iter().map(Nearest::finish).collect()
-    })
-}
-
 fn reaches(
-    codebook: &Codebook,
+    codebook: &FlatCodebook,
     points: &[&[f32]],
     queries: &[&[f32]],
     truths: &[Vec<Neighbour>],
 ) -> Result<Vec<Vec<Reach>>, Corrupt> {
-    let mut encoder = Encoder::new(codebook);
-    (0..).zip(points).for_each(|(row, point)| encoder.push(row, point));
-    let codes = Codes::open(codebook, Blob::in_memory(encoder.finish()))?;
+    let mut writer = CodeWriter::new(codebook.shape());
+    (0..).zip(points).for_each(|(row, point)| codebook.encode(row, point, &mut writer));
+    let codes = Codes::open(codebook.shape(), Blob::in_memory(writer.finish()))?;
     let cases: Vec<_> = queries.iter().zip(truths).collect();
     let reaches = parallel::map(&cases, |(query, truth)| reaches_of(codebook, &codes, points.len(), query, truth));
     reaches.into_iter().collect()
 }
 
 fn reaches_of(
-    codebook: &Codebook,
+    codebook: &FlatCodebook,
     codes: &Codes,
     rows: usize,
     query: &[f32],
     truth: &[Neighbour],
 ) -> Result<Vec<Reach>, Corrupt> {
-    let table = codebook.quantizer.lookup_table(query, codebook.cost());
+    let (table, _) = codebook.quantizer.lookup_table(query, cost_under(codebook.metric));
     // For each row: the rows in the cells visited before its own, and its estimate.
     let (mut visits, mut seen) = (vec![(0, 0); rows], 0);
     let mut at_most = vec![0; usize::from(u16::MAX) + 1];
     let mut estimates = Vec::new();
-    for cell in codebook.cells.by_promise(query, codebook.cost()) {
+    for cell in codebook.cells.by_promise(query, cost_under(codebook.metric)) {
         let Some(cell) = codes.cell(cell)? else { continue };
         estimates.resize(cell.blocks.len() / table.len(), [0; BLOCK_ROWS]);
         for (block, estimates) in cell.blocks.chunks_exact(table.len()).zip(&mut estimates) {
-            kernels().estimate(&table, block, 0, estimates);
+            kernels().estimate(&table, block, block, 0, estimates);
         }
         for (row, &estimate) in cell.rows.iter().zip(&estimates.as_flattened()[cell.skipped..]) {
             visits[u32::from_le_bytes(*row) as usize] = (seen, usize::from(estimate));

@@ -6,6 +6,7 @@ use rand::prelude::*;
 
 use super::parallel;
 use crate::cells::{Cells, Narrow};
+use crate::distance::{length, mean};
 use crate::kernel::WORDS;
 use crate::quantizer::Quantizer;
 
@@ -14,14 +15,14 @@ const CELL_ROUNDS: usize = 10;
 const ROUGH_ROUNDS: usize = 4;
 const WORD_ROUNDS: usize = 16;
 /// Sixteen words are settled by far fewer points than the cells need.
-const WORD_POINTS: usize = 4096;
+pub(super) const WORD_POINTS: usize = 4096;
 
-/// `points` are in random order, and there are at least `count` of them.
-pub(super) fn cells(points: &[&[f32]], count: usize, rng: &mut StdRng) -> Cells {
-    let origin = mean(points);
+/// `points` are in random order, and there is at least one. With a `radius`, centroids are kept on that sphere.
+pub(super) fn cells(points: &[&[f32]], count: usize, radius: Option<f32>, rng: &mut StdRng) -> Cells {
+    let origin = mean(points.iter().copied());
     let points = parallel::map(points, |point| Narrow::relative(point, &origin));
     let centroid_at = |point: &Narrow| point.values().take(origin.len()).collect::<Vec<f32>>();
-    let mut centroids: Vec<Vec<f32>> = points[..count].iter().map(centroid_at).collect();
+    let mut centroids: Vec<Vec<f32>> = points.iter().cycle().take(count).map(centroid_at).collect();
     let mut members = vec![Members { count: 0, sums: vec![0.0; origin.len()] }; count];
     let mut homes: Vec<Option<usize>> = vec![None; points.len()];
     for round in 1..=CELL_ROUNDS {
@@ -40,11 +41,25 @@ pub(super) fn cells(points: &[&[f32]], count: usize, rng: &mut StdRng) -> Cells 
             *centroid = if *count == 0 || (*count <= 2 && round <= CELL_ROUNDS / 2) {
                 centroid_at(&points[rng.random_range(0..points.len())])
             } else {
-                sums.iter().map(|sum| (sum / f64::from(*count)) as f32).collect()
+                let mut centroid = Vec::from_iter(sums.iter().map(|sum| (sum / f64::from(*count)) as f32));
+                if radius.is_some() {
+                    centroid.iter_mut().zip(&origin).for_each(|(value, origin)| *value += origin);
+                    project(&mut centroid, radius);
+                    centroid.iter_mut().zip(&origin).for_each(|(value, origin)| *value -= origin);
+                }
+                centroid
             };
         }
     }
     Cells::new(&origin, &centroids)
+}
+
+/// Moves a centroid onto the sphere of the points, if they lie on one. The mean of a loose cell is far inside it, where
+/// it would draw in ever more points.
+pub(super) fn project(centroid: &mut [f32], radius: Option<f32>) {
+    if let Some(scale) = radius.map(|radius| radius / length(centroid)).filter(|scale| scale.is_finite()) {
+        centroid.iter_mut().for_each(|value| *value *= scale);
+    }
 }
 
 /// The points of one cell.
@@ -59,14 +74,6 @@ impl Members {
         self.count += times;
         self.sums.iter_mut().zip(point.values()).for_each(|(sum, value)| *sum += f64::from(times) * f64::from(value));
     }
-}
-
-fn mean(points: &[&[f32]]) -> Vec<f32> {
-    let mut sums = vec![0.0; points[0].len()];
-    for point in points {
-        sums.iter_mut().zip(*point).for_each(|(sum, &value)| *sum += f64::from(value));
-    }
-    sums.into_iter().map(|sum| (sum / points.len() as f64) as f32).collect()
 }
 
 /// `points` are in random order.

@@ -1,118 +1,176 @@
-//! Makes a codebook from a sample of a table.
+//! Makes a codebook from samples of a table.
+//!
+//! One sample is *held* in memory throughout. A table that needs more rows to place its cells *streams* a second sample
+//! past them, a piece at a time, so the memory that training takes grows only with the codebook.
 //!
 //! One node trains and the result is replicated, so nothing here affects whether replicas agree.
 
-mod calibrate;
+mod exact;
+mod flat;
+mod growth;
 mod kmeans;
 mod parallel;
+mod probes;
+#[cfg(test)]
+mod tests;
+mod tuning;
 
 use std::borrow::Cow;
 
-use lockstep_model::{Error, Metric, Result};
+use lockstep_model::{Error, FeatureLevel, Metric, Result};
 use rand::prelude::*;
 
-use crate::codebook::{Codebook, point_of};
-use crate::kernel::GROUP;
+use self::growth::Growth;
+use self::probes::Probes;
+use crate::codebook::{Codebook, Format};
+use crate::distance::{difference, length, mean, point_of};
+use crate::tree::TreeCodebook;
 
 /// The fewest vectors that a codebook can be made from.
 pub const MIN_TRAINING_ROWS: usize = 256;
 
-const MAX_SAMPLE_ROWS: usize = 1 << 15;
-const MAX_SAMPLE_BYTES: usize = 96 << 20;
-/// A codebook travels in one log entry, and centroids are most of it.
-const MAX_CENTROID_BYTES: usize = 2 << 20;
-const MIN_SAMPLE_ROWS_PER_CELL: usize = 16;
-/// The rows that are kept out of training, to serve as the queries of calibration.
-const MAX_HELD_OUT_ROWS: usize = 512;
+const POINTS_PER_CELL: usize = 32;
+/// A small table is sampled no thinner than this, since the held sample also measures the codebook.
+const USUAL_HELD_ROWS: usize = 1 << 15;
+/// More than this is held only to give each cell [`FEWEST_HELD_PER_CELL`] points to start from.
+const HELD_BYTES: usize = 128 << 20;
+const FEWEST_HELD_PER_CELL: usize = 2;
+/// The rows that are kept out of training, to serve as the queries that measure it.
+const MOST_QUERIES: usize = 384;
+const PASSES: usize = 4;
 
-/// How many vectors are worth passing to [`train`].
-pub fn sample_rows(dimensions: usize) -> usize {
-    (MAX_SAMPLE_BYTES / size_of::<f32>() / dimensions.max(1)).min(MAX_SAMPLE_ROWS)
+/// The vectors that a codebook is for.
+#[derive(Clone, Copy, Debug)]
+pub struct Population {
+    pub metric: Metric,
+    pub dimensions: usize,
+    pub rows: u64,
+    pub shards: u32,
+    /// At the first level, a codebook has the first release's format.
+    pub level: FeatureLevel,
 }
 
-/// Trains on `sample`, the concatenated vectors of a uniform sample of a table of `table_rows` rows.
-pub fn train(metric: Metric, dimensions: usize, mut sample: Vec<f32>, table_rows: u64) -> Result<Codebook> {
-    if dimensions == 0 || !sample.len().is_multiple_of(dimensions) || sample.len() / dimensions < MIN_TRAINING_ROWS {
-        let values = sample.len();
-        let needed = format!("at least {MIN_TRAINING_ROWS} whole vectors of {dimensions} dimensions");
-        return Err(Error::internal(format!("cannot train on {values} values: it takes {needed}")));
+impl Population {
+    /// How many vectors [`Training::start`] should be given.
+    pub fn held_rows(&self) -> usize {
+        let fitting = HELD_BYTES / size_of::<f32>() / self.dimensions.max(1);
+        match self.level.is_first() {
+            true => USUAL_HELD_ROWS.min(fitting),
+            false => self.wanted_rows().max(USUAL_HELD_ROWS).min(fitting).max(FEWEST_HELD_PER_CELL * self.cells()),
+        }
     }
-    for vector in sample.chunks_exact_mut(dimensions) {
+
+    /// How many other vectors each pass should be given, and how many passes there are.
+    pub fn streamed_rows(&self) -> (usize, usize) {
+        let is_held = self.level.is_first() || self.wanted_rows() <= self.held_rows();
+        if is_held { (0, 0) } else { (self.wanted_rows(), PASSES) }
+    }
+
+    fn wanted_rows(&self) -> usize {
+        POINTS_PER_CELL * self.cells()
+    }
+
+    /// Finding cells and scanning them cost about the same when cells grow as the root of the rows. But a cell should fill
+    /// several blocks, in shards that may each have a part of every cell or all of a few.
+    fn cells(&self) -> usize {
+        let rows = self.rows as f64 / f64::from(self.shards.max(1)).sqrt();
+        (rows / 120.0).clamp(2.0 * rows.sqrt(), 8.0 * rows.sqrt()) as usize
+    }
+}
+
+pub struct Training {
+    population: Population,
+    rng: StdRng,
+    held: Vec<f32>,
+    /// The held points in random order, by their places. The first few are the queries.
+    order: Vec<usize>,
+    /// `None` at the first level.
+    growth: Option<Growth>,
+}
+
+impl Training {
+    /// `held` is the concatenated vectors of a uniform sample.
+    pub fn start(population: Population, mut held: Vec<f32>) -> Result<Self> {
+        let Population { metric, dimensions, .. } = population;
+        if dimensions == 0 || !held.len().is_multiple_of(dimensions) || held.len() / dimensions < MIN_TRAINING_ROWS {
+            let needed = format!("at least {MIN_TRAINING_ROWS} whole vectors of {dimensions} dimensions");
+            return Err(Error::internal(format!("cannot train on {} values: it takes {needed}", held.len())));
+        }
+        turn_into_points(metric, dimensions, &mut held);
+        let mut rng = StdRng::seed_from_u64(population.rows);
+        let mut order = Vec::from_iter(0..held.len() / dimensions);
+        order.shuffle(&mut rng);
+        let growth = (!population.level.is_first()).then(|| {
+            let (_, points) = split(&held, dimensions, &order);
+            let cells = population.cells().min(order.len());
+            let mut growth = Growth::new(&points, cells, common_length(&points), &mut rng);
+            if growth.tree.has_branches() && population.streamed_rows().1 == 0 {
+                for _ in 0..PASSES {
+                    growth.add(&points);
+                    growth.end_pass();
+                }
+            }
+            growth
+        });
+        Ok(Self { population, rng, held, order, growth })
+    }
+
+    /// Takes a piece of the streamed sample.
+    #[must_use]
+    pub fn refine(mut self, mut piece: Vec<f32>) -> Self {
+        let Population { metric, dimensions, .. } = self.population;
+        turn_into_points(metric, dimensions, &mut piece);
+        self.growth.iter_mut().for_each(|growth| growth.add(&Vec::from_iter(piece.chunks_exact(dimensions))));
+        self
+    }
+
+    /// Comes after each time that the whole streamed sample has been added.
+    #[must_use]
+    pub fn end_pass(mut self) -> Self {
+        self.growth.iter_mut().for_each(Growth::end_pass);
+        self
+    }
+
+    pub fn finish(mut self) -> Result<Codebook> {
+        let (queries, points) = split(&self.held, self.population.dimensions, &self.order);
+        let Some(tree) = self.growth.map(|growth| growth.tree) else {
+            return Ok(Codebook(Format::Flat(flat::train(&self.population, &points, &queries, &mut self.rng)?)));
+        };
+        let few = &points[..points.len().min(kmeans::WORD_POINTS / 2)];
+        let residuals = parallel::map(few, |point| tree.homes(point).map(|home| difference(point, &home.centroid)));
+        let mut directions = residuals.concat();
+        let residual = directions.iter().step_by(2).map(|first| length(first)).sum::<f32>() / few.len() as f32;
+        directions.iter_mut().for_each(|it| turn_into_points(Metric::Cosine, self.population.dimensions, it));
+        let quantizer = kmeans::quantizer(&Vec::from_iter(directions.iter().map(Vec::as_slice)), &mut self.rng);
+        let mut codebook = TreeCodebook::untuned(self.population.metric, tree, mean(few.iter().copied()), quantizer);
+        codebook.tuning.residual = residual;
+        let probes = Probes::new(self.population.metric, &points, &queries, &mut self.rng);
+        let shard_rows = self.population.rows as f64 / f64::from(self.population.shards.max(1));
+        codebook.tuning =
+            tuning::measure(&codebook, &probes, shard_rows).map_err(|error| Error::internal(error.to_string()))?;
+        Ok(Codebook(Format::Tree(codebook)))
+    }
+}
+
+fn turn_into_points(metric: Metric, dimensions: usize, vectors: &mut [f32]) {
+    for vector in vectors.chunks_exact_mut(dimensions) {
         if let Cow::Owned(point) = point_of(metric, vector) {
             vector.copy_from_slice(&point);
         }
     }
-    let mut rng = StdRng::seed_from_u64(table_rows);
-    let mut points: Vec<&[f32]> = sample.chunks_exact(dimensions).collect();
-    points.shuffle(&mut rng);
-    let (queries, points) = points.split_at((points.len() / 8).min(MAX_HELD_OUT_ROWS));
-
-    let cells = kmeans::cells(points, cell_count(table_rows, points.len(), dimensions), &mut rng);
-    let mut codebook = Codebook::uncalibrated(metric, cells, kmeans::quantizer(points, &mut rng));
-    codebook.calibration = calibrate::measure(&codebook, points, queries)?;
-    Ok(codebook)
 }
 
-/// Ranking the cells and scanning them cost about the same when cells grow as the root of the rows.
-fn cell_count(table_rows: u64, sample_rows: usize, dimensions: usize) -> usize {
-    let wanted = 2 * table_rows.isqrt() as usize;
-    let affordable = (sample_rows / MIN_SAMPLE_ROWS_PER_CELL).min(MAX_CENTROID_BYTES / dimensions);
-    wanted.min(affordable).max(1).next_multiple_of(GROUP)
+/// The queries, and the other points.
+fn split<'a>(held: &'a [f32], dimensions: usize, order: &[usize]) -> (Vec<&'a [f32]>, Vec<&'a [f32]>) {
+    let mut queries = Vec::from_iter(order.iter().map(|place| &held[place * dimensions..][..dimensions]));
+    let points = queries.split_off((order.len() / 8).min(MOST_QUERIES));
+    (queries, points)
 }
 
-#[cfg(test)]
-mod tests {
-    use lockstep_model::{Blob, RowMask};
-
-    use super::*;
-    use crate::testing::{Case, METRICS, coded};
-    use crate::{Address, Codes, Demand, Encoder, Nearest};
-
-    #[test]
-    fn the_default_effort_reaches_the_promised_recall() {
-        const ROWS: usize = 12_000;
-        for (metric, dimensions) in METRICS.into_iter().flat_map(|metric| [(metric, 3), (metric, 70)]) {
-            let case = Case::sampled(7, metric, dimensions, ROWS, ROWS / 3);
-            let codes = case.codes(&Vec::from_iter(0..ROWS));
-            for (k, one_in) in [(1, 1), (10, 1), (100, 1), (10, 5)] {
-                let mask = RowMask::from_rows(ROWS, (0..ROWS as u32).step_by(one_in));
-                let demand = Demand { k, effort: 1.0, overfetch: 1.0, rows: ROWS, matches: mask.count() };
-                let budget = case.codebook.plan(&demand).expect("approximate search is worth it");
-                let mut found = 0;
-                for query in &case.queries {
-                    let rank = |rows: Vec<u32>| {
-                        let offer = |row| (Address { source: 0, row }, &case.rows[row as usize][..]);
-                        let mut nearest = Nearest::new(metric, query, k);
-                        nearest.offer(&Vec::from_iter(rows.into_iter().map(offer)));
-                        nearest.finish()
-                    };
-                    let shortlist = case.codebook.shortlist(query, &[coded(0, &codes, &mask)], budget).unwrap();
-                    let last = rank(mask.rows().collect())[k - 1].distance;
-                    let answer = rank(shortlist.rows.iter().map(|address| address.row).collect());
-                    found += answer[..k].iter().filter(|neighbour| neighbour.distance <= last).count();
-                }
-                let recall = found as f64 / (k * case.queries.len()) as f64;
-                assert!(recall >= 0.95, "{metric:?}, {dimensions} dimensions, k {k}, one in {one_in}: {recall}");
-            }
-        }
-    }
-
-    #[test]
-    fn degenerate_and_extreme_samples_still_give_a_usable_codebook() {
-        let mut rng = StdRng::seed_from_u64(0);
-        for metric in METRICS {
-            for (low, high) in [(0.0, 0.0), (3.0, 3.0), (-1e-42, 1e-42), (-1e-18, 1e-18), (-4e17, 4e17)] {
-                let sample: Vec<f32> = (0..5 * MIN_TRAINING_ROWS).map(|_| rng.random_range(low..=high)).collect();
-                let codebook = train(metric, 5, sample.clone(), 1_000_000).unwrap();
-                let codebook = Codebook::from_bytes(&codebook.to_bytes()).unwrap();
-                let mut encoder = Encoder::new(&codebook);
-                (0..).zip(sample.chunks(5)).for_each(|(row, vector)| encoder.push(row, vector));
-                let codes = Codes::open(&codebook, Blob::in_memory(encoder.finish())).unwrap();
-                let (mask, budget) = (RowMask::all(MIN_TRAINING_ROWS), crate::Budget { candidates: 10, shortlist: 10 });
-                let found = codebook.shortlist(&[4e17; 5], &[coded(0, &codes, &mask)], budget).unwrap();
-                assert!(found.rows.len() >= 10, "{metric:?}, {high}");
-            }
-        }
-        assert!(train(Metric::L2, 5, vec![1.0; 50], 10).is_err());
-    }
+/// The length of nearly all points, if they have one in common, as most embeddings do whatever their metric.
+fn common_length(points: &[&[f32]]) -> Option<f32> {
+    let mut lengths = Vec::from_iter(points.iter().take(1000).map(|point| length(point)));
+    lengths.sort_by(f32::total_cmp);
+    let (short, long) = (lengths[lengths.len() / 20], lengths[lengths.len() * 19 / 20]);
+    (short > 0.99 * long).then_some(long)
 }

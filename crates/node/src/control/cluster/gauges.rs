@@ -33,6 +33,10 @@ pub async fn run(env: Env, process: Arc<Process>, peers: Arc<Peers>, metadata: A
             other => matches!(other, Slot::Damaged(_)),
         });
         let moves = catalog.live_tables().flat_map(|record| &record.shards).filter(|placement| placement.is_moving());
+        let recalls = catalog
+            .live_tables()
+            .flat_map(|record| record.table.indexes.iter().filter_map(|index| record.recall(index.id)));
+        let lowest_recall = recalls.map(|measured| measured.recall.all.min(measured.recall.recent)).fold(1.0, f64::min);
 
         gauge!("lockstep_ready").set(u8::from(process.is_ready()));
         gauge!("lockstep_raft_lag_entries").set(lags.max().unwrap_or(0) as f64);
@@ -43,6 +47,7 @@ pub async fn run(env: Env, process: Arc<Process>, peers: Arc<Peers>, metadata: A
         gauge!("lockstep_damaged_replicas").set(damaged.count() as f64);
         gauge!("lockstep_nodes_down").set(catalog.members.keys().filter(|&&peer| !peers.is_up(peer)).count() as f64);
         gauge!("lockstep_moves").set(moves.count() as f64);
+        gauge!("lockstep_vector_recall").set(lowest_recall);
         gauge!("lockstep_hidden_rows").set(stats.iter().map(|stats| stats.hidden_rows).sum::<u64>() as f64);
         gauge!("lockstep_compaction_debt_bytes")
             .set(stats.iter().map(|stats| stats.compaction_debt).sum::<u64>() as f64);

@@ -54,7 +54,11 @@ impl Tables {
         layout.sort_by(|a, b| (a.shard, &a.node).cmp(&(b.shard, &b.node)));
         let status = |(index, due): (&Index, bool)| {
             let codebook = if let IndexKind::Vector { codebook, .. } = &index.kind { codebook.clone() } else { None };
-            IndexStatus { ready: built && !due, codebook }
+            IndexStatus {
+                ready: built && !due,
+                codebook,
+                recall: record.recall(index.id).map(|measured| measured.recall),
+            }
         };
         let indexes = table.indexes.iter().zip(due).map(status).collect();
         Ok(TableDescription { name: table.name.clone(), definition: table.spec(), indexes, rows, layout })

@@ -15,8 +15,8 @@ use futures::future::try_join_all;
 use lockstep_catalog::{Assignment, Catalog, Change, NewTable, Planner};
 use lockstep_env::Env;
 use lockstep_model::{
-    Analyzer, Code, Error, EventKind, FeatureLevel, IndexKindSpec, IndexSpec, Result, Table, TableChange, TableId,
-    TableSpec, TableSummary, check_name, check_synonyms, quoted,
+    Analyzer, Code, ColumnSpec, Error, EventKind, FeatureLevel, IndexKindSpec, IndexSpec, Result, Table, TableChange,
+    TableId, TableSpec, TableSummary, check_name, check_synonyms, quoted,
 };
 
 use super::inference::TypeInference;
@@ -45,6 +45,7 @@ impl Tables {
         let mut catalog = self.metadata.refresh().await?;
         if catalog.resolve(name).is_err() {
             let table = Table::create(TableId::default(), name, &spec, catalog.staying().count() as u32)?;
+            spec.columns.iter().try_for_each(|column| self.check_element(column))?;
             spec.indexes.iter().try_for_each(|index| self.check_level(index))?;
             if !spec.synonyms.is_empty() {
                 self.check_synonyms(&spec.synonyms)?;
@@ -77,6 +78,7 @@ impl Tables {
     pub async fn alter_table(&self, name: &str, change: TableChange) -> Result<()> {
         let (table, what) = (self.metadata.current_record(name).await?.table.clone(), describe_change(&change));
         match &change {
+            TableChange::AddColumn(column) => self.check_element(column)?,
             TableChange::AddIndex(index) => self.check_level(index)?,
             TableChange::SetSynonyms(groups) => self.check_synonyms(groups)?,
             _ => {}
@@ -90,6 +92,10 @@ impl Tables {
     fn check_synonyms(&self, groups: &[Vec<String>]) -> Result<()> {
         check_synonyms(groups)?;
         self.metadata.check_level(FeatureLevel::SECOND, "setting synonyms")
+    }
+
+    fn check_element(&self, column: &ColumnSpec) -> Result<()> {
+        column.ty.element().map_or(Ok(()), |_| self.metadata.check_level(FeatureLevel::SECOND, "an f16 vector"))
     }
 
     /// Refuses an index that a node of an older build could not read from the catalog.

@@ -1,4 +1,5 @@
-//! Gives each vector index a codebook, and a new one once enough of its rows have changed.
+//! Gives each vector index a codebook, watches its recall, and gives it a new one once that has fallen or enough of
+//! its rows have changed.
 //!
 //! The catalog's leader samples the table, trains, records the next epoch in the catalog, stages the
 //! codebook in each shard's log, waits for the live replicas to encode, and switches it on.
@@ -10,17 +11,21 @@ mod questions;
 mod step;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::{join_all, try_join_all};
-use lockstep_catalog::{Change, TableRecord};
-use lockstep_env::{Env, Instant, Priority};
-use lockstep_model::{CodebookInfo, Command, Error, Index, IndexId, IndexKind, Metric, Result, ShardId, TableId};
+use lockstep_catalog::{Change, MeasuredRecall, TableRecord};
+use lockstep_env::{Env, Instant};
+use lockstep_model::{
+    CodebookInfo, Command, Error, Index, IndexId, IndexKind, Metric, Recall, Result, ShardId, TableId,
+};
+use lockstep_vector::{Codebook, Population, Training};
 
-use self::questions::Subject;
-use self::step::{IndexCounts, TrainingStep, next_step};
+use self::questions::{Subject, behind_requests, pieces};
+use self::step::{IndexCounts, LEAST_RECALL, Recorded, TrainingStep, next_step};
 use crate::metadata::Metadata;
 use crate::peers::Peers;
 use crate::replica::Replicas;
@@ -30,10 +35,15 @@ const IDLE_POLL: Duration = Duration::from_secs(1);
 const BUSY_POLL: Duration = Duration::from_millis(200);
 /// Training waits for writes to pause, so that a bulk load is trained on once, but no longer than this.
 const LONGEST_WAIT_FOR_QUIET: Duration = Duration::from_secs(20);
-/// Under writes that never pause, a training is followed by a rest of this many times its length.
+/// Under writes that never pause, a training is followed by a rest of this many times its length. A
+/// measurement always is.
 const REST_FACTOR: u32 = 20;
+/// Each measurement is an entry in the catalog's log, so even quick ones are this far apart.
+const SHORTEST_REST: Duration = Duration::from_secs(5);
 /// A replica that has not encoded its rows by now does so at its first search.
 const LONGEST_WAIT_FOR_CODES: Duration = Duration::from_secs(600);
+/// How many queries of each kind measure recall, over all shards.
+const RECALL_QUERIES: u64 = 64;
 
 pub struct Trainer {
     pub env: Env,
@@ -47,7 +57,8 @@ impl Trainer {
     /// Whether `index` awaits a codebook, or may: a shard that does not answer counts as waiting.
     pub async fn is_due(&self, record: &TableRecord, index: &Index) -> bool {
         let Some(job) = Job::new(self, record, index) else { return false };
-        !job.survey(true).await.is_ok_and(|surveys| next_step(job.recorded, &surveys) == TrainingStep::Rest)
+        let step = job.survey(true).await.map(|surveys| next_step(job.recorded, &surveys));
+        !matches!(step, Ok(TrainingStep::Rest | TrainingStep::Measure { .. }))
     }
 
     pub async fn serve_peer(&self, request: Bytes) -> Bytes {
@@ -73,13 +84,6 @@ impl Trainer {
             self.env.sleep(if is_busy { BUSY_POLL } else { IDLE_POLL }).await;
         }
     }
-
-    /// Training keeps several cores busy, so it runs on threads of a lower priority than requests have.
-    async fn behind_requests<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-        let thread = self.env.spawn_thread("lockstep-train", Priority::Background, async { work() });
-        let thread = thread.map_err(|error| Error::internal(format!("cannot start a thread: {error}")))?;
-        thread.join().await.ok_or_else(|| Error::internal("the training thread failed"))?
-    }
 }
 
 /// Decides when a step is taken, never which. Losing it costs only time.
@@ -89,6 +93,7 @@ struct Pacing {
     /// At the last look.
     rows_written: u64,
     last_training: Duration,
+    next_measurement: Option<Instant>,
 }
 
 /// One vector index, as the catalog had it a moment ago.
@@ -98,27 +103,42 @@ struct Job<'a> {
     index: &'a Index,
     metric: Metric,
     dimensions: usize,
-    recorded: Option<&'a CodebookInfo>,
+    recorded: Recorded<'a>,
 }
 
 impl<'a> Job<'a> {
     fn new(trainer: &'a Trainer, record: &'a TableRecord, index: &'a Index) -> Option<Self> {
         let IndexKind::Vector { metric, codebook } = &index.kind else { return None };
         let dimensions = record.table.column_by_id(index.target.column)?.ty.dimensions()? as usize;
-        Some(Self { trainer, record, index, metric: *metric, dimensions, recorded: codebook.as_ref() })
+        let recorded =
+            Recorded { level: record.table.level, codebook: codebook.as_ref(), measured: record.recall(index.id) };
+        Some(Self { trainer, record, index, metric: *metric, dimensions, recorded })
     }
 
     async fn advance(&self, pacing: &mut Pacing) -> Result<()> {
         let env = &self.trainer.env;
         // The first look asks no leader, so that idle groups stay idle.
-        if next_step(self.recorded, &self.survey(false).await?) == TrainingStep::Rest {
-            pacing.pending_since = None;
-            return Ok(());
+        let surveys = self.survey(false).await?;
+        match next_step(self.recorded, &surveys) {
+            TrainingStep::Train { .. } | TrainingStep::Activate(_) => {}
+            TrainingStep::Measure { epoch } if pacing.next_measurement.is_none_or(|next| next <= env.now()) => {
+                let started = env.now();
+                let outcome = self.measure(epoch, &surveys).await;
+                (pacing.pending_since, pacing.next_measurement) =
+                    (None, Some(env.now() + SHORTEST_REST.max(env.elapsed(started) * REST_FACTOR)));
+                return outcome;
+            }
+            TrainingStep::Measure { .. } | TrainingStep::Rest => {
+                pacing.pending_since = None;
+                return Ok(());
+            }
         }
         let waited = env.elapsed(*pacing.pending_since.get_or_insert_with(|| env.now()));
         let surveys = self.survey(true).await?;
         let rows_written = surveys.iter().map(|survey| survey.rows_written).sum();
-        let is_quiet = std::mem::replace(&mut pacing.rows_written, rows_written) == rows_written;
+        // A cluster that has just been upgraded gets a moment to settle, while its old codebooks go on working.
+        let is_quiet = std::mem::replace(&mut pacing.rows_written, rows_written) == rows_written
+            && (self.recorded.level.is_first() || !surveys.iter().any(|survey| survey.is_outdated));
         match next_step(self.recorded, &surveys) {
             TrainingStep::Train { epoch }
                 if is_quiet || waited >= LONGEST_WAIT_FOR_QUIET.max(pacing.last_training * REST_FACTOR) =>
@@ -131,12 +151,12 @@ impl<'a> Job<'a> {
             TrainingStep::Activate(staged) => {
                 for (shard, epoch) in staged {
                     if waited >= LONGEST_WAIT_FOR_CODES || self.is_encoded(shard, epoch).await {
-                        self.propose(shard, Command::ActivateCodebook { index: self.index.id, epoch }).await?;
+                        self.propose(shard, &Command::ActivateCodebook { index: self.index.id, epoch }).await?;
                     }
                 }
                 Ok(())
             }
-            TrainingStep::Train { .. } | TrainingStep::Rest => Ok(()),
+            TrainingStep::Train { .. } | TrainingStep::Measure { .. } | TrainingStep::Rest => Ok(()),
         }
     }
 
@@ -144,11 +164,10 @@ impl<'a> Job<'a> {
         let (env, started) = (&self.trainer.env, self.trainer.env.now());
         let counts = try_join_all(self.subjects().map(|subject| subject.count_vectors())).await?;
         let trained_rows: u64 = counts.iter().sum();
-        let (metric, dimensions, sample) = (self.metric, self.dimensions, self.sample(&counts).await?);
-        let codebook = self
-            .trainer
-            .behind_requests(move || lockstep_vector::train(metric, dimensions, sample, trained_rows))
-            .await?;
+        let (metric, level) = (self.metric, self.recorded.level);
+        let population =
+            Population { metric, dimensions: self.dimensions, rows: trained_rows, shards: counts.len() as u32, level };
+        let codebook = self.make_codebook(population, &counts).await?;
 
         let (table, index) = (self.record.table.id, self.index.id);
         let info = CodebookInfo { epoch, cells: codebook.cell_count() as u32, trained_rows, rows_written };
@@ -158,9 +177,11 @@ impl<'a> Job<'a> {
         if !now.is_some_and(|now| now.kind == IndexKind::Vector { metric, codebook: Some(info) }) {
             return Err(Error::unavailable("the index was dropped, or another node trained it first"));
         }
-        let bytes = Bytes::from(codebook.to_bytes());
+        let commands = Command::staging(index, epoch, codebook.to_bytes().into(), level);
         for shard in self.record.table.shard_ids() {
-            self.propose(shard, Command::StageCodebook { index, epoch, codebook: bytes.clone() }).await?;
+            for command in &commands {
+                self.propose(shard, command).await?;
+            }
         }
         let seconds = env.elapsed(started).as_secs_f64();
         metrics::histogram!("lockstep_codebook_training_seconds").record(seconds);
@@ -175,18 +196,52 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
-    /// A uniform sample of a table whose shards have these numbers of vectors.
-    async fn sample(&self, counts: &[u64]) -> Result<Vec<f32>> {
-        let wanted = lockstep_vector::sample_rows(self.dimensions);
-        let share = (wanted as f64 / counts.iter().sum::<u64>() as f64).min(1.0);
-        let mut sample = Vec::new();
-        for (subject, &count) in self.subjects().zip(counts) {
-            let expected = (count as f64 * share) as usize * self.dimensions;
-            // Chance may give a few more than were asked for, and a burst of writes many more.
-            let room = (wanted + wanted / 8) * self.dimensions - sample.len();
-            subject.sample_into(&mut sample, share, expected, room).await?;
+    /// `counts` has each shard's number of vectors.
+    async fn make_codebook(&self, population: Population, counts: &[u64]) -> Result<Codebook> {
+        let (env, (streamed_rows, passes)) = (&self.trainer.env, population.streamed_rows());
+        let share_of = |rows: usize| (rows as f64 / population.rows as f64).min(1.0);
+        let streamed = share_of(population.held_rows())..share_of(population.held_rows() + streamed_rows);
+
+        // Chance may give a few more than were asked for, and a burst of writes many more.
+        let room = (population.held_rows() * 17 / 16).min(2 * population.rows as usize) * self.dimensions;
+        let mut held = Vec::with_capacity(room);
+        for (subject, share) in self.pieces(0.0..streamed.start, counts) {
+            held.extend(subject.sample(share).await?.into_iter().take(room - held.len()));
         }
-        Ok(sample)
+        let mut training = behind_requests(env, move || Training::start(population, held)).await??;
+        for _ in 0..passes {
+            for (subject, share) in self.pieces(streamed.clone(), counts) {
+                let piece = subject.sample(share).await?;
+                training = behind_requests(env, move || training.refine(piece)).await?;
+            }
+            training = behind_requests(env, move || training.end_pass()).await?;
+        }
+        behind_requests(env, move || training.finish()).await?
+    }
+
+    fn pieces(&self, share: Range<f64>, counts: &[u64]) -> Vec<(Subject<'_>, Range<f64>)> {
+        let of_shard =
+            |(subject, count)| pieces(share.clone(), count * self.dimensions as u64).map(move |piece| (subject, piece));
+        self.subjects().zip(counts.iter().copied()).flat_map(of_shard).collect()
+    }
+
+    /// Shards are asked in turn, so that no node is kept busy by several at once.
+    async fn measure(&self, epoch: u64, surveys: &[IndexCounts]) -> Result<()> {
+        let rows = surveys.iter().map(|survey| survey.rows).sum::<u64>().max(1);
+        let mut sums = [(0, 0); 2];
+        for (subject, survey) in self.subjects().zip(surveys).filter(|(_, survey)| survey.vectors > 0) {
+            let counts = subject.measure_recall((RECALL_QUERIES * survey.rows).div_ceil(rows) as usize).await?;
+            sums = [0, 1].map(|kind| (sums[kind].0 + counts[kind].found, sums[kind].1 + counts[kind].wanted));
+        }
+        let [all, recent] = sums.map(|(found, wanted)| if wanted == 0 { 1.0 } else { found as f64 / wanted as f64 });
+        if all.min(recent) < LEAST_RECALL {
+            tracing::warn!(table = self.record.table.name, index = self.index.name, all, recent, "recall has fallen");
+        }
+        let recall = Recall { all, recent, measured_at: self.trainer.env.wall_clock() };
+        let measured =
+            MeasuredRecall { epoch, rows_written: surveys.iter().map(|survey| survey.rows_written).sum(), recall };
+        let change = Change::RecordRecall { table: self.record.table.id, index: self.index.id, measured };
+        self.trainer.metadata.commit(change).await.map(drop)
     }
 
     async fn survey(&self, linearizable: bool) -> Result<Vec<IndexCounts>> {
@@ -200,8 +255,8 @@ impl<'a> Job<'a> {
         answers.into_iter().all(|answer| answer.unwrap_or(true))
     }
 
-    async fn propose(&self, shard: ShardId, command: Command) -> Result<()> {
-        self.trainer.router.propose_command(self.record.table.id, shard, &command).await.map(drop)
+    async fn propose(&self, shard: ShardId, command: &Command) -> Result<()> {
+        self.trainer.router.propose_command(self.record.table.id, shard, command).await.map(drop)
     }
 
     fn subject(&self, shard: ShardId) -> Subject<'_> {

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use lockstep_catalog::TableRecord;
-use lockstep_env::Env;
+use lockstep_env::{Env, Priority};
 use lockstep_model::limits::PATIENCE;
 use lockstep_model::{Error, IndexId, NodeId, Result, ShardId, TableId, codec};
-use lockstep_shard::search::vector::{count_vectors, is_encoded, sample_vectors};
+use lockstep_shard::search::vector::{RecallCounts, count_vectors, is_encoded, measure_recall, sample_vectors};
 use lockstep_shard::{ReadError, View};
+use lockstep_vector::Codebook;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +46,8 @@ enum Question {
     Sample { share: Range<f64>, max_bytes: usize },
     /// Gives a `bool`.
     IsEncoded { epoch: u64 },
+    /// Gives two [`RecallCounts`]. Needs the second feature level.
+    Recall { queries: usize, seed: u64 },
 }
 
 /// One index in one shard.
@@ -70,17 +73,15 @@ impl Subject<'_> {
         self.ask(replica, Question::IsEncoded { epoch }, true).await
     }
 
-    /// Appends this `share` of the shard's vectors: about `expected` values, and no more than `room`.
-    pub async fn sample_into(self, sample: &mut Vec<f32>, share: f64, expected: usize, room: usize) -> Result<()> {
-        let (pieces, end) = ((expected * size_of::<f32>()).div_ceil(SAMPLE_PIECE_BYTES).max(1), sample.len() + room);
-        let bound = |piece: usize| share * piece as f64 / pieces as f64;
-        for piece in 0..pieces {
-            let max_bytes = ((end - sample.len()) * size_of::<f32>()).min(2 * SAMPLE_PIECE_BYTES);
-            let bytes: Bytes =
-                self.ask_any(Question::Sample { share: bound(piece)..bound(piece + 1), max_bytes }, true).await?;
-            sample.extend(bytes.as_chunks().0.iter().take(end - sample.len()).copied().map(f32::from_le_bytes));
-        }
-        Ok(())
+    /// For queries from all rows, and from the recent ones.
+    pub async fn measure_recall(self, queries: usize) -> Result<[RecallCounts; 2]> {
+        self.ask_any(Question::Recall { queries, seed: self.env.random() }, true).await
+    }
+
+    /// The vectors in one of the [`pieces`] of a sample.
+    pub async fn sample(self, share: Range<f64>) -> Result<Vec<f32>> {
+        let bytes: Bytes = self.ask_any(Question::Sample { share, max_bytes: 2 * SAMPLE_PIECE_BYTES }, true).await?;
+        Ok(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
     }
 
     /// Asks the shard's replicas in turn, this node's first, until one answers.
@@ -100,7 +101,7 @@ impl Subject<'_> {
     async fn ask<T: DeserializeOwned>(self, replica: NodeId, question: Question, linearizable: bool) -> Result<T> {
         let patience = match question {
             Question::Survey | Question::IsEncoded { .. } => BRIEF_PATIENCE,
-            Question::CountVectors | Question::Sample { .. } => LONG_PATIENCE,
+            Question::CountVectors | Question::Sample { .. } | Question::Recall { .. } => LONG_PATIENCE,
         };
         let request =
             Request { table: self.record.table.id, shard: self.shard, index: self.index, linearizable, question };
@@ -112,6 +113,24 @@ impl Subject<'_> {
         let reply = reply.map_err(|error| Error::unavailable(error.to_string()))?;
         codec::decode::<Result<T>>(&reply)?
     }
+}
+
+/// Cuts a `share` of a shard that has `values` numbers in its vectors into those that one message can carry.
+pub(super) fn pieces(share: Range<f64>, values: u64) -> impl Iterator<Item = Range<f64>> {
+    let bytes = values as f64 * size_of::<f32>() as f64 * (share.end - share.start);
+    let count = (bytes as usize).div_ceil(SAMPLE_PIECE_BYTES);
+    let bound = move |piece: usize| share.start + (share.end - share.start) * piece as f64 / count as f64;
+    (0..count).map(move |piece| bound(piece)..bound(piece + 1))
+}
+
+/// Training and measuring keep cores busy, so they run on threads of a lower priority than requests have.
+pub(super) async fn behind_requests<T: Send + 'static>(
+    env: &Env,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    let thread = env.spawn_thread("lockstep-train", Priority::Background, async { work() });
+    let thread = thread.map_err(|error| Error::internal(format!("cannot start a thread: {error}")))?;
+    thread.join().await.ok_or_else(|| Error::internal("the training thread failed"))
 }
 
 pub(super) async fn serve(env: &Env, replicas: &Replicas, request: &[u8]) -> Bytes {
@@ -126,7 +145,10 @@ async fn try_serve(env: &Env, replicas: &Replicas, request: &[u8]) -> Result<Vec
         barrier.map_err(|_| Error::unavailable("the replica has no leader with a majority, or is behind"))??;
     }
     let view = replica.shard().view();
-    let answer = blocking(env, move || Ok(answer(&view, index, question))).await?;
+    let answer = match question {
+        Question::Recall { .. } => behind_requests(env, move || answer(&view, index, question)).await?,
+        _ => blocking(env, move || Ok(answer(&view, index, question))).await?,
+    };
     if let Err(ReadError::Corrupt(damage)) = &answer {
         replica.report_damage(damage);
     }
@@ -146,12 +168,14 @@ fn answer(view: &Arc<View>, index: IndexId, question: Question) -> Result<Vec<u8
             rows_written: view.rows_written(),
             active: view.active_codebook(index).map(|codebook| codebook.epoch),
             staged: view.staged_codebook(index).map(|codebook| codebook.epoch),
+            is_outdated: view.active_codebook(index).is_some_and(|codebook| Codebook::is_outdated(codebook.bytes())),
         }),
         Question::CountVectors => ok(count_vectors(&reader, index, u64::MAX)?),
         Question::Sample { share, max_bytes } => {
             let sample = sample_vectors(&reader, index, share, max_bytes)?;
             ok(Bytes::from(sample.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<u8>>()))
         }
+        Question::Recall { queries, seed } => ok(measure_recall(&reader, index, queries, seed)?),
         Question::IsEncoded { epoch } => ok(is_encoded(view, index, epoch)),
     })
 }

@@ -1,10 +1,24 @@
 //! What a vector index needs next, as a function of replicated state.
 
-use lockstep_model::{CodebookInfo, ShardId};
+use lockstep_catalog::MeasuredRecall;
+use lockstep_model::{CodebookInfo, FeatureLevel, ShardId};
 use serde::{Deserialize, Serialize};
 
 /// With fewer vectors than this, exact search is quick and a codebook is not trained.
 pub(super) const FEWEST_VECTORS: u64 = 4096;
+/// What the default effort promises.
+pub(super) const LEAST_RECALL: f64 = 0.95;
+/// Recall is measured again once one row in this many has been written.
+const REMEASURE_ONE_IN: u64 = 50;
+
+/// What the catalog says of one index.
+#[derive(Clone, Copy)]
+pub(super) struct Recorded<'a> {
+    pub level: FeatureLevel,
+    pub codebook: Option<&'a CodebookInfo>,
+    /// Of that codebook.
+    pub measured: Option<&'a MeasuredRecall>,
+}
 
 /// What one shard says of one index.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -15,11 +29,17 @@ pub(super) struct IndexCounts {
     pub rows_written: u64,
     pub active: Option<u64>,
     pub staged: Option<u64>,
+    /// The active codebook has the first release's format.
+    #[serde(default)]
+    pub is_outdated: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum TrainingStep {
     Rest,
+    Measure {
+        epoch: u64,
+    },
     Train {
         epoch: u64,
     },
@@ -28,7 +48,10 @@ pub(super) enum TrainingStep {
 }
 
 /// `surveys` has one for each shard, in order.
-pub(super) fn next_step(recorded: Option<&CodebookInfo>, surveys: &[IndexCounts]) -> TrainingStep {
+pub(super) fn next_step(
+    Recorded { level, codebook: recorded, measured }: Recorded,
+    surveys: &[IndexCounts],
+) -> TrainingStep {
     let staged: Vec<_> =
         (0..).zip(surveys).filter_map(|(shard, survey)| Some((ShardId(shard), survey.staged?))).collect();
     if !staged.is_empty() {
@@ -40,10 +63,25 @@ pub(super) fn next_step(recorded: Option<&CodebookInfo>, surveys: &[IndexCounts]
         let is_lost = surveys.iter().any(|survey| survey.active < Some(recorded.epoch));
         // Half as many rows again, or half of them replaced. The second bound spares a column that few rows fill.
         let written = sum(|survey| survey.rows_written).saturating_sub(recorded.rows_written);
-        is_lost || written >= (recorded.trained_rows / 2).max(sum(|survey| survey.rows) / 3)
+        // With the same rows, another training would fare no better.
+        let has_fallen = measured.is_some_and(|MeasuredRecall { recall, rows_written, .. }| {
+            recall.all.min(recall.recent) < LEAST_RECALL && *rows_written > recorded.rows_written
+        });
+        let is_outdated = !level.is_first() && surveys.iter().any(|survey| survey.is_outdated);
+        is_lost
+            || has_fallen
+            || is_outdated
+            || written >= (recorded.trained_rows / 2).max(sum(|survey| survey.rows) / 3)
     });
     if !is_due || sum(|survey| survey.vectors) < FEWEST_VECTORS {
-        return TrainingStep::Rest;
+        let is_stale = measured.is_none_or(|measured| {
+            let written = sum(|survey| survey.rows_written).saturating_sub(measured.rows_written);
+            written > sum(|survey| survey.rows) / REMEASURE_ONE_IN
+        });
+        return match recorded.filter(|_| is_stale && !level.is_first()) {
+            Some(&CodebookInfo { epoch, .. }) => TrainingStep::Measure { epoch },
+            None => TrainingStep::Rest,
+        };
     }
     let epochs = surveys.iter().filter_map(|survey| survey.active).chain(recorded.map(|recorded| recorded.epoch));
     TrainingStep::Train { epoch: epochs.max().unwrap_or(0) + 1 }
@@ -56,7 +94,37 @@ mod tests {
     const RECORDED: CodebookInfo = CodebookInfo { epoch: 2, cells: 256, trained_rows: 20_000, rows_written: 50_000 };
 
     fn shard(rows: u64, rows_written: u64, active: Option<u64>) -> IndexCounts {
-        IndexCounts { rows, vectors: rows.min(FEWEST_VECTORS), rows_written, active, staged: None }
+        IndexCounts { rows, vectors: rows.min(FEWEST_VECTORS), rows_written, active, ..IndexCounts::default() }
+    }
+
+    /// Where nothing is measured.
+    fn next_step(codebook: Option<&CodebookInfo>, surveys: &[IndexCounts]) -> TrainingStep {
+        super::next_step(Recorded { level: FeatureLevel::FIRST, codebook, measured: None }, surveys)
+    }
+
+    /// `measured` is the rows that had been written since the training by then, and the recall for recent rows.
+    fn watched_step(measured: Option<(u64, f64)>, survey: IndexCounts) -> TrainingStep {
+        let measured = measured.map(|(written, recent)| {
+            let recall = lockstep_model::Recall { all: 0.99, recent, measured_at: 0 };
+            MeasuredRecall { epoch: 2, rows_written: RECORDED.rows_written + written, recall }
+        });
+        let recorded = Recorded { level: FeatureLevel::SECOND, codebook: Some(&RECORDED), measured: measured.as_ref() };
+        super::next_step(recorded, &[survey])
+    }
+
+    #[test]
+    fn recall_is_measured_after_writes_and_a_fall_calls_for_a_training() {
+        let after = |measured, written: u64| watched_step(measured, shard(20_000, 50_000 + written, Some(2)));
+        assert_eq!([after(None, 0), after(Some((0, 0.99)), 401)], [const { TrainingStep::Measure { epoch: 2 } }; 2]);
+        assert_eq!([after(Some((0, 0.99)), 400), after(Some((0, 0.9)), 0)], [const { TrainingStep::Rest }; 2]);
+        assert_eq!(after(Some((401, 0.9)), 401), TrainingStep::Train { epoch: 3 });
+    }
+
+    #[test]
+    fn a_codebook_of_the_first_release_is_replaced_once_the_level_allows() {
+        let outdated = IndexCounts { is_outdated: true, ..shard(20_000, 50_000, Some(2)) };
+        assert_eq!(next_step(Some(&RECORDED), &[outdated]), TrainingStep::Rest);
+        assert_eq!(watched_step(None, outdated), TrainingStep::Train { epoch: 3 });
     }
 
     #[test]

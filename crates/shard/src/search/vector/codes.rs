@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use lockstep_model::{Blob, ColumnId, Corrupt, IndexId, RowMask};
-use lockstep_vector::{Codebook, Codes, Encoder};
+use lockstep_vector::{Codebook, Codes};
 
 use super::thinning::OpenCodes;
 use super::{VectorIndex, visit_vectors};
@@ -46,12 +46,12 @@ impl CodesIndex {
     }
 
     pub fn codebook(&self) -> Result<&Codebook, Corrupt> {
-        let reason = match self.stored.parsed(|bytes| Codebook::from_bytes(bytes)) {
-            Some(Ok(codebook)) if codebook.dimensions() == self.dimensions => return Ok(codebook),
-            Some(Err(error)) => error.to_string(),
-            _ => "it does not fit its column".to_owned(),
+        let reason = match self.stored.parsed() {
+            Ok(codebook) if codebook.dimensions() == self.dimensions => return Ok(codebook),
+            Err(error) => error.to_string(),
+            Ok(_) => "it does not fit its column".to_owned(),
         };
-        Err(Corrupt { file: format!("codebook {} of index {}", self.stored.epoch, self.stored.index), reason })
+        Err(Corrupt { file: format!("{:?}", self.stored), reason })
     }
 }
 
@@ -63,9 +63,9 @@ impl SideIndex for CodesIndex {
     }
 
     fn build(&self, source: &Source) -> Result<Vec<u8>, ReadError> {
-        let (mut encoder, every_row) = (Encoder::new(self.codebook()?), RowMask::all(source.rows()));
+        let (mut encoder, every_row) = (self.codebook()?.encoder(), RowMask::all(source.rows()));
         for block in 0..source.blocks() {
-            visit_vectors(source, self.column, block, &every_row, |row, vector| encoder.push(row, vector))?;
+            visit_vectors(source, self.column, block, &every_row, |row, vector| encoder.push(row, &vector.widened()))?;
         }
         Ok(encoder.finish())
     }
@@ -74,10 +74,10 @@ impl SideIndex for CodesIndex {
         let codes: Vec<&Codes> = inputs.iter().map(|input| &input.index.all).collect();
         let new_row =
             |input: usize, row: u32| inputs[input].mapping.get(row as usize).copied().filter(|&row| row != DROPPED);
-        Ok(Codes::merge(self.codebook()?, &codes, &new_row)?)
+        Ok(Codes::merge(&codes, &new_row)?)
     }
 
     fn open(&self, blob: Blob) -> Result<OpenCodes, Corrupt> {
-        Codes::open(self.codebook()?, blob).map(OpenCodes::new)
+        self.codebook()?.open_codes(blob).map(OpenCodes::new)
     }
 }

@@ -4,22 +4,22 @@
 //! nor crowd out a visible one, and whether a search is approximate depends on logical counts only.
 
 mod codes;
+mod recall;
 mod sample;
 #[cfg(test)]
 mod tests;
 mod thinning;
 
-use arrow_array::Array;
-use arrow_array::cast::AsArray;
-use arrow_array::types::Float32Type;
+use lockstep_model::vectors::{Vector, Vectors};
 use lockstep_model::{ColumnId, Corrupt, Error, IndexId, IndexKind, Metric, RowMask, Table, Work};
-use lockstep_vector::{Address, Budget, CodedSource, Demand, Nearest};
+use lockstep_vector::{Address, CodedSource, Demand, Nearest, Neighbour};
 
 use self::codes::CodesIndex;
 pub use self::codes::is_encoded;
 pub(crate) use self::codes::side_indexes;
+pub use self::recall::{RecallCounts, measure_recall};
 pub use self::sample::{count_vectors, sample_vectors};
-use crate::query;
+use crate::query::{self, Matched};
 use crate::{ReadError, Reader, RowAddress, Source};
 
 /// A search that measures this many values, or does as much work in other ways, is not brief.
@@ -38,44 +38,39 @@ pub(crate) fn nearest(
     reader: &Reader,
     request: &query::Nearest,
     k: usize,
-    matches: Option<&[RowMask]>,
+    matches: Option<&[Matched]>,
 ) -> Result<Neighbours, ReadError> {
     let index = VectorIndex::of(reader.table(), request.index)?;
     if request.near.len() != index.dimensions {
         let (given, wanted) = (request.near.len(), index.dimensions);
         return Err(Error::invalid_argument(format!("near has {given} dimensions, and the column {wanted}")).into());
     }
-    let parts = reader.parts().iter().zip(0..).map(|(part, number)| match matches {
-        Some(masks) => Matches { source: part.source(), mask: &masks[number], count: masks[number].count() },
-        None => Matches { source: part.source(), mask: part.mask(), count: part.visible() },
-    });
-    let parts: Vec<Matches> = parts.collect();
+    let mut search = Search::new(reader, index.column, matches);
     let demand = Demand {
         k,
         effort: request.effort,
         overfetch: request.overfetch,
         rows: reader.rows() as usize,
-        matches: parts.iter().map(|part| part.count).sum(),
+        matches: search.parts.iter().map(|part| part.count).sum(),
     };
-    let work = Work { blocks: parts.iter().map(|part| part.source.blocks() as u64).sum(), ..Work::default() };
-    let nearest = Nearest::new(index.metric, &request.near, k);
-    let mut search = Search { reader, column: index.column, parts, nearest, work };
 
     let codes = reader.codebook(request.index).filter(|_| !request.exact).map(|stored| CodesIndex::new(stored, &index));
-    let budget = codes.as_ref().map(|codes| codes.codebook().map(|codebook| codebook.plan(&demand))).transpose()?;
-    let budget = budget.flatten();
-    let cost = budget.map_or(demand.matches, |budget| budget.cost(&demand));
-    if cost.saturating_mul(index.dimensions + ROW_OVERHEAD) >= LONG_SEARCH_VALUES {
+    let cost = codes.as_ref().map(CodesIndex::codebook).transpose()?.and_then(|codebook| codebook.cost(&demand));
+    if cost.unwrap_or(demand.matches).saturating_mul(index.dimensions + ROW_OVERHEAD) >= LONG_SEARCH_VALUES {
         reader.check_unhurried()?;
     }
-    match codes.zip(budget) {
-        Some((codes, budget)) => {
-            search.offer_shortlist(&codes, &request.near, budget)?;
+    let winners = match codes.filter(|_| cost.is_some()) {
+        Some(codes) => {
             search.work.indexes.push(index.name.to_owned());
+            search.through_codes(&codes, &request.near, &demand)?
         }
-        None => search.offer_every_match()?,
-    }
-    search.finish(k)
+        None => {
+            let mut nearest = Nearest::new(index.metric, &request.near, k);
+            search.offer_every_match(|rows| nearest.offer(rows))?;
+            nearest.finish()
+        }
+    };
+    search.finish(winners, k)
 }
 
 /// What the schema says about one vector index.
@@ -108,12 +103,19 @@ struct Search<'a> {
     reader: &'a Reader,
     column: ColumnId,
     parts: Vec<Matches<'a>>,
-    nearest: Nearest<'a>,
     work: Work,
 }
 
-impl Search<'_> {
-    fn offer_every_match(&mut self) -> Result<(), ReadError> {
+impl<'a> Search<'a> {
+    fn new(reader: &'a Reader, column: ColumnId, matches: Option<&'a [Matched]>) -> Self {
+        let parts = reader.parts().iter().zip(0..).map(|(part, number)| match matches {
+            Some(all) => Matches { source: part.source(), mask: &all[number].rows, count: all[number].count },
+            None => Matches { source: part.source(), mask: part.mask(), count: part.visible() },
+        });
+        Self { reader, column, parts: parts.collect(), work: Work::default() }
+    }
+
+    fn offer_every_match(&mut self, mut offer: impl FnMut(&[(Address, Vector)])) -> Result<(), ReadError> {
         let mut offers = Vec::new();
         for (source, part) in (0..).zip(&self.parts) {
             for block in 0..part.source.blocks() {
@@ -122,7 +124,7 @@ impl Search<'_> {
                 visit_vectors(part.source, self.column, block, part.mask, |row, vector| {
                     offers.push((Address { source, row }, vector));
                 })?;
-                self.nearest.offer(&offers);
+                offer(&offers);
                 self.work.blocks_read += u64::from(!offers.is_empty());
                 self.work.rows_read += offers.len() as u64;
             }
@@ -130,7 +132,12 @@ impl Search<'_> {
         Ok(())
     }
 
-    fn offer_shortlist(&mut self, index: &CodesIndex, query: &[f32], budget: Budget) -> Result<(), ReadError> {
+    fn through_codes(
+        &mut self,
+        index: &CodesIndex,
+        query: &[f32],
+        demand: &Demand,
+    ) -> Result<Vec<Neighbour>, ReadError> {
         let mut codes = Vec::with_capacity(self.parts.len());
         for (number, part) in (0..).zip(&self.parts).filter(|(_, part)| part.count > 0) {
             self.reader.check_cancelled()?;
@@ -140,29 +147,29 @@ impl Search<'_> {
             number: *number,
             codes: &scannable.codes,
             mask: part.mask,
-            hides_rows: part.count < scannable.rows,
+            share: if part.count < scannable.rows {
+                (part.count as f32 / scannable.rows as f32).next_down()
+            } else {
+                1.0
+            },
         });
-        let shortlist = index.codebook()?.shortlist(query, &Vec::from_iter(sources), budget)?;
-
-        let mut offers = Vec::with_capacity(shortlist.rows.len());
-        let mut blocks = Vec::with_capacity(shortlist.rows.len());
-        for address in shortlist.rows {
+        let mut blocks = Vec::with_capacity(128);
+        let found = index.codebook()?.search(query, &Vec::from_iter(sources), demand, |address| {
             let source = self.parts[address.source as usize].source;
-            offers.extend(source.vector(self.column, address.row)?.map(|vector| (address, vector)));
             blocks.push(u64::from(address.source) << 32 | source.locate(address.row).0 as u64);
-        }
-        self.nearest.offer(&offers);
+            source.vector(self.column, address.row)
+        })?;
+        (self.work.cells_visited, self.work.rows_reranked) = (found.cells as u64, blocks.len() as u64);
         blocks.sort_unstable();
         blocks.dedup();
-        self.work.blocks_read = blocks.len() as u64;
-        self.work.rows_read = shortlist.candidates as u64;
-        Ok(())
+        (self.work.blocks_read, self.work.rows_read) = (blocks.len() as u64, found.estimated as u64);
+        Ok(found.neighbours)
     }
 
     /// Settles by key the ties that span sources.
-    fn finish(self, k: usize) -> Result<Neighbours, ReadError> {
+    fn finish(self, winners: Vec<Neighbour>, k: usize) -> Result<Neighbours, ReadError> {
         let address = |address: Address| RowAddress { part: address.source, row: address.row };
-        let winners = self.nearest.finish().into_iter();
+        let winners = winners.into_iter();
         let mut rows: Vec<_> = winners.map(|winner| (address(winner.address), f64::from(winner.distance))).collect();
         for tie in rows.chunk_by_mut(|a, b| a.1 == b.1).filter(|tie| tie.len() > 1) {
             let keyed = tie.iter().map(|&row| Ok((self.reader.key(row.0)?, row)));
@@ -181,24 +188,17 @@ fn visit_vectors<'a>(
     column: ColumnId,
     block: usize,
     mask: &RowMask,
-    mut visit: impl FnMut(u32, &'a [f32]),
+    mut visit: impl FnMut(u32, Vector<'a>),
 ) -> Result<(), Corrupt> {
     let rows = source.block_rows(block);
     if mask.rows_in(rows.clone()).next().is_none() {
         return Ok(());
     }
-    let Some(vectors) = source.stored_column(block, column)?.and_then(|array| array.as_fixed_size_list_opt()) else {
+    let Some(vectors) = source.stored_column(block, column)?.and_then(|array| Vectors::of(array)) else {
         return Ok(());
     };
-    let values = vectors.values().as_primitive_opt::<Float32Type>().map_or(&[][..], |values| values.values());
-    let (dimensions, nulls) = (vectors.value_length() as usize, vectors.nulls());
     for row in mask.rows_in(rows.clone()) {
-        let place = (row - rows.start) as usize;
-        if let Some(vector) = values.get(place * dimensions..(place + 1) * dimensions)
-            && nulls.is_none_or(|nulls| nulls.is_valid(place))
-        {
-            visit(row, vector);
-        }
+        vectors.get((row - rows.start) as usize).into_iter().for_each(|vector| visit(row, vector));
     }
     Ok(())
 }

@@ -44,6 +44,7 @@ pub fn sample_vectors(
                 }
             }
             visit_vectors(source, column, block, &chosen, |_, vector| {
+                let vector = &*vector.widened();
                 if size_of_val(&sample[..]) + size_of_val(vector) <= max_bytes {
                     sample.extend_from_slice(vector);
                 }

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_model::{ColumnType, Command, IndexId, IndexKindSpec, IndexSpec, Key, Metric, Params, Value};
-use lockstep_vector::{distance, train};
+use lockstep_model::{
+    ColumnType, Command, FeatureLevel, IndexId, IndexKindSpec, IndexSpec, Key, Metric, Params, Value,
+};
+use lockstep_vector::distance;
 use rand::prelude::*;
 
-use super::{count_vectors, is_encoded, sample_vectors};
+use super::{count_vectors, is_encoded, measure_recall, sample_vectors};
 use crate::Reader;
 use crate::query::{FilterText, Hits, Nearest, Ranking, Search, ShardRead, ShardReply, SortKey};
 use crate::tests::Fixture;
@@ -14,6 +16,9 @@ use crate::tests::Fixture;
 const METRICS: [Metric; 3] = [Metric::L2, Metric::Cosine, Metric::Dot];
 const INDEX: IndexId = IndexId(0);
 const DIMENSIONS: usize = 6;
+/// Half precision holds every [`point`] exactly, so both give the same answers.
+const TYPES: [ColumnType; 2] =
+    [ColumnType::Vector { dimensions: DIMENSIONS as u32 }, ColumnType::HalfVector { dimensions: DIMENSIONS as u32 }];
 
 type Rows = BTreeMap<i64, Option<Vec<f32>>>;
 
@@ -25,7 +30,10 @@ struct Case {
 
 impl Case {
     fn new(metric: Metric, block_rows: usize) -> Self {
-        let vector = ColumnType::Vector { dimensions: DIMENSIONS as u32 };
+        Self::of_type(metric, block_rows, ColumnType::Vector { dimensions: DIMENSIONS as u32 })
+    }
+
+    fn of_type(metric: Metric, block_rows: usize, vector: ColumnType) -> Self {
         let mut spec = Fixture::spec(&[("id", ColumnType::Int64), ("emb", vector)]);
         let kind = IndexKindSpec::Vector { metric: Some(metric) };
         spec.indexes.push(IndexSpec { name: "emb".into(), column: "emb".into(), path: None, kind });
@@ -58,7 +66,7 @@ impl Case {
 
     fn train(&self, metric: Metric) -> Vec<u8> {
         let sample = sample_vectors(&self.fixture.reader(), INDEX, 0.0..0.5, usize::MAX).unwrap();
-        train(metric, DIMENSIONS, sample, self.rows.len() as u64).unwrap().to_bytes()
+        self.fixture.train(metric, DIMENSIONS, sample, self.rows.len() as u64).into()
     }
 
     fn switch_on(&mut self, epoch: u64, codebook: &[u8]) {
@@ -136,7 +144,7 @@ impl Query {
 fn exact_search_equals_brute_force() {
     for seed in 0..12 {
         let (mut rng, metric) = (StdRng::seed_from_u64(seed), METRICS[seed as usize % 3]);
-        let mut case = Case::new(metric, 16);
+        let mut case = Case::of_type(metric, 16, TYPES[seed as usize % 2]);
         for _ in 0..15 {
             case.churn(&mut rng, 300);
             // With no codebook, a search that may be approximate is exact too.
@@ -152,10 +160,12 @@ fn even_a_poor_answer_is_that_of_a_fresh_shard_with_the_same_rows() {
     const KEYS: i64 = 2000;
     for (seed, metric) in (0..).zip(METRICS) {
         let mut rng = StdRng::seed_from_u64(seed);
-        let mut case = Case::new(metric, 256);
+        let mut case = Case::of_type(metric, 256, TYPES[seed as usize % 2]);
         case.upsert((0..KEYS).map(|id| (id, Some(point(&mut rng)))).collect());
         let (mut past, mut poor_answers) = (Vec::new(), 0);
         for epoch in 1..=2 {
+            // A codebook of each format.
+            case.fixture.table.level = FeatureLevel(epoch as u32);
             let codebook = case.train(metric);
             case.switch_on(epoch, &codebook);
             for _ in 0..3 {
@@ -263,4 +273,74 @@ fn the_shares_of_a_sample_divide_the_visible_vectors() {
     assert!((2..5).contains(&(shares[1].len() / shares[0].len())));
     assert_eq!(sample_vectors(&reader, INDEX, 0.0..1.0, 100).unwrap().len(), 4 * DIMENSIONS);
     assert_eq!([5, u64::MAX].map(|most| count_vectors(&reader, INDEX, most).unwrap()), [5, visible.len() as u64]);
+}
+
+#[test]
+fn a_codebook_in_pieces_survives_repeats_a_restart_and_a_rival() {
+    let mut rng = StdRng::seed_from_u64(0);
+    let mut case = Case::new(Metric::L2, 256);
+    case.upsert((0..2000).map(|id| (id, Some(point(&mut rng)))).collect());
+    let codebook = case.train(Metric::L2);
+    let pieces = Vec::from_iter(codebook.chunks(codebook.len().div_ceil(3)));
+    let mut stage = |epoch, number: u32| {
+        let bytes = pieces[number as usize].to_vec().into();
+        case.fixture.apply(&Command::StageCodebookPiece { index: INDEX, epoch, number, pieces: 3, bytes });
+        case.fixture.flush();
+        case.fixture.reopen(case.fixture.files.clone());
+        let files = case
+            .fixture
+            .files
+            .contents()
+            .into_keys()
+            .filter(|path| path.extension().is_some_and(|it| it == "codebook"));
+        let view = case.fixture.shard.view();
+        assert!(view.staged_codebook(INDEX).is_none_or(|staged| staged.bytes() == codebook));
+        (view.staged_codebook(INDEX).map(|staged| staged.epoch), files.count())
+    };
+    let steps =
+        [(1, 0), (1, 1), (2, 2), (1, 2), (2, 2), (2, 0), (2, 1), (2, 1)].map(|(epoch, number)| stage(epoch, number));
+    assert_eq!(steps, [(None, 1), (None, 2), (None, 1), (None, 1), (None, 1), (None, 2), (Some(2), 1), (Some(2), 1)]);
+}
+
+#[test]
+fn null_vectors_take_no_room_once_the_level_allows() {
+    let mut case = Case::of_type(Metric::L2, 4096, ColumnType::Vector { dimensions: 512 });
+    let mut first = case.fixture.table.clone();
+    (first.level, first.version.0) = (FeatureLevel::FIRST, first.version.0 + 1);
+    let mut second = first.clone();
+    (second.level, second.version.0) = (FeatureLevel::SECOND, first.version.0 + 1);
+    let sizes = [first, second].map(|table| {
+        case.fixture.apply(&Command::SetSchema(Box::new(table.clone())));
+        case.fixture.table = table;
+        case.upsert((0..1000).map(|id| (id, (id % 100 == 0).then(|| vec![id as f32; 512]))).collect());
+        let in_memory = case.fixture.shard.stats().memtable_bytes;
+        case.fixture.flush();
+        let query = Query { near: vec![420.0; 512], k: 20, one_in: 1, effort: None };
+        assert_eq!(query.answer(&case.fixture.reader()), query.brute_force(Metric::L2, &case.rows));
+        (in_memory, case.fixture.shard.stats().bytes)
+    });
+    let padded = 1000 * 512 * 4;
+    assert!(sizes.iter().all(|&(in_memory, _)| in_memory < padded / 10), "{sizes:?}");
+    assert!(sizes[0].1 > padded && sizes[1].1 - sizes[0].1 < padded / 10, "{sizes:?}");
+}
+
+#[test]
+fn measured_recall_tells_the_recent_rows_from_the_rest() {
+    let mut rng = StdRng::seed_from_u64(0);
+    let mut case = Case::new(Metric::L2, 256);
+    // A codebook of the first format has no words for rows that lie far from its sample.
+    case.fixture.table.level = FeatureLevel::FIRST;
+    let mut draw = |at: f32| Some(Vec::from_iter((0..DIMENSIONS).map(|_| at + rng.random::<f32>())));
+    case.upsert((0..9000).map(|id| (id, draw(0.0))).collect());
+    case.switch_on(1, &case.train(Metric::L2));
+    let measure =
+        |case: &Case| measure_recall(&case.fixture.reader(), INDEX, 40, 7).unwrap().map(|it| (it.found, it.wanted));
+    assert!(measure(&case).iter().all(|&(found, wanted)| found >= 380 && wanted == 400), "{:?}", measure(&case));
+    let near_one_face = |mut vector: Vec<f32>| {
+        vector[..3].iter_mut().for_each(|value| *value = 5.0 + *value * 20.0);
+        vector
+    };
+    case.upsert((9000..10_000).map(|id| (id, draw(0.0).map(near_one_face))).collect());
+    let [(all, _), (recent, _)] = measure(&case);
+    assert!(recent < 300 && all > recent + 50, "{all}, {recent}");
 }

@@ -75,8 +75,8 @@ pub(super) fn scannable(reader: &Reader, part: &Part, index: &CodesIndex) -> Res
         return Ok(best);
     }
     let visible = part.mask();
-    let bytes = Codes::merge(index.codebook()?, &[&best.codes], &|_, row| visible.contains(row).then_some(row))?;
-    let codes = Codes::open(index.codebook()?, Blob::in_memory(aligned(&bytes)))?;
+    let bytes = Codes::merge(&[&best.codes], &|_, row| visible.contains(row).then_some(row))?;
+    let codes = index.codebook()?.open_codes(Blob::in_memory(aligned(&bytes)))?;
     let copy = Scannable { codes, rows: part.visible(), since: position };
     reader.cache().insert(key, Arc::new(copy.clone()), bytes.len());
     Ok(copy)
