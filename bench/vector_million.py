@@ -117,7 +117,8 @@ class Bench:
         self.lockstep.overwrite(keys, rows[keys])
         churned = Entrant(self.lockstep, DEFAULTS, self.judge.after_shuffling(rows))
         first = churned.run()
-        for work, result in [("the first 1,000 queries", Result.of(first, first.seconds, churned.judge)), ("the next", *race([churned]))]:
+        [later] = race([churned])
+        for work, result in [("the first 1,000 queries", Result.of(first, first.seconds, churned.judge)), ("the next 7,000", later)]:
             yield Comparison.of_searches(f"30% overwritten: {work}", result, "before", fresh, 0.85)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from nodes import ROOT
 from vector_data import Vectors
-from vector_race import WRITE_BATCH, Answers, K, Keys, Setting, Store, System, geometric, one_at_a_time
+from vector_race import WRITE_BATCH, Answers, Filter, K, Keys, Setting, Store, System, geometric, one_at_a_time
 
 TRAINING_ROWS = 250_000
 
@@ -24,7 +24,7 @@ class Lockstep(Store):
 
     name = "Lockstep"
     breadths = geometric(1, 3000)
-    depths = (0.1, 0.3, 1)
+    depths = (0.2, 0.5, 1)
 
     def __init__(self, engine: Path, directory: Path, metric: str, dimensions: int, auto_compact: bool = True) -> None:
         self.directory, self.busy_seconds = directory, 0.0
@@ -67,7 +67,7 @@ class Lockstep(Store):
         self.call("upsert", keys=keys.tolist(), sources=sources.tolist(), vectors=self.hand_over(rows), batch=WRITE_BATCH)
 
     def search(self, queries: Vectors, setting: Setting) -> Answers:
-        filters = [each.sql for each in self.filters] or [None] * len(queries)
+        filters = [self.filters[number].sql if self.filters else None for number in range(len(queries))]
         reply = self.call("search", vectors=self.hand_over(queries), filters=filters, k=K, effort=setting.breadth / 100, overfetch=setting.depth)
         self.work = "{:,} cells, {:,} codes and {:,} re-ranked rows".format(*reply["work"])
         return Answers.of(reply["keys"], reply["seconds"])
@@ -115,7 +115,7 @@ class FaissFastScan(System):
         import faiss
 
         bitmaps = {each: np.packbits(each.allowed, bitorder="little") for each in set(self.filters)}
-        selectors = {None: None, **{each: faiss.IDSelectorBitmap(bitmap) for each, bitmap in bitmaps.items()}}
+        selectors: dict[Filter | None, Any] = {each: faiss.IDSelectorBitmap(bitmap) for each, bitmap in bitmaps.items()} or {None: None}
         probing = {each: faiss.SearchParametersIVF(nprobe=setting.breadth, sel=selector) for each, selector in selectors.items()}
         options = {each: faiss.IndexRefineSearchParameters(k_factor=setting.depth, base_index_params=own) for each, own in probing.items()}
         requests = [(query[None], options[self.filters[number] if self.filters else None]) for number, query in enumerate(queries)]

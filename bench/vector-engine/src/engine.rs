@@ -18,7 +18,7 @@ use lockstep_model::{
     RequestId, ShardWrite, Table, TableId, TableSpec, Value,
 };
 use lockstep_shard::query::{FilterText, Hit, Hits, Nearest, Ranking, Search, ShardRead, ShardReply, SortKey};
-use lockstep_shard::search::vector::{count_vectors, sample_vectors};
+use lockstep_shard::search::vector::{Stripe, count_vectors, sample_vectors};
 use lockstep_shard::{Mark, Resources, Settings, Shard, Stats};
 use lockstep_vector::{Population, Training};
 
@@ -102,18 +102,15 @@ impl Engine {
         let (metric, dimensions, level) = (self.metric, self.dimensions, self.table.level);
         let population = Population { metric, dimensions, rows: vectors, shards: 1, level };
         let (held, (streamed, passes)) = (population.held_rows(), population.streamed_rows());
-        let sample = |rows: Range<usize>| {
-            sample_vectors(
-                &reader,
-                index,
-                rows.start as f64 / vectors as f64..rows.end as f64 / vectors as f64,
-                usize::MAX,
-            )
+        let sample = |rows: Range<usize>, stripe| {
+            let share = rows.start as f64 / vectors as f64..rows.end as f64 / vectors as f64;
+            sample_vectors(&reader, index, share, stripe, usize::MAX)
         };
-        let (mut training, piece) = (Training::start(population, sample(0..held)?)?, SAMPLE_PIECE_VALUES / dimensions);
+        let mut training = Training::start(population, sample(0..held, Stripe::default())?)?;
+        let step = (streamed * dimensions).div_ceil(SAMPLE_PIECE_VALUES);
         for _ in 0..passes {
-            for start in (held..held + streamed).step_by(piece) {
-                training = training.refine(sample(start..(start + piece).min(held + streamed))?);
+            for first in 0..step {
+                training = training.refine(sample(held..held + streamed, Stripe { first, step })?);
             }
             training = training.end_pass();
         }

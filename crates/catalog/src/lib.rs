@@ -209,6 +209,12 @@ impl TableRecord {
         self.recalls.get(&index).filter(|measured| measured.epoch == codebook.epoch)
     }
 
+    /// The last measurement of each index, even if its codebook has been replaced since.
+    pub fn last_recalls(&self) -> impl Iterator<Item = Recall> {
+        let existing = self.recalls.iter().filter(|&(&index, _)| self.table.index_by_id(index).is_some());
+        existing.map(|(_, measured)| measured.recall)
+    }
+
     /// The positions of a named snapshot, by shard id.
     pub fn snapshot(&self, name: &str) -> Option<&[Position]> {
         self.snapshots.get(name)?.positions.as_deref()

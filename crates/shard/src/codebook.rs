@@ -2,6 +2,7 @@
 //!
 //! Invariant: a codebook is kept while any readable position uses it.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock, Weak};
 
 use lockstep_model::{IndexId, Position, Result};
@@ -21,6 +22,9 @@ pub struct StoredCodebook {
     /// Stored in a file of its own.
     #[serde(skip)]
     contents: Arc<Contents>,
+    /// Whether this replica has searched through it since it was opened.
+    #[serde(skip)]
+    pub(crate) is_searched: AtomicBool,
 }
 
 #[derive(Default)]
@@ -41,7 +45,7 @@ impl StoredCodebook {
             in_use.push(Arc::downgrade(&contents));
             contents
         });
-        Arc::new(Self { index, epoch, piece, contents })
+        Arc::new(Self { index, epoch, piece, contents, is_searched: false.into() })
     }
 
     /// As staged.
@@ -108,6 +112,10 @@ impl Codebooks {
             let mut all = Vec::from_iter(earlier.chain([codebook]));
             all.sort_by_key(|piece| piece.piece);
             let whole = Vec::from_iter(all.iter().map(|piece| piece.bytes())).concat();
+            // Two trainers may have had one epoch. It then counts as lost, and another is trained.
+            if pieces > 1 && !Codebook::is_intact(&whole) {
+                return;
+            }
             codebook = StoredCodebook::new(index, epoch, None, &whole);
         }
         self.0.push(Tenure { codebook, from: None, until: None });

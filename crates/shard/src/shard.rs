@@ -117,11 +117,14 @@ impl Shard {
         if let Some(halt) = writer.halted.replace(Halt(StorageError::Interrupted)) {
             return Err(writer.halted.insert(halt).clone());
         }
+        let earlier = writer.state.position;
         let outcomes = writer.apply(entries.into_iter()).map_err(Halt);
         writer.halted = outcomes.as_ref().err().cloned();
         if outcomes.is_ok() {
             (writer.mark, writer.applied_at) = (Some(mark), self.resources.env.now());
             self.publish(&writer);
+            drop(writer);
+            crate::search::vector::keep_up(&self.view(), earlier);
         }
         outcomes
     }

@@ -2,14 +2,13 @@
 //!
 //! Invariant: a codebook is immutable, and [`Codebook::from_bytes`] gives every replica the same one.
 
-use lockstep_model::vectors::Vector;
 use lockstep_model::{Blob, Corrupt, Error, Result, codec, limits};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::codes::{CodeWriter, Codes, Shape};
 use crate::flat::{self, FlatCodebook};
 use crate::tree::{self, TreeCodebook};
-use crate::{Address, CodedSource, Demand, Found};
+use crate::{CodedSource, Demand, Found, Rows};
 
 pub struct Codebook(pub(crate) Format);
 
@@ -32,11 +31,8 @@ impl Codebook {
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let refuse = |reason: &str| Error::internal(format!("cannot read a codebook: {reason}"));
-        let (format, fields) = (bytes.split_last_chunk())
-            .filter(|(covered, checksum)| xxh3_64(covered) == u64::from_le_bytes(**checksum))
-            .and_then(|(covered, _)| covered.split_first_chunk())
-            .ok_or_else(|| refuse("it fails its checksum"))?;
-        let format = match u32::from_le_bytes(*format) {
+        let (format, fields) = checked(bytes).ok_or_else(|| refuse("it fails its checksum"))?;
+        let format = match format {
             flat::FORMAT => Some(codec::decode(fields)?).filter(FlatCodebook::is_well_formed).map(Format::Flat),
             tree::FORMAT => Some(codec::decode(fields)?).filter(TreeCodebook::is_well_formed).map(Format::Tree),
             other => {
@@ -45,6 +41,11 @@ impl Codebook {
         };
         let fits = |codebook: &Self| (1..=limits::DIMENSIONS as usize).contains(&codebook.dimensions());
         format.map(Self).filter(fits).ok_or_else(|| refuse("its parts do not fit together"))
+    }
+
+    /// Whether these bytes pass their checksum.
+    pub fn is_intact(bytes: &[u8]) -> bool {
+        checked(bytes).is_some()
     }
 
     /// Whether these are the bytes of a codebook in the first release's format.
@@ -82,17 +83,17 @@ impl Codebook {
         (cost < demand.matches).then_some(cost)
     }
 
-    /// Finds at least `k` rows, if that many match. `fetch` is asked once for each row that is re-ranked.
-    pub fn search<'v>(
+    /// Finds at least `k` rows, if that many match.
+    pub fn search<'v, R: Rows<'v>>(
         &self,
         query: &[f32],
         sources: &[CodedSource],
         demand: &Demand,
-        fetch: impl FnMut(Address) -> Result<Option<Vector<'v>>, Corrupt>,
-    ) -> Result<Found, Corrupt> {
+        rows: &mut R,
+    ) -> Result<Found, R::Error> {
         match &self.0 {
-            Format::Flat(flat) => flat.search(query, sources, demand, fetch),
-            Format::Tree(tree) => tree.search(query, sources, demand, fetch),
+            Format::Flat(flat) => flat.search(query, sources, demand, rows),
+            Format::Tree(tree) => tree.search(query, sources, demand, rows),
         }
     }
 
@@ -102,6 +103,13 @@ impl Codebook {
             Format::Tree(tree) => tree.shape(),
         }
     }
+}
+
+/// The format and the fields, if they pass the checksum.
+fn checked(bytes: &[u8]) -> Option<(u32, &[u8])> {
+    let (covered, _) =
+        bytes.split_last_chunk().filter(|(covered, sum)| xxh3_64(covered) == u64::from_le_bytes(**sum))?;
+    covered.split_first_chunk().map(|(format, fields)| (u32::from_le_bytes(*format), fields))
 }
 
 /// Encodes the rows of one source.
@@ -178,8 +186,8 @@ mod tests {
                 damaged[at] ^= 0x81;
                 let Ok(codes) = case.codebook.open_codes(Blob::in_memory(damaged)) else { continue };
                 let (mask, demand) = (RowMask::all(rows), case.demand(40, rows));
-                let fetch = |at: Address| Ok(Some(Vector::F32(&case.rows[..rows][at.row as usize])));
-                drop(case.codebook.search(&case.rows[0], &[coded(0, &codes, &mask)], &demand, fetch));
+                let mut coded_rows = |at: crate::Address| &case.rows[..rows][at.row as usize][..];
+                drop(case.codebook.search(&case.rows[0], &[coded(0, &codes, &mask)], &demand, &mut coded_rows));
                 drop(Codes::merge(&[&codes], &|_, row| Some(row)));
             }
         }

@@ -39,5 +39,5 @@ pub use codes::Codes;
 pub use distance::distance;
 pub use kernel::instruction_set;
 pub use nearest::{Address, Nearest, Neighbour, Panel};
-pub use request::{CodedSource, Demand, Found};
+pub use request::{CodedSource, Demand, Found, Rows};
 pub use train::{MIN_TRAINING_ROWS, Population, Training};

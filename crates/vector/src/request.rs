@@ -1,9 +1,10 @@
 //! What an approximate search is given, and what it gives back.
 
-use lockstep_model::RowMask;
+use lockstep_model::vectors::Vector;
+use lockstep_model::{Corrupt, RowMask};
 
 use crate::codes::{Cell, Codes};
-use crate::nearest::Neighbour;
+use crate::nearest::{Address, Neighbour};
 
 /// Fewer neighbours than this are searched for as this many: chance moves the nearest few the most.
 pub(crate) const FEWEST_NEIGHBOURS: usize = 10;
@@ -43,6 +44,17 @@ impl CodedSource<'_> {
         }
         cell.rows.iter().filter(|row| self.has(row)).count()
     }
+}
+
+/// The vectors behind the codes. An error from either method ends the search.
+pub trait Rows<'v> {
+    type Error: From<Corrupt>;
+
+    /// Asked once for each row that is re-ranked.
+    fn vector(&mut self, address: Address) -> Result<Option<Vector<'v>>, Self::Error>;
+
+    /// Comes before a scan of codes that takes about as long as measuring this many rows.
+    fn before_scan(&mut self, rows: usize) -> Result<(), Self::Error>;
 }
 
 #[derive(Debug, Default)]

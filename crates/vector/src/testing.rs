@@ -1,10 +1,10 @@
 //! Seeded data for the tests.
 
 use lockstep_model::vectors::Vector;
-use lockstep_model::{Blob, FeatureLevel, Metric, RowMask};
+use lockstep_model::{Blob, Corrupt, FeatureLevel, Metric, RowMask};
 use rand::prelude::*;
 
-use crate::{Address, Codebook, CodedSource, Codes, Demand, Found, Population, Training};
+use crate::{Address, Codebook, CodedSource, Codes, Demand, Found, Population, Rows, Training};
 
 pub const METRICS: [Metric; 3] = [Metric::L2, Metric::Cosine, Metric::Dot];
 /// One for each format of codebook.
@@ -12,6 +12,18 @@ pub const LEVELS: [FeatureLevel; 2] = [FeatureLevel::FIRST, FeatureLevel::SECOND
 
 pub fn coded<'a>(number: u32, codes: &'a Codes, mask: &'a RowMask) -> CodedSource<'a> {
     CodedSource { number, codes, mask, share: mask.count() as f32 / mask.universe() as f32 }
+}
+
+impl<'v, F: FnMut(Address) -> &'v [f32]> Rows<'v> for F {
+    type Error = Corrupt;
+
+    fn vector(&mut self, address: Address) -> Result<Option<Vector<'v>>, Corrupt> {
+        Ok(Some(Vector::F32(self(address))))
+    }
+
+    fn before_scan(&mut self, _: usize) -> Result<(), Corrupt> {
+        Ok(())
+    }
 }
 
 /// A codebook for a table of `rows` rows.
@@ -65,7 +77,7 @@ impl Case {
 
     /// Searches `codes`, which has every row under its key.
     pub fn search(&self, query: &[f32], codes: &Codes, mask: &RowMask, k: usize) -> Found {
-        let fetch = |at: Address| Ok(Some(Vector::F32(&self.rows[at.row as usize])));
-        self.codebook.search(query, &[coded(0, codes, mask)], &self.demand(k, mask.count()), fetch).unwrap()
+        let mut rows = |at: Address| &self.rows[at.row as usize][..];
+        self.codebook.search(query, &[coded(0, codes, mask)], &self.demand(k, mask.count()), &mut rows).unwrap()
     }
 }

@@ -10,7 +10,6 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use arrow_array::cast::AsArray;
-use arrow_array::types::Float32Type;
 use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::take::take;
 use lockstep_client::Client;
@@ -155,11 +154,12 @@ impl Sample {
             });
         }
         let index = self.spec.indexes.iter().find(|index| matches!(index.kind, IndexKindSpec::Vector { .. }));
-        let vectors = index.and_then(|index| self.rows.column_by_name(&index.column)?.as_fixed_size_list_opt());
+        let vectors = index.and_then(|index| self.rows.column_by_name(&index.column));
         // The second row is deleted later, so its old vector is the nearest of all, and must not come back.
-        match vectors.and_then(|vectors| vectors.iter().skip(1).flatten().next()) {
+        match vectors.and_then(|vectors| (1..vectors.len()).find_map(|row| lockstep_model::vectors::cell(vectors, row)))
+        {
             Some(vector) => {
-                let near = vector.as_primitive::<Float32Type>().values().to_vec();
+                let near = vector.widened().into_owned();
                 let vector = Some(VectorQuery {
                     column: index.map(|index| index.column.clone()),
                     near,

@@ -73,8 +73,10 @@ impl<'a> RowReader<'a> {
         for slot in self.slots {
             let Some(mut cells) = slot.cells else { continue };
             cells.resize(self.rows);
-            fields.push(slot.column.field());
-            arrays.push(cells.finish()?);
+            // Vectors are read as `f32` whatever their column's element, and are rounded with all other rows' vectors.
+            let array = cells.finish()?;
+            fields.push(slot.column.field().with_data_type(array.data_type().clone()));
+            arrays.push(array);
         }
         let options = RecordBatchOptions::new().with_row_count(Some(self.rows));
         Ok(RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), arrays, &options)?)

@@ -16,7 +16,7 @@ use super::weights::WeighedWord;
 use crate::index::END;
 
 /// How many rows are scored to find a first threshold, and in what steps they are looked for.
-const SAMPLE_ROWS: usize = if cfg!(test) { 16 } else { 192 };
+const SAMPLE_ROWS: usize = if cfg!(test) { 16 } else { 64 };
 const SAMPLE_STEP: u32 = if cfg!(test) { 32 } else { 1024 };
 /// Wider than the rounding of any query's sums.
 const MARGIN: f64 = 1e-3;

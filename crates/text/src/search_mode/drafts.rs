@@ -18,9 +18,11 @@ use crate::search::TermScorer;
 pub(super) const OTHER_FIELDS: f32 = 0.1;
 /// What a row's sum is scaled by if it holds next to none of the query's idf. With all of that it keeps the whole.
 pub(super) const LEAST_SCALE: f32 = 0.2;
-const WINDOW: u32 = if cfg!(test) { 128 } else { 1 << 16 };
+/// In rows. A window is narrower if it could otherwise have more postings than [`MOST_POSTINGS`].
+const WINDOW: usize = if cfg!(test) { 128 } else { 1 << 16 };
+const MOST_POSTINGS: usize = if cfg!(test) { 512 } else { 1 << 18 };
 /// Looking one row up in a list costs about as much as reading this many postings.
-const POSTINGS_PER_PROBE: usize = if cfg!(test) { 2 } else { 6 };
+const POSTINGS_PER_PROBE: usize = if cfg!(test) { 2 } else { 4 };
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Draft {
@@ -135,9 +137,10 @@ impl<'a> Drafter<'a> {
     ) -> Result<(), Corrupt> {
         let (universe, mut end) = (self.allowed.universe() as u32, 0);
         let required_words = self.words.iter().filter(|word| word.is_required).count() as u32;
+        let window = self.window();
         while let Some(first) = self.allowed.first_in(end..universe) {
             let start = first - first % 64;
-            end = universe.min(start.saturating_add(WINDOW));
+            end = universe.min(start.saturating_add(window));
             self.read(&(start..end));
             let rows = self.assign_slots(start..end, equal);
             for (slot, &row) in self.sum(&rows).into_iter().zip(&rows) {
@@ -147,6 +150,13 @@ impl<'a> Drafter<'a> {
             }
         }
         self.words.iter().flat_map(|word| &word.lanes).try_for_each(|(.., lane)| lane.check())
+    }
+
+    /// A multiple of 64.
+    fn window(&self) -> u32 {
+        let lanes = || self.words.iter().flat_map(|word| &word.lanes);
+        let fits = lanes().map(|(.., lane)| lane.postings().min(self.allowed_count)).sum::<usize>() <= MOST_POSTINGS;
+        (if fits { WINDOW } else { MOST_POSTINGS / lanes().count() }).clamp(1, WINDOW).next_multiple_of(64) as u32
     }
 
     fn read(&mut self, window: &Range<u32>) {

@@ -23,7 +23,7 @@ use crate::search::{Best, best_of};
 use crate::{Hit, TextIndex, TopK};
 
 /// Scoring this many costs about as much as finding out which of them need no score.
-const FEW_POSTINGS: u64 = if cfg!(test) { 40 } else { 3000 };
+const FEW_POSTINGS: u64 = if cfg!(test) { 40 } else { 600 };
 /// Reading positions in this many rows costs about as much as opening their lists.
 const FEW_MATCHES: usize = if cfg!(test) { 2 } else { 24 };
 

@@ -5,8 +5,7 @@
 pub(crate) mod calibration;
 mod shortlist;
 
-use lockstep_model::vectors::Vector;
-use lockstep_model::{Corrupt, Metric, codec};
+use lockstep_model::{Metric, codec};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -15,7 +14,7 @@ use crate::cells::Cells;
 use crate::codes::{CodeWriter, Shape};
 use crate::distance::point_of;
 use crate::quantizer::Quantizer;
-use crate::{Address, CodedSource, Demand, Found, Nearest};
+use crate::{CodedSource, Demand, Found, Nearest, Rows};
 
 /// Covers the fields below, and the arithmetic that turns a row into its cell and code.
 pub(crate) const FORMAT: u32 = 1;
@@ -51,18 +50,18 @@ impl FlatCodebook {
         writer.push(self.cells.assign(&point), row, &self.quantizer.encode(&point), None);
     }
 
-    pub fn search<'v>(
+    pub fn search<'v, R: Rows<'v>>(
         &self,
         query: &[f32],
         sources: &[CodedSource],
         demand: &Demand,
-        mut fetch: impl FnMut(Address) -> Result<Option<Vector<'v>>, Corrupt>,
-    ) -> Result<Found, Corrupt> {
+        rows: &mut R,
+    ) -> Result<Found, R::Error> {
         let everything = Budget { candidates: demand.matches, shortlist: demand.matches };
         let shortlist = self.shortlist(query, sources, self.calibration.budget(demand).unwrap_or(everything))?;
         let mut offers = Vec::with_capacity(shortlist.rows.len());
         for address in shortlist.rows {
-            offers.extend(fetch(address)?.map(|vector| (address, vector)));
+            offers.extend(rows.vector(address)?.map(|vector| (address, vector)));
         }
         let mut nearest = Nearest::new(self.metric, query, demand.k);
         nearest.offer(&offers);

@@ -31,10 +31,14 @@ pub const MIN_TRAINING_ROWS: usize = 256;
 
 const POINTS_PER_CELL: usize = 32;
 /// A small table is sampled no thinner than this, since the held sample also measures the codebook.
-const USUAL_HELD_ROWS: usize = 1 << 15;
+const USUAL_HELD_ROWS: usize = 20_000;
+const FIRST_LEVEL_HELD_ROWS: usize = 1 << 15;
 /// More than this is held only to give each cell [`FEWEST_HELD_PER_CELL`] points to start from.
 const HELD_BYTES: usize = 128 << 20;
 const FEWEST_HELD_PER_CELL: usize = 2;
+/// The bytes that training keeps for a point beside its values.
+const POINT_OVERHEAD: usize = 128;
+const RESIDUAL_BYTES: usize = 32 << 20;
 /// The rows that are kept out of training, to serve as the queries that measure it.
 const MOST_QUERIES: usize = 384;
 const PASSES: usize = 4;
@@ -53,9 +57,9 @@ pub struct Population {
 impl Population {
     /// How many vectors [`Training::start`] should be given.
     pub fn held_rows(&self) -> usize {
-        let fitting = HELD_BYTES / size_of::<f32>() / self.dimensions.max(1);
+        let fitting = HELD_BYTES / (size_of::<f32>() * self.dimensions + POINT_OVERHEAD);
         match self.level.is_first() {
-            true => USUAL_HELD_ROWS.min(fitting),
+            true => FIRST_LEVEL_HELD_ROWS.min(fitting),
             false => self.wanted_rows().max(USUAL_HELD_ROWS).min(fitting).max(FEWEST_HELD_PER_CELL * self.cells()),
         }
     }
@@ -136,12 +140,13 @@ impl Training {
         let Some(tree) = self.growth.map(|growth| growth.tree) else {
             return Ok(Codebook(Format::Flat(flat::train(&self.population, &points, &queries, &mut self.rng)?)));
         };
-        let few = &points[..points.len().min(kmeans::WORD_POINTS / 2)];
+        let few = &points[..points.len().min(kmeans::WORD_POINTS / 2).min(RESIDUAL_BYTES / 2 / size_of_val(points[0]))];
         let residuals = parallel::map(few, |point| tree.homes(point).map(|home| difference(point, &home.centroid)));
-        let mut directions = residuals.concat();
+        let mut directions = Vec::from_iter(residuals.into_iter().flatten());
         let residual = directions.iter().step_by(2).map(|first| length(first)).sum::<f32>() / few.len() as f32;
         directions.iter_mut().for_each(|it| turn_into_points(Metric::Cosine, self.population.dimensions, it));
         let quantizer = kmeans::quantizer(&Vec::from_iter(directions.iter().map(Vec::as_slice)), &mut self.rng);
+        drop(directions);
         let mut codebook = TreeCodebook::untuned(self.population.metric, tree, mean(few.iter().copied()), quantizer);
         codebook.tuning.residual = residual;
         let probes = Probes::new(self.population.metric, &points, &queries, &mut self.rng);

@@ -8,8 +8,7 @@
 //! anything is decided, only rows in the masks count, and rows whose bounds tie are re-ranked all or none.
 
 use foldhash::HashSet;
-use lockstep_model::vectors::Vector;
-use lockstep_model::{Corrupt, Metric};
+use lockstep_model::Metric;
 
 use super::TreeCodebook;
 use super::walk::{Visit, Walk};
@@ -19,7 +18,7 @@ use crate::distance::{cost_of_distance, cost_under, difference, length, point_of
 use crate::kernel::{BLOCK_ROWS, Coefficients, Cost, TERM_BYTES, kernels, prefetch};
 use crate::nearest::{from_sortable, sortable};
 use crate::request::{ESTIMATES_PER_MEASUREMENT, FEWEST_NEIGHBOURS};
-use crate::{Address, CodedSource, Demand, Found, Nearest};
+use crate::{Address, CodedSource, Demand, Found, Nearest, Rows};
 
 pub(crate) const ENTRIES_PER_ROW: usize = 2;
 /// Each round may visit this many times the cells of those before it.
@@ -41,18 +40,18 @@ impl TreeCodebook {
         (estimates / ESTIMATES_PER_MEASUREMENT + 8.0 * k * demand.overfetch) as usize
     }
 
-    pub fn search<'v>(
+    pub fn search<'v, R: Rows<'v>>(
         &self,
         query: &[f32],
         sources: &[CodedSource],
         demand: &Demand,
-        fetch: impl FnMut(Address) -> Result<Option<Vector<'v>>, Corrupt>,
-    ) -> Result<Found, Corrupt> {
+        rows: &mut R,
+    ) -> Result<Found, R::Error> {
         let (point, k) = (point_of(self.metric, query), demand.k.max(FEWEST_NEIGHBOURS));
         let margin = self.tuning.margin_for(demand);
         let (estimator, block_bytes) = (Estimator::new(self, &point), self.shape().block_bytes());
         let mut walk = Walk::new(&self.tree, &point, cost_under(self.metric), self.tuning.lean);
-        let mut shortlist = Shortlist::new(self.metric, query, k, fetch);
+        let mut shortlist = Shortlist::new(self.metric, query, k);
         let (mut round, mut found) = (Round::default(), Found::default());
 
         let (mut matches, mut anchor) = (0, 0.0);
@@ -69,9 +68,10 @@ impl TreeCodebook {
         }
         let (anchor_cells, mut quota) = (round.cells.len(), ENTRIES_PER_ROW * k);
         while !round.cells.is_empty() {
+            rows.before_scan(round.blocks.len() * BLOCK_ROWS / ESTIMATES_PER_MEASUREMENT as usize)?;
             found.cells += round.cells.len();
             found.estimated += round.scan(&estimator, shortlist.threshold(), &mut shortlist.waiting);
-            shortlist.rerank(std::mem::replace(&mut quota, k))?;
+            shortlist.rerank(std::mem::replace(&mut quota, k), rows)?;
             let progress = self.tuning.progress(self.metric, estimator.point_length, anchor, shortlist.threshold());
             let limit = self.tuning.limit(&progress, demand.effort);
             while round.cells.len() < ROUND_GROWTH * found.cells
@@ -84,7 +84,7 @@ impl TreeCodebook {
                 round.cells.push(estimator.coefficients(&visit, margin));
             }
         }
-        shortlist.rerank(usize::MAX)?;
+        shortlist.rerank(usize::MAX, rows)?;
         Ok(Found { neighbours: shortlist.nearest.finish(), ..found })
     }
 }
@@ -202,19 +202,18 @@ struct Candidate {
 }
 
 /// The rows that wait to be re-ranked, and the best of those that have been.
-struct Shortlist<'q, F> {
+struct Shortlist<'q> {
     metric: Metric,
     nearest: Nearest<'q>,
     waiting: Vec<Candidate>,
     /// A row that is met in both of its cells counts once.
     reranked: HashSet<Address>,
-    fetch: F,
 }
 
-impl<'q, 'v, F: FnMut(Address) -> Result<Option<Vector<'v>>, Corrupt>> Shortlist<'q, F> {
-    fn new(metric: Metric, query: &'q [f32], k: usize, fetch: F) -> Self {
+impl<'q> Shortlist<'q> {
+    fn new(metric: Metric, query: &'q [f32], k: usize) -> Self {
         let reranked = HashSet::with_capacity_and_hasher(200, Default::default());
-        Self { metric, nearest: Nearest::new(metric, query, k), waiting: Vec::with_capacity(1024), reranked, fetch }
+        Self { metric, nearest: Nearest::new(metric, query, k), waiting: Vec::with_capacity(1024), reranked }
     }
 
     /// The cost of the `k`-th best row so far.
@@ -223,7 +222,7 @@ impl<'q, 'v, F: FnMut(Address) -> Result<Option<Vector<'v>>, Corrupt>> Shortlist
     }
 
     /// Re-ranks the `quota` lowest bounds and their ties, lowest first, and drops whatever can no longer win.
-    fn rerank(&mut self, quota: usize) -> Result<(), Corrupt> {
+    fn rerank<'v, R: Rows<'v>>(&mut self, quota: usize, rows: &mut R) -> Result<(), R::Error> {
         let last = match quota < self.waiting.len() {
             true => self.waiting.select_nth_unstable_by_key(quota - 1, |candidate| candidate.bound).1.bound,
             false => u32::MAX,
@@ -240,7 +239,7 @@ impl<'q, 'v, F: FnMut(Address) -> Result<Option<Vector<'v>>, Corrupt>> Shortlist
             let batch;
             (batch, rest) = rest.split_at(rest.partition_point(|candidate| candidate.bound <= end.bound));
             for &Candidate { address, .. } in batch.iter().filter(|it| self.reranked.insert(it.address)) {
-                offers.extend((self.fetch)(address)?.map(|vector| (address, vector)));
+                offers.extend(rows.vector(address)?.map(|vector| (address, vector)));
             }
             self.nearest.offer(&offers);
             offers.clear();

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use lockstep_model::vectors::Vector;
 use lockstep_model::{FeatureLevel, RowMask};
 use rand::prelude::*;
 
@@ -148,12 +147,12 @@ fn every_layout_reranks_the_rows_of_the_definition() {
             let parts: Vec<_> = layout.iter().map(|keys| (case.codes(keys), mask(keys))).collect();
             let sources: Vec<_> = (0..).zip(&parts).map(|(number, (codes, mask))| coded(number, codes, mask)).collect();
             let mut reranked = BTreeSet::new();
-            let fetch = |at: Address| {
+            let mut rows = |at: Address| {
                 let key = layout[at.source as usize][at.row as usize];
                 assert!(reranked.insert(key), "a row was re-ranked twice");
-                Ok(Some(Vector::F32(&case.rows[key])))
+                &case.rows[key][..]
             };
-            let found = case.codebook.search(query, &sources, &demand, fetch).unwrap();
+            let found = case.codebook.search(query, &sources, &demand, &mut rows).unwrap();
             assert!(found.neighbours.len() >= matches.min(demand.k), "{dimensions} dimensions, seed {seed}");
             assert_eq!(reranked, obvious(&case, query, &matching, &demand), "{dimensions} dimensions, seed {seed}");
         }

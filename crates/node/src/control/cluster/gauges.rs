@@ -33,10 +33,8 @@ pub async fn run(env: Env, process: Arc<Process>, peers: Arc<Peers>, metadata: A
             other => matches!(other, Slot::Damaged(_)),
         });
         let moves = catalog.live_tables().flat_map(|record| &record.shards).filter(|placement| placement.is_moving());
-        let recalls = catalog
-            .live_tables()
-            .flat_map(|record| record.table.indexes.iter().filter_map(|index| record.recall(index.id)));
-        let lowest_recall = recalls.map(|measured| measured.recall.all.min(measured.recall.recent)).fold(1.0, f64::min);
+        let recalls = catalog.live_tables().flat_map(|record| record.last_recalls());
+        let lowest_recall = recalls.map(|recall| recall.all.min(recall.recent)).fold(1.0, f64::min);
 
         gauge!("lockstep_ready").set(u8::from(process.is_ready()));
         gauge!("lockstep_raft_lag_entries").set(lags.max().unwrap_or(0) as f64);

@@ -24,7 +24,7 @@ use lockstep_model::{
 };
 use lockstep_vector::{Codebook, Population, Training};
 
-use self::questions::{Subject, behind_requests, pieces};
+use self::questions::{Piece, Subject, behind_requests, pieces};
 use self::step::{IndexCounts, LEAST_RECALL, Recorded, TrainingStep, next_step};
 use crate::metadata::Metadata;
 use crate::peers::Peers;
@@ -42,8 +42,8 @@ const REST_FACTOR: u32 = 20;
 const SHORTEST_REST: Duration = Duration::from_secs(5);
 /// A replica that has not encoded its rows by now does so at its first search.
 const LONGEST_WAIT_FOR_CODES: Duration = Duration::from_secs(600);
-/// How many queries of each kind measure recall, over all shards.
-const RECALL_QUERIES: u64 = 64;
+/// How many queries of each kind measure recall, over all shards, and how many check a low result.
+const RECALL_QUERIES: [f64; 2] = [64.0, 256.0];
 
 pub struct Trainer {
     pub env: Env,
@@ -86,7 +86,7 @@ impl Trainer {
     }
 }
 
-/// Decides when a step is taken, never which. Losing it costs only time.
+/// Decides when a step is taken, never which. Losing it costs time, and one measurement's focus on the recent rows.
 #[derive(Default)]
 struct Pacing {
     pending_since: Option<Instant>,
@@ -94,6 +94,8 @@ struct Pacing {
     rows_written: u64,
     last_training: Duration,
     next_measurement: Option<Instant>,
+    /// For each shard, the rows that had been written to it by the last measurement.
+    measured_writes: Vec<u64>,
 }
 
 /// One vector index, as the catalog had it a moment ago.
@@ -123,7 +125,7 @@ impl<'a> Job<'a> {
             TrainingStep::Train { .. } | TrainingStep::Activate(_) => {}
             TrainingStep::Measure { epoch } if pacing.next_measurement.is_none_or(|next| next <= env.now()) => {
                 let started = env.now();
-                let outcome = self.measure(epoch, &surveys).await;
+                let outcome = self.measure(epoch, &surveys, &mut pacing.measured_writes).await;
                 (pacing.pending_since, pacing.next_measurement) =
                     (None, Some(env.now() + SHORTEST_REST.max(env.elapsed(started) * REST_FACTOR)));
                 return outcome;
@@ -205,13 +207,13 @@ impl<'a> Job<'a> {
         // Chance may give a few more than were asked for, and a burst of writes many more.
         let room = (population.held_rows() * 17 / 16).min(2 * population.rows as usize) * self.dimensions;
         let mut held = Vec::with_capacity(room);
-        for (subject, share) in self.pieces(0.0..streamed.start, counts) {
-            held.extend(subject.sample(share).await?.into_iter().take(room - held.len()));
+        for (subject, piece) in self.pieces(0.0..streamed.start, counts) {
+            held.extend(subject.sample(piece).await?.into_iter().take(room - held.len()));
         }
         let mut training = behind_requests(env, move || Training::start(population, held)).await??;
         for _ in 0..passes {
-            for (subject, share) in self.pieces(streamed.clone(), counts) {
-                let piece = subject.sample(share).await?;
+            for (subject, piece) in self.pieces(streamed.clone(), counts) {
+                let piece = subject.sample(piece).await?;
                 training = behind_requests(env, move || training.refine(piece)).await?;
             }
             training = behind_requests(env, move || training.end_pass()).await?;
@@ -219,21 +221,27 @@ impl<'a> Job<'a> {
         behind_requests(env, move || training.finish()).await?
     }
 
-    fn pieces(&self, share: Range<f64>, counts: &[u64]) -> Vec<(Subject<'_>, Range<f64>)> {
-        let of_shard =
-            |(subject, count)| pieces(share.clone(), count * self.dimensions as u64).map(move |piece| (subject, piece));
+    fn pieces(&self, share: Range<f64>, counts: &[u64]) -> Vec<(Subject<'_>, Piece)> {
+        let of_shard = |(subject, count)| {
+            pieces(share.clone(), count * self.dimensions as u64, self.recorded.level)
+                .map(move |piece| (subject, piece))
+        };
         self.subjects().zip(counts.iter().copied()).flat_map(of_shard).collect()
     }
 
-    /// Shards are asked in turn, so that no node is kept busy by several at once.
-    async fn measure(&self, epoch: u64, surveys: &[IndexCounts]) -> Result<()> {
-        let rows = surveys.iter().map(|survey| survey.rows).sum::<u64>().max(1);
-        let mut sums = [(0, 0); 2];
-        for (subject, survey) in self.subjects().zip(surveys).filter(|(_, survey)| survey.vectors > 0) {
-            let counts = subject.measure_recall((RECALL_QUERIES * survey.rows).div_ceil(rows) as usize).await?;
-            sums = [0, 1].map(|kind| (sums[kind].0 + counts[kind].found, sums[kind].1 + counts[kind].wanted));
+    async fn measure(&self, epoch: u64, surveys: &[IndexCounts], measured_writes: &mut Vec<u64>) -> Result<()> {
+        let earlier = measured_writes.iter().chain(std::iter::repeat(&0));
+        // A shard counts by its rows for the one kind of query, and by those written since last time for the other.
+        let sizes = surveys.iter().zip(earlier).map(|(survey, &earlier)| match survey.vectors {
+            0 => [0; 2],
+            _ => [survey.rows, survey.rows_written.saturating_sub(earlier) + 1],
+        });
+        let sizes = Vec::from_iter(sizes);
+        let [mut all, mut recent] = self.recall(&sizes, RECALL_QUERIES[0]).await?;
+        if all.min(recent) < LEAST_RECALL {
+            [all, recent] = self.recall(&sizes, RECALL_QUERIES[1]).await?;
         }
-        let [all, recent] = sums.map(|(found, wanted)| if wanted == 0 { 1.0 } else { found as f64 / wanted as f64 });
+        *measured_writes = surveys.iter().map(|survey| survey.rows_written).collect();
         if all.min(recent) < LEAST_RECALL {
             tracing::warn!(table = self.record.table.name, index = self.index.name, all, recent, "recall has fallen");
         }
@@ -242,6 +250,21 @@ impl<'a> Job<'a> {
             MeasuredRecall { epoch, rows_written: surveys.iter().map(|survey| survey.rows_written).sum(), recall };
         let change = Change::RecordRecall { table: self.record.table.id, index: self.index.id, measured };
         self.trainer.metadata.commit(change).await.map(drop)
+    }
+
+    /// For each kind of query, the mean of the shards' recall, weighted by `sizes`. Shards are asked in turn, so that no
+    /// node is kept busy by several at once.
+    async fn recall(&self, sizes: &[[u64; 2]], queries: f64) -> Result<[f64; 2]> {
+        let (totals, mut missed) = ([0, 1].map(|kind| sizes.iter().map(|size| size[kind]).sum::<u64>()), [0.0; 2]);
+        for (subject, size) in self.subjects().zip(sizes).filter(|(_, size)| size[0] > 0) {
+            let weights = [0, 1].map(|kind| size[kind] as f64 / totals[kind] as f64);
+            let queries = (queries * weights[0].max(weights[1])).ceil() as usize;
+            let counts = subject.measure_recall(queries, size[0] * self.dimensions as u64).await?;
+            for ((missed, weight), counts) in missed.iter_mut().zip(weights).zip(counts) {
+                *missed += weight * (counts.wanted - counts.found) as f64 / counts.wanted.max(1) as f64;
+            }
+        }
+        Ok(missed.map(|missed| 1.0 - missed))
     }
 
     async fn survey(&self, linearizable: bool) -> Result<Vec<IndexCounts>> {

@@ -8,8 +8,8 @@ use bytes::Bytes;
 use lockstep_catalog::TableRecord;
 use lockstep_env::{Env, Priority};
 use lockstep_model::limits::PATIENCE;
-use lockstep_model::{Error, IndexId, NodeId, Result, ShardId, TableId, codec};
-use lockstep_shard::search::vector::{RecallCounts, count_vectors, is_encoded, measure_recall, sample_vectors};
+use lockstep_model::{Error, FeatureLevel, IndexId, NodeId, Result, ShardId, TableId, codec};
+use lockstep_shard::search::vector::{RecallCounts, Stripe, count_vectors, is_encoded, measure_recall, sample_vectors};
 use lockstep_shard::{ReadError, View};
 use lockstep_vector::Codebook;
 use serde::de::DeserializeOwned;
@@ -26,6 +26,8 @@ const SAMPLE_PIECE_BYTES: usize = 8 << 20;
 const BRIEF_PATIENCE: Duration = Duration::from_secs(2);
 /// For one that reads a whole shard.
 const LONG_PATIENCE: Duration = Duration::from_secs(600);
+/// How fast two exact searches go through a shard, at the very least.
+const SLOWEST_VALUES_PER_SECOND: u64 = 100_000_000;
 
 #[derive(Serialize, Deserialize)]
 struct Request {
@@ -43,11 +45,16 @@ enum Question {
     /// Gives a `u64`.
     CountVectors,
     /// Gives `Bytes` of little-endian floats.
-    Sample { share: Range<f64>, max_bytes: usize },
+    Sample {
+        share: Range<f64>,
+        #[serde(default)]
+        stripe: Stripe,
+        max_bytes: usize,
+    },
     /// Gives a `bool`.
     IsEncoded { epoch: u64 },
     /// Gives two [`RecallCounts`]. Needs the second feature level.
-    Recall { queries: usize, seed: u64 },
+    Recall { queries: usize, seed: u64, patience: Duration },
 }
 
 /// One index in one shard.
@@ -73,14 +80,16 @@ impl Subject<'_> {
         self.ask(replica, Question::IsEncoded { epoch }, true).await
     }
 
-    /// For queries from all rows, and from the recent ones.
-    pub async fn measure_recall(self, queries: usize) -> Result<[RecallCounts; 2]> {
-        self.ask_any(Question::Recall { queries, seed: self.env.random() }, true).await
+    /// For queries from all rows, and from the recent ones. The shard has at most `values` numbers in its vectors.
+    pub async fn measure_recall(self, queries: usize, values: u64) -> Result<[RecallCounts; 2]> {
+        let patience = LONG_PATIENCE + Duration::from_secs(values / SLOWEST_VALUES_PER_SECOND * queries as u64);
+        self.ask_any(Question::Recall { queries, seed: self.env.random(), patience }, true).await
     }
 
     /// The vectors in one of the [`pieces`] of a sample.
-    pub async fn sample(self, share: Range<f64>) -> Result<Vec<f32>> {
-        let bytes: Bytes = self.ask_any(Question::Sample { share, max_bytes: 2 * SAMPLE_PIECE_BYTES }, true).await?;
+    pub async fn sample(self, (share, stripe): Piece) -> Result<Vec<f32>> {
+        let bytes: Bytes =
+            self.ask_any(Question::Sample { share, stripe, max_bytes: 2 * SAMPLE_PIECE_BYTES }, true).await?;
         Ok(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect())
     }
 
@@ -101,7 +110,8 @@ impl Subject<'_> {
     async fn ask<T: DeserializeOwned>(self, replica: NodeId, question: Question, linearizable: bool) -> Result<T> {
         let patience = match question {
             Question::Survey | Question::IsEncoded { .. } => BRIEF_PATIENCE,
-            Question::CountVectors | Question::Sample { .. } | Question::Recall { .. } => LONG_PATIENCE,
+            Question::CountVectors | Question::Sample { .. } => LONG_PATIENCE,
+            Question::Recall { patience, .. } => patience,
         };
         let request =
             Request { table: self.record.table.id, shard: self.shard, index: self.index, linearizable, question };
@@ -115,12 +125,18 @@ impl Subject<'_> {
     }
 }
 
+pub(super) type Piece = (Range<f64>, Stripe);
+
 /// Cuts a `share` of a shard that has `values` numbers in its vectors into those that one message can carry.
-pub(super) fn pieces(share: Range<f64>, values: u64) -> impl Iterator<Item = Range<f64>> {
+pub(super) fn pieces(share: Range<f64>, values: u64, level: FeatureLevel) -> impl Iterator<Item = Piece> {
     let bytes = values as f64 * size_of::<f32>() as f64 * (share.end - share.start);
     let count = (bytes as usize).div_ceil(SAMPLE_PIECE_BYTES);
     let bound = move |piece: usize| share.start + (share.end - share.start) * piece as f64 / count as f64;
-    (0..count).map(move |piece| bound(piece)..bound(piece + 1))
+    (0..count).map(move |piece| match level.is_first() {
+        // The first release knows no stripes.
+        true => (bound(piece)..bound(piece + 1), Stripe::default()),
+        false => (bound(0)..bound(count), Stripe { first: piece, step: count }),
+    })
 }
 
 /// Training and measuring keep cores busy, so they run on threads of a lower priority than requests have.
@@ -171,11 +187,11 @@ fn answer(view: &Arc<View>, index: IndexId, question: Question) -> Result<Vec<u8
             is_outdated: view.active_codebook(index).is_some_and(|codebook| Codebook::is_outdated(codebook.bytes())),
         }),
         Question::CountVectors => ok(count_vectors(&reader, index, u64::MAX)?),
-        Question::Sample { share, max_bytes } => {
-            let sample = sample_vectors(&reader, index, share, max_bytes)?;
+        Question::Sample { share, stripe, max_bytes } => {
+            let sample = sample_vectors(&reader, index, share, stripe, max_bytes)?;
             ok(Bytes::from(sample.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<u8>>()))
         }
-        Question::Recall { queries, seed } => ok(measure_recall(&reader, index, queries, seed)?),
+        Question::Recall { queries, seed, .. } => ok(measure_recall(&reader, index, queries, seed)?),
         Question::IsEncoded { epoch } => ok(is_encoded(view, index, epoch)),
     })
 }

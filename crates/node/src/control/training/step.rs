@@ -58,14 +58,15 @@ pub(super) fn next_step(
         return TrainingStep::Activate(staged);
     }
     let sum = |count: fn(&IndexCounts) -> u64| surveys.iter().map(count).sum::<u64>();
+    let is_many = |written: u64| written > sum(|survey| survey.rows) / REMEASURE_ONE_IN;
     let is_due = recorded.is_none_or(|recorded| {
         // A trainer that crashed before it had staged its codebook everywhere took the bytes with it.
         let is_lost = surveys.iter().any(|survey| survey.active < Some(recorded.epoch));
         // Half as many rows again, or half of them replaced. The second bound spares a column that few rows fill.
         let written = sum(|survey| survey.rows_written).saturating_sub(recorded.rows_written);
-        // With the same rows, another training would fare no better.
+        // With nearly the same rows, another training would fare no better.
         let has_fallen = measured.is_some_and(|MeasuredRecall { recall, rows_written, .. }| {
-            recall.all.min(recall.recent) < LEAST_RECALL && *rows_written > recorded.rows_written
+            recall.all.min(recall.recent) < LEAST_RECALL && is_many(rows_written.saturating_sub(recorded.rows_written))
         });
         let is_outdated = !level.is_first() && surveys.iter().any(|survey| survey.is_outdated);
         is_lost
@@ -74,10 +75,8 @@ pub(super) fn next_step(
             || written >= (recorded.trained_rows / 2).max(sum(|survey| survey.rows) / 3)
     });
     if !is_due || sum(|survey| survey.vectors) < FEWEST_VECTORS {
-        let is_stale = measured.is_none_or(|measured| {
-            let written = sum(|survey| survey.rows_written).saturating_sub(measured.rows_written);
-            written > sum(|survey| survey.rows) / REMEASURE_ONE_IN
-        });
+        let is_stale = measured
+            .is_none_or(|measured| is_many(sum(|survey| survey.rows_written).saturating_sub(measured.rows_written)));
         return match recorded.filter(|_| is_stale && !level.is_first()) {
             Some(&CodebookInfo { epoch, .. }) => TrainingStep::Measure { epoch },
             None => TrainingStep::Rest,
@@ -116,7 +115,7 @@ mod tests {
     fn recall_is_measured_after_writes_and_a_fall_calls_for_a_training() {
         let after = |measured, written: u64| watched_step(measured, shard(20_000, 50_000 + written, Some(2)));
         assert_eq!([after(None, 0), after(Some((0, 0.99)), 401)], [const { TrainingStep::Measure { epoch: 2 } }; 2]);
-        assert_eq!([after(Some((0, 0.99)), 400), after(Some((0, 0.9)), 0)], [const { TrainingStep::Rest }; 2]);
+        assert_eq!([after(Some((0, 0.99)), 400), after(Some((400, 0.9)), 400)], [const { TrainingStep::Rest }; 2]);
         assert_eq!(after(Some((401, 0.9)), 401), TrainingStep::Train { epoch: 3 });
     }
 

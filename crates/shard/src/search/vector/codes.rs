@@ -1,14 +1,18 @@
 //! The side index that holds a source's vector codes under one codebook.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use lockstep_model::{Blob, ColumnId, Corrupt, IndexId, RowMask};
+use lockstep_model::{Blob, ColumnId, Corrupt, IndexId, Position, RowMask};
 use lockstep_vector::{Codebook, Codes};
 
 use super::thinning::OpenCodes;
 use super::{VectorIndex, visit_vectors};
 use crate::source::Family;
 use crate::{AnySideIndex, DROPPED, MergeInput, ReadError, SideIndex, SideKey, SideKind, Source, StoredCodebook, View};
+
+/// How far encoding may lag behind apply, in a shard that is being searched. A search must first catch up on that.
+const MOST_UNENCODED_BYTES: usize = if cfg!(test) { 64 << 10 } else { 4 << 20 };
 
 pub(super) struct CodesIndex {
     stored: Arc<StoredCodebook>,
@@ -30,6 +34,24 @@ pub(crate) fn side_indexes(view: &View) -> Vec<Box<dyn AnySideIndex>> {
     wanted
 }
 
+/// Encodes the runs that were written after `earlier`, if the background is too far behind. A flood of writes is then
+/// slowed to the speed of encoding, where it would otherwise make the next search wait for seconds.
+pub(crate) fn keep_up(view: &View, earlier: Position) {
+    let Some(table) = view.table() else { return };
+    let codebooks = table.indexes.iter().filter_map(|index| view.active_codebook(index.id));
+    for stored in codebooks.filter(|stored| stored.is_searched.load(Relaxed)) {
+        let Ok(index) = VectorIndex::of(table, stored.index).map(|index| CodesIndex::new(stored, &index)) else {
+            continue;
+        };
+        let runs = view.sources.iter().filter(|source| source.family == Family::Rows && source.is_run());
+        let unencoded = runs.filter(|run| run.stores(index.column) && !run.sides.has(index.key()));
+        if unencoded.clone().map(|run| run.bytes()).sum::<usize>() > MOST_UNENCODED_BYTES {
+            // Codes are a cache, and whoever needs these next will meet the same failure.
+            unencoded.filter(|run| *run.keys.versions().start() > earlier).for_each(|run| drop(index.ensure(run)));
+        }
+    }
+}
+
 /// Whether every generation has its codes for this epoch. Runs are small enough to encode on demand.
 pub fn is_encoded(view: &View, index: IndexId, epoch: u64) -> bool {
     let mut generations = view.sources.iter().filter(|source| source.family == Family::Rows && !source.is_run());
@@ -43,6 +65,10 @@ fn side_key(index: IndexId, epoch: u64) -> SideKey {
 impl CodesIndex {
     pub fn new(stored: &Arc<StoredCodebook>, index: &VectorIndex) -> Self {
         Self { stored: stored.clone(), column: index.column, dimensions: index.dimensions }
+    }
+
+    pub fn note_search(&self) {
+        self.stored.is_searched.store(true, Relaxed);
     }
 
     pub fn codebook(&self) -> Result<&Codebook, Corrupt> {

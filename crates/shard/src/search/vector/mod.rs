@@ -12,13 +12,13 @@ mod thinning;
 
 use lockstep_model::vectors::{Vector, Vectors};
 use lockstep_model::{ColumnId, Corrupt, Error, IndexId, IndexKind, Metric, RowMask, Table, Work};
-use lockstep_vector::{Address, CodedSource, Demand, Nearest, Neighbour};
+use lockstep_vector::{Address, CodedSource, Demand, Nearest, Neighbour, Rows};
 
 use self::codes::CodesIndex;
 pub use self::codes::is_encoded;
-pub(crate) use self::codes::side_indexes;
+pub(crate) use self::codes::{keep_up, side_indexes};
 pub use self::recall::{RecallCounts, measure_recall};
-pub use self::sample::{count_vectors, sample_vectors};
+pub use self::sample::{Stripe, count_vectors, sample_vectors};
 use crate::query::{self, Matched};
 use crate::{ReadError, Reader, RowAddress, Source};
 
@@ -56,9 +56,7 @@ pub(crate) fn nearest(
 
     let codes = reader.codebook(request.index).filter(|_| !request.exact).map(|stored| CodesIndex::new(stored, &index));
     let cost = codes.as_ref().map(CodesIndex::codebook).transpose()?.and_then(|codebook| codebook.cost(&demand));
-    if cost.unwrap_or(demand.matches).saturating_mul(index.dimensions + ROW_OVERHEAD) >= LONG_SEARCH_VALUES {
-        reader.check_unhurried()?;
-    }
+    check_brief(reader, cost.unwrap_or(demand.matches), index.dimensions)?;
     let winners = match codes.filter(|_| cost.is_some()) {
         Some(codes) => {
             search.work.indexes.push(index.name.to_owned());
@@ -138,6 +136,7 @@ impl<'a> Search<'a> {
         query: &[f32],
         demand: &Demand,
     ) -> Result<Vec<Neighbour>, ReadError> {
+        index.note_search();
         let mut codes = Vec::with_capacity(self.parts.len());
         for (number, part) in (0..).zip(&self.parts).filter(|(_, part)| part.count > 0) {
             self.reader.check_cancelled()?;
@@ -153,12 +152,9 @@ impl<'a> Search<'a> {
                 1.0
             },
         });
-        let mut blocks = Vec::with_capacity(128);
-        let found = index.codebook()?.search(query, &Vec::from_iter(sources), demand, |address| {
-            let source = self.parts[address.source as usize].source;
-            blocks.push(u64::from(address.source) << 32 | source.locate(address.row).0 as u64);
-            source.vector(self.column, address.row)
-        })?;
+        let mut rows = Reranked { search: self, dimensions: query.len(), work: 0, blocks: Vec::with_capacity(128) };
+        let found = index.codebook()?.search(query, &Vec::from_iter(sources), demand, &mut rows)?;
+        let mut blocks = rows.blocks;
         (self.work.cells_visited, self.work.rows_reranked) = (found.cells as u64, blocks.len() as u64);
         blocks.sort_unstable();
         blocks.dedup();
@@ -180,6 +176,38 @@ impl<'a> Search<'a> {
         rows.truncate(k);
         Ok(Neighbours { rows, work: self.work })
     }
+}
+
+/// Gives an approximate search its vectors. A query may cost far more than was expected, so it also counts the work.
+struct Reranked<'s, 'a> {
+    search: &'s Search<'a>,
+    dimensions: usize,
+    /// In rows measured.
+    work: usize,
+    /// The source and block of each row.
+    blocks: Vec<u64>,
+}
+
+impl<'a> Rows<'a> for Reranked<'_, 'a> {
+    type Error = ReadError;
+
+    fn vector(&mut self, address: Address) -> Result<Option<Vector<'a>>, ReadError> {
+        self.before_scan(1)?;
+        let source = self.search.parts[address.source as usize].source;
+        self.blocks.push(u64::from(address.source) << 32 | source.locate(address.row).0 as u64);
+        Ok(source.vector(self.search.column, address.row)?)
+    }
+
+    fn before_scan(&mut self, rows: usize) -> Result<(), ReadError> {
+        self.work += rows;
+        check_brief(self.search.reader, self.work, self.dimensions)?;
+        self.search.reader.check_cancelled()
+    }
+}
+
+/// Fails in a hurried reader if measuring this many rows takes long.
+fn check_brief(reader: &Reader, rows: usize, dimensions: usize) -> Result<(), ReadError> {
+    if rows.saturating_mul(dimensions + ROW_OVERHEAD) >= LONG_SEARCH_VALUES { reader.check_unhurried() } else { Ok(()) }
 }
 
 /// Visits the rows of one block that are in `mask` and have a vector. A block with no such row is not read.

@@ -2,11 +2,26 @@
 
 use std::ops::Range;
 
-use lockstep_model::{IndexId, RowMask};
+use lockstep_model::IndexId;
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{VectorIndex, visit_vectors};
 use crate::{ReadError, Reader};
+
+/// The stored rows whose number leaves `first` when divided by `step`. It cuts a sample into pieces that each look at few
+/// keys. A compaction between two pieces may put a row in both or in neither, which a sample can bear.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Stripe {
+    pub first: usize,
+    pub step: usize,
+}
+
+impl Default for Stripe {
+    fn default() -> Self {
+        Self { first: 0, step: 1 }
+    }
+}
 
 /// The number of visible rows that have a vector, or `most` if that is less.
 pub fn count_vectors(reader: &Reader, index: IndexId, most: u64) -> Result<u64, ReadError> {
@@ -29,26 +44,22 @@ pub fn sample_vectors(
     reader: &Reader,
     index: IndexId,
     share: Range<f64>,
+    stripe: Stripe,
     max_bytes: usize,
 ) -> Result<Vec<f32>, ReadError> {
     let column = VectorIndex::of(reader.table(), index)?.column;
     let mut sample = Vec::new();
     for part in reader.parts() {
         let source = part.source();
-        let mut chosen = RowMask::none(source.rows());
-        for block in 0..source.blocks() {
+        for row in (stripe.first as u32..source.rows() as u32).step_by(stripe.step.max(1)) {
             reader.check_cancelled()?;
-            for row in part.mask().rows_in(source.block_rows(block)) {
-                if share.contains(&spread(source.key(row)?)) {
-                    chosen.insert(row);
-                }
+            if part.mask().contains(row)
+                && share.contains(&spread(source.key(row)?))
+                && let Some(vector) = source.vector(column, row)?.map(|vector| vector.widened())
+                && size_of_val(&sample[..]) + size_of_val(&vector[..]) <= max_bytes
+            {
+                sample.extend_from_slice(&vector);
             }
-            visit_vectors(source, column, block, &chosen, |_, vector| {
-                let vector = &*vector.widened();
-                if size_of_val(&sample[..]) + size_of_val(vector) <= max_bytes {
-                    sample.extend_from_slice(vector);
-                }
-            })?;
         }
     }
     Ok(sample)

@@ -8,7 +8,7 @@ use lockstep_model::{
 use lockstep_vector::distance;
 use rand::prelude::*;
 
-use super::{count_vectors, is_encoded, measure_recall, sample_vectors};
+use super::{Stripe, count_vectors, is_encoded, measure_recall, sample_vectors};
 use crate::Reader;
 use crate::query::{FilterText, Hits, Nearest, Ranking, Search, ShardRead, ShardReply, SortKey};
 use crate::tests::Fixture;
@@ -65,7 +65,7 @@ impl Case {
     }
 
     fn train(&self, metric: Metric) -> Vec<u8> {
-        let sample = sample_vectors(&self.fixture.reader(), INDEX, 0.0..0.5, usize::MAX).unwrap();
+        let sample = sample_vectors(&self.fixture.reader(), INDEX, 0.0..0.5, Stripe::default(), usize::MAX).unwrap();
         self.fixture.train(metric, DIMENSIONS, sample, self.rows.len() as u64).into()
     }
 
@@ -253,6 +253,26 @@ fn a_search_is_brief_only_if_it_measures_few_rows_and_builds_nothing() {
     assert!(!is_brief(&case, &query), "no row is encoded");
     query.ask(&case.fixture.reader());
     assert!(is_brief(&case, &query));
+    case.upsert((0..9000).map(|id| (id, Some(query.near.clone()))).collect());
+    query.ask(&case.fixture.reader());
+    assert!(!is_brief(&case, &query), "every row ties, and so is re-ranked");
+}
+
+#[test]
+fn a_flood_of_writes_is_encoded_as_it_is_applied_once_the_shard_is_searched() {
+    let mut rng = StdRng::seed_from_u64(0);
+    let mut case = Case::new(Metric::L2, 256);
+    let mut flood = |case: &mut Case| {
+        case.upsert((0..9000).map(|id| (id, Some(point(&mut rng)))).collect());
+        let query = Query { near: point(&mut rng), k: 10, one_in: 1, effort: Some(1.0) };
+        let is_brief =
+            case.fixture.reader().read_if_brief(&ShardRead::Search(Box::new(query.search()))).unwrap().is_some();
+        query.ask(&case.fixture.reader());
+        is_brief
+    };
+    flood(&mut case);
+    case.switch_on(1, &case.train(Metric::L2));
+    assert_eq!([flood(&mut case), flood(&mut case)], [false, true]);
 }
 
 #[test]
@@ -268,10 +288,14 @@ fn the_shares_of_a_sample_divide_the_visible_vectors() {
         vectors
     };
     let visible = sorted(case.rows.values().flatten().flatten().copied().collect());
-    let shares = [0.0..0.25, 0.25..1.0].map(|share| sample_vectors(&reader, INDEX, share, usize::MAX).unwrap());
+    let shares = [0.0..0.25, 0.25..1.0]
+        .map(|share| sample_vectors(&reader, INDEX, share, Stripe::default(), usize::MAX).unwrap());
     assert_eq!(sorted(shares.concat()), visible);
+    let stripes =
+        [0, 1, 2].map(|first| sample_vectors(&reader, INDEX, 0.0..1.0, Stripe { first, step: 3 }, usize::MAX).unwrap());
+    assert_eq!(sorted(stripes.concat()), visible);
     assert!((2..5).contains(&(shares[1].len() / shares[0].len())));
-    assert_eq!(sample_vectors(&reader, INDEX, 0.0..1.0, 100).unwrap().len(), 4 * DIMENSIONS);
+    assert_eq!(sample_vectors(&reader, INDEX, 0.0..1.0, Stripe::default(), 100).unwrap().len(), 4 * DIMENSIONS);
     assert_eq!([5, u64::MAX].map(|most| count_vectors(&reader, INDEX, most).unwrap()), [5, visible.len() as u64]);
 }
 
@@ -300,6 +324,12 @@ fn a_codebook_in_pieces_survives_repeats_a_restart_and_a_rival() {
     let steps =
         [(1, 0), (1, 1), (2, 2), (1, 2), (2, 2), (2, 0), (2, 1), (2, 1)].map(|(epoch, number)| stage(epoch, number));
     assert_eq!(steps, [(None, 1), (None, 2), (None, 1), (None, 1), (None, 1), (None, 2), (Some(2), 1), (Some(2), 1)]);
+
+    for (number, bytes) in (0..).zip([pieces[0], pieces[1], pieces[1]]) {
+        let bytes = bytes.to_vec().into();
+        case.fixture.apply(&Command::StageCodebookPiece { index: INDEX, epoch: 3, number, pieces: 3, bytes });
+    }
+    assert!(case.fixture.shard.view().staged_codebook(INDEX).is_none(), "the pieces are not of one codebook");
 }
 
 #[test]

@@ -17,7 +17,8 @@ use crate::{Part, ReadError, Reader, SideIndex};
 /// A copy is worth making once it saves one row in this many.
 const WORTHWHILE_SAVING: usize = 16;
 const FEWEST_SAVED_ROWS: usize = 256;
-const SEARCHES_BEFORE_FIRST_COPY: u64 = 32;
+/// About as many as it takes to lose the time that a copy costs.
+const SEARCHES_BEFORE_FIRST_COPY: u64 = if cfg!(test) { 32 } else { 2048 };
 
 /// A source's codes, as they stay open.
 pub(super) struct OpenCodes {
