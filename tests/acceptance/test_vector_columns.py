@@ -45,7 +45,7 @@ def test_halves_are_rounded_once_and_answer_as_the_rounded_floats_do(cluster, tw
         assert [columns_of(half.rows(**request, replica=replica)) for request in requests] == expected, label
         assert half.nearest(rounded[9].tolist(), exact=True, replica=replica) == full.nearest(rounded[9].tolist(), exact=True), label
         assert half.rows(**poor, replica=replica) == first["rows"], label
-    assert half.verify()["status"] == "identical"
+    assert half.verify() == "identical"
 
 
 def test_halves_take_half_the_space(twins):
