@@ -155,8 +155,13 @@ def test_nesting_far_past_a_limit(table, rpc):
 
 def test_a_small_write_of_rows_that_are_huge_with_their_nulls(single, rpc):
     table, vectors = single.create({"id": "int64", "v": 16_384}), [[1.0] * 16_384] + [None] * 100_000
-    assert_refused("too_large", "", refusal(rpc, "Write", table=table.name, rows=ipc(id=range(len(vectors)), v=vectors)),
-                   refusal(table.write, [{"upsert": {"id": i, "v": vector}} for i, vector in enumerate(vectors)]))
+    assert_refused("too_large", "", refusal(table.write, [{"upsert": {"id": i, "v": vector}} for i, vector in enumerate(vectors)]))
+    # From Arrow they are never widened.
+    rpc("Write", table=table.name, rows=ipc(id=range(len(vectors)), v=vectors))
+    table.flush()
+    described = table.describe()
+    assert described["rows"] == len(vectors) and sum(replica["bytes"] for replica in described["layout"]) < 16 * MIB
+    assert_refused("too_large", "256 MiB", refusal(table.query, select=["v"], limit=10_000))
 
 
 def test_many_small_patches_of_a_huge_row(single):
