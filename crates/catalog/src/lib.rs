@@ -194,7 +194,7 @@ impl Catalog {
 impl TableRecord {
     /// `shard` must be one of the table's.
     pub fn placement(&self, shard: ShardId) -> &Placement {
-        &self.shards[shard.0 as usize]
+        &self.shards[self.table.shards.place_of(shard).expect("the shard is one of the table's")]
     }
 
     pub fn placements(&self) -> impl Iterator<Item = (ShardId, &Placement)> {
@@ -215,9 +215,9 @@ impl TableRecord {
         existing.map(|(_, measured)| measured.recall)
     }
 
-    /// The positions of a named snapshot, by shard id.
-    pub fn snapshot(&self, name: &str) -> Option<&[Position]> {
-        self.snapshots.get(name)?.positions.as_deref()
+    /// The positions of a named snapshot.
+    pub fn snapshot(&self, name: &str) -> Option<BTreeMap<ShardId, Position>> {
+        Some(self.table.shard_ids().zip(self.snapshots.get(name)?.positions.clone()?).collect())
     }
 }
 

@@ -8,8 +8,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Error, FeatureLevel, IndexId, Op, OpResult, Params, Position, Result, SchemaVersion, ShardTime, SnapshotId, Table,
-    codec, ipc,
+    Error, FeatureLevel, FeedPlace, IndexId, Op, OpResult, Params, Position, Result, SchemaVersion, ShardId, ShardTime,
+    SnapshotId, Table, codec, ipc,
 };
 
 const STAMP_BYTES: usize = 3 * 8;
@@ -64,6 +64,20 @@ pub enum Command {
         index: IndexId,
         epoch: u64,
     },
+    /// The shard's last change. Its children go on from the state that it has here.
+    Split,
+    /// Deletes at most `most` rows whose time is at or before `before`, in microseconds since 1970. Ignored under
+    /// another schema version.
+    Expire {
+        before: i64,
+        schema: SchemaVersion,
+        most: u32,
+    },
+    /// Records where a named consumer stands, and keeps history from there on. Without a place, it lets go.
+    SetFeed {
+        name: String,
+        place: Option<FeedPlace>,
+    },
 }
 
 /// The ops of one request that fall in one shard, already validated against `schema`.
@@ -105,6 +119,14 @@ pub enum Applied {
     Dropped,
     /// The command can never apply; nothing changed.
     Refused(Error),
+    /// The shard has been split, and the command is for its children. Nothing changed.
+    Split,
+    /// A shard from which this one was split remembered the id, with `digest` and `first` for its own share of the ops.
+    Inherited {
+        ancestor: ShardId,
+        digest: u64,
+        first: Box<Applied>,
+    },
 }
 
 impl Command {
@@ -146,7 +168,9 @@ impl Command {
     fn level(&self) -> FeatureLevel {
         match self {
             Self::SetSchema(table) => table.level,
-            Self::StageCodebookPiece { .. } => FeatureLevel::SECOND,
+            Self::StageCodebookPiece { .. } | Self::Split | Self::Expire { .. } | Self::SetFeed { .. } => {
+                FeatureLevel::SECOND
+            }
             _ => FeatureLevel::FIRST,
         }
     }

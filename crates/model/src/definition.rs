@@ -5,9 +5,10 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::shard_map::check_count;
 use crate::{
     Analyzer, Column, ColumnId, ColumnType, Error, FeatureLevel, Index, IndexId, IndexKind, Metric, Result,
-    SchemaVersion, Synonyms, Table, TableId, Target, ValueType, limits, nearest_hint, quoted,
+    SchemaVersion, ShardMap, Synonyms, Table, TableId, Target, ValueType, limits, nearest_hint, quoted,
 };
 
 const DEFAULT_SHARDS: u32 = 2;
@@ -30,6 +31,45 @@ pub struct TableSpec {
     /// Groups of equivalent words and phrases, for `search` mode. None at all is true of any existing table.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub synonyms: Vec<Vec<String>>,
+    /// A `timestamp` column. A row is deleted once that time has passed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires: Option<String>,
+    /// A shard whose visible rows take more than this is split.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_shard_bytes: Option<u64>,
+}
+
+/// Settings to change together. `None` leaves one as it is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TableSettings {
+    pub replicas: Option<u32>,
+    pub history_seconds: Option<u64>,
+    pub auto_compact: Option<bool>,
+    /// It can only grow. The shards are split in the background.
+    pub shards: Option<u32>,
+    /// 0 turns it off.
+    pub max_shard_bytes: Option<u64>,
+    /// `Some(None)` turns it off.
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "stated")]
+    pub expires: Option<Option<String>>,
+}
+
+/// Tells a field that is nil from one that is left out.
+fn stated<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Option<Option<String>>, D::Error> {
+    Option::deserialize(field).map(Some)
+}
+
+impl TableSettings {
+    /// In the form that the first release knows, if that can say it.
+    #[doc(hidden)]
+    pub fn into_change(self) -> TableChange {
+        match self {
+            Self { replicas, history_seconds, auto_compact, shards: None, max_shard_bytes: None, expires: None } => {
+                TableChange::Settings { replicas, history_seconds, auto_compact }
+            }
+            settings => TableChange::Configure(settings),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -97,6 +137,8 @@ pub enum TableChange {
     },
     /// Replaces all the groups.
     SetSynonyms(Vec<Vec<String>>),
+    /// As `Settings`, with all that can be set.
+    Configure(TableSettings),
 }
 
 /// Checks the name of a table, alias, index, snapshot or node. Such a name is safe in a path and is never a token.
@@ -116,10 +158,6 @@ impl Table {
     /// A new table in a cluster of `members` nodes.
     pub fn create(id: TableId, name: &str, spec: &TableSpec, members: u32) -> Result<Self> {
         check_name("table", name)?;
-        let shards = spec.shards.unwrap_or(DEFAULT_SHARDS);
-        if !(1..=limits::SHARDS).contains(&shards) {
-            return refuse(format!("shards must be 1 to {}, not {shards}", limits::SHARDS));
-        }
         let mut table = Self {
             id,
             name: name.to_owned(),
@@ -128,7 +166,10 @@ impl Table {
             key: Vec::new(),
             shard_by: 0,
             sequence: None,
-            shards,
+            expires: None,
+            shards: ShardMap::even(spec.shards.unwrap_or(DEFAULT_SHARDS))?,
+            wanted_shards: None,
+            max_shard_bytes: spec.max_shard_bytes.filter(|&bytes| bytes > 0),
             replicas: DEFAULT_REPLICAS.min(members),
             replicas_follow_cluster: true,
             history_seconds: DEFAULT_HISTORY_SECONDS,
@@ -143,6 +184,7 @@ impl Table {
         let stated_twice = |error: Error| Error::invalid_argument(error.message);
         spec.columns.iter().try_for_each(|column| table.add_column(column)).map_err(stated_twice)?;
         table.set_key(spec)?;
+        table.set_expiry(spec.expires.as_deref())?;
         table.configure(spec.replicas, spec.history_seconds, spec.auto_compact, members)?;
         spec.indexes.iter().try_for_each(|index| table.add_index(index)).map_err(stated_twice)?;
         table.synonyms.replace(&spec.synonyms)?;
@@ -167,6 +209,7 @@ impl Table {
             &TableChange::Settings { replicas, history_seconds, auto_compact } => {
                 table.configure(replicas, history_seconds, auto_compact, members)?
             }
+            TableChange::Configure(settings) => table.change_settings(settings, members)?,
         }
         table.version.0 += 1;
         Ok(table)
@@ -198,7 +241,9 @@ impl Table {
             shard_by: Some(key.iter().take(self.shard_by).cloned().collect()),
             key,
             sequence: self.sequence_column().map(|column| column.name.clone()),
-            shards: Some(self.shards),
+            shards: Some(self.shards.count()),
+            expires: self.expiry_column().map(|column| column.name.clone()),
+            max_shard_bytes: self.max_shard_bytes,
             replicas: Some(self.replicas),
             history_seconds: Some(self.history_seconds),
             auto_compact: Some(self.auto_compact),
@@ -214,7 +259,13 @@ impl Table {
             ("key", spec.key == own.key),
             ("shard_by", agrees(&spec.shard_by, &own.shard_by)),
             ("sequence", agrees(&spec.sequence, &own.sequence)),
-            ("shards", agrees(&spec.shards, &own.shards)),
+            // A program that makes sure of its table at each start must go on working once the table has grown.
+            (
+                "shards",
+                spec.shards.is_none_or(|count| (self.shards.first_count()..=self.shard_goal()).contains(&count)),
+            ),
+            ("expires", agrees(&spec.expires, &own.expires)),
+            ("max_shard_bytes", agrees(&spec.max_shard_bytes, &Some(own.max_shard_bytes.unwrap_or(0)))),
             ("replicas", agrees(&spec.replicas, &own.replicas)),
             ("history_seconds", agrees(&spec.history_seconds, &own.history_seconds)),
             ("auto_compact", agrees(&spec.auto_compact, &own.auto_compact)),
@@ -297,6 +348,9 @@ impl Table {
         if self.key.contains(&id) || self.sequence == Some(id) {
             return refuse(format!("column {} is part of the key or is the sequence, so it must stay", quoted(name)));
         }
+        if self.expires == Some(id) {
+            return refuse(format!("rows expire by column {}; turn \"expires\" off first", quoted(name)));
+        }
         self.columns.retain(|column| column.id != id);
         self.indexes.retain(|index| index.target.column != id);
         Ok(())
@@ -331,6 +385,28 @@ impl Table {
             self.sequence = Some(id);
         }
         Ok(())
+    }
+
+    fn set_expiry(&mut self, name: Option<&str>) -> Result<()> {
+        let column = name.map(|name| self.column(name)).transpose().map_err(|error| error.at("expires"))?;
+        if let Some(Column { name, ty, .. }) = column.filter(|column| column.ty != ColumnType::Timestamp) {
+            return refuse(format!("expires: {} is {ty}, not timestamp", quoted(name)));
+        }
+        self.expires = column.map(|column| column.id);
+        Ok(())
+    }
+
+    fn change_settings(&mut self, settings: &TableSettings, members: u32) -> Result<()> {
+        self.configure(settings.replicas, settings.history_seconds, settings.auto_compact, members)?;
+        if let Some(count) = settings.shards {
+            check_count(count)?;
+            if count < self.shard_goal() {
+                return refuse(format!("shards can only grow, and {count} is fewer than {}", self.shard_goal()));
+            }
+            self.wanted_shards = Some(count);
+        }
+        self.max_shard_bytes = settings.max_shard_bytes.or(self.max_shard_bytes).filter(|&bytes| bytes > 0);
+        settings.expires.as_ref().map_or(Ok(()), |name| self.set_expiry(name.as_deref()))
     }
 
     fn configure(

@@ -35,7 +35,17 @@ impl Key {
 impl Table {
     /// The shard whose hash range holds these encoded `shard_by` columns.
     pub fn shard_of(&self, encoded_shard_by: &[u8]) -> ShardId {
-        ShardId(((u128::from(xxh3_64(encoded_shard_by)) * u128::from(self.shards)) >> 64) as u32)
+        self.shards.owner(xxh3_64(encoded_shard_by))
+    }
+
+    /// Gives the hash that picks the shard of a whole encoded key.
+    pub fn key_hasher(&self) -> impl Fn(&[u8]) -> u64 + use<> {
+        let is_whole = self.shard_by == self.key.len();
+        let types = Vec::from_iter(self.key_columns().take(self.shard_by).map(|column| column.ty));
+        move |key| match is_whole {
+            true => xxh3_64(key),
+            false => xxh3_64(&key[..types.iter().fold(0, |end, &ty| end + encoded_length(&key[end..], ty))]),
+        }
     }
 }
 
@@ -115,6 +125,15 @@ fn push_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
         }
     }
     out.extend([0, 0]);
+}
+
+/// The length of the value with which `key` begins.
+fn encoded_length(key: &[u8], ty: ColumnType) -> usize {
+    key.len().min(match ty {
+        ColumnType::Bool => 1,
+        ColumnType::Int64 | ColumnType::Timestamp => 8,
+        _ => key.windows(2).position(|pair| pair == [0, 0]).map_or(key.len(), |end| end + 2),
+    })
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 mod analyzer;
 mod blob;
+mod changes;
 pub mod codec;
 mod command;
 mod definition;
@@ -16,6 +17,7 @@ mod mask;
 mod read;
 pub mod rows;
 mod schema;
+mod shard_map;
 mod status;
 mod synonyms;
 pub mod timestamp;
@@ -25,6 +27,7 @@ mod write;
 
 pub use analyzer::{Analyzer, Language, analyzer_in};
 pub use blob::{Blob, Corrupt, PAGE_BYTES, page_checksums};
+pub use changes::*;
 pub use command::*;
 pub use definition::*;
 pub use error::*;
@@ -35,6 +38,7 @@ pub use level::FeatureLevel;
 pub use mask::RowMask;
 pub use read::*;
 pub use schema::*;
+pub use shard_map::{HashRange, ShardMap};
 pub use status::*;
 pub use synonyms::{Synonyms, check_synonyms};
 pub use value::{Value, cmp_digits, cmp_digits_float, cmp_int_float};

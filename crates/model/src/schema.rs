@@ -8,8 +8,8 @@ use arrow_schema::{DataType, Field, FieldRef, TimeUnit};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Analyzer, ColumnId, Error, FeatureLevel, IndexId, PathStep, Result, SchemaVersion, ShardId, Synonyms, TableId,
-    json_path, nearest_hint, quoted,
+    Analyzer, ColumnId, Error, FeatureLevel, IndexId, PathStep, Result, SchemaVersion, ShardId, ShardMap, Synonyms,
+    TableId, json_path, nearest_hint, quoted,
 };
 
 pub const VERSION_COLUMN: &str = "_version";
@@ -30,7 +30,16 @@ pub struct Table {
     /// How many leading key columns pick the shard.
     pub shard_by: usize,
     pub sequence: Option<ColumnId>,
-    pub shards: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires: Option<ColumnId>,
+    /// A split changes this and leaves `version`, since the shard that was split refuses requests by itself. So only
+    /// the catalog's copy is current, and a shard's is not.
+    pub shards: ShardMap,
+    /// The last count that a user asked for. Shards are split until there are at least as many.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wanted_shards: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_shard_bytes: Option<u64>,
     pub replicas: u32,
     /// Nobody has stated `replicas`, so it rises to the default as nodes join.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -360,7 +369,22 @@ impl Table {
     }
 
     pub fn shard_ids(&self) -> impl Iterator<Item = ShardId> + use<> {
-        (0..self.shards).map(ShardId)
+        let shards = self.shards.clone();
+        (0..shards.ids().len()).map(move |place| shards.ids()[place])
+    }
+
+    /// How many shards it will have once the splits that were asked for are done.
+    pub fn shard_goal(&self) -> u32 {
+        self.shards.count().max(self.wanted_shards.unwrap_or(0))
+    }
+
+    /// The definition that a shard holds, with this one's shards.
+    pub fn as_defined_by(&self, other: &Self) -> Self {
+        Self { shards: self.shards.clone(), ..other.clone() }
+    }
+
+    pub fn expiry_column(&self) -> Option<&Column> {
+        self.column_by_id(self.expires?)
     }
 
     /// Resolves `price` or `meta.a.b`. A column whose whole name matches wins over a path.

@@ -14,7 +14,7 @@ pub type Params = BTreeMap<String, Value>;
 pub struct WriteRequest {
     pub request_id: Option<String>,
     pub ops: Vec<Op>,
-    /// One row for each op but `DeleteWhere`, in order. Columns go by name; one left out is all NULL.
+    /// One row for each op without a filter, in order. Columns go by name; one left out is all NULL.
     pub rows: RecordBatch,
     pub params: Params,
     pub all_or_nothing: bool,
@@ -28,20 +28,38 @@ pub enum Op {
         if_version: Option<Position>,
     },
     /// Sets `columns` to the row's values, NULLs included, and leaves the others. The key need not be listed.
-    Patch { columns: Vec<String>, create: bool, if_version: Option<Position> },
+    Patch {
+        columns: Vec<String>,
+        create: bool,
+        if_version: Option<Position>,
+    },
     /// Only the row's key and sequence are read.
     Delete {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         if_version: Option<Position>,
     },
     /// `sequence` is an integer, or microseconds for a timestamp column.
-    DeleteWhere { filter: String, sequence: Option<i64> },
+    DeleteWhere {
+        filter: String,
+        sequence: Option<i64>,
+    },
+    /// Sets columns to expressions over the stored row. Only the key is read from the op's row.
+    Update {
+        set: BTreeMap<String, String>,
+        if_version: Option<Position>,
+        sequence: Option<i64>,
+    },
+    UpdateWhere {
+        filter: String,
+        set: BTreeMap<String, String>,
+        sequence: Option<i64>,
+    },
 }
 
 impl Op {
     #[doc(hidden)]
     pub fn takes_row(&self) -> bool {
-        !matches!(self, Self::DeleteWhere { .. })
+        !matches!(self, Self::DeleteWhere { .. } | Self::UpdateWhere { .. })
     }
 }
 
@@ -55,13 +73,15 @@ pub enum OpResult {
     Conflict,
     NotFound,
     Stale,
+    /// An `UpdateWhere` was applied, to this many rows.
+    Updated(u64),
 }
 
 impl OpResult {
     /// The `status` that the API reports.
     pub fn status(self) -> &'static str {
         match self {
-            Self::Applied(_) | Self::Deleted(_) => "applied",
+            Self::Applied(_) | Self::Deleted(_) | Self::Updated(_) => "applied",
             Self::Aborted => "aborted",
             Self::Conflict => "conflict",
             Self::NotFound => "not_found",

@@ -11,9 +11,10 @@ use lockstep_consensus::{Handler, Incoming};
 use lockstep_env::Env;
 use lockstep_journal::Journal;
 use lockstep_model::{
-    AggregateReply, AggregateRequest, BackupInfo, ClusterStatus, ContainsRequest, Error, Event, EventKind, GetReply,
-    GetRequest, NodeId, QueryBatch, QueryReply, QueryRequest, Result, ScanRequest, SnapshotInfo, Table, TableChange,
-    TableDescription, TableSpec, TableSummary, VerifyReport, WriteReply, WriteRequest, check_name, codec,
+    AggregateReply, AggregateRequest, BackupInfo, ChangesReply, ChangesRequest, ClusterStatus, ContainsRequest, Error,
+    Event, EventKind, FeedInfo, GetReply, GetRequest, NodeId, QueryBatch, QueryReply, QueryRequest, Result,
+    ScanRequest, SnapshotInfo, Table, TableChange, TableDescription, TableSpec, TableSummary, VerifyReport, WriteReply,
+    WriteRequest, check_name, codec,
 };
 use serde::Serialize;
 use tracing::{Instrument, Span};
@@ -194,6 +195,27 @@ impl Node {
         self.0.coordinator.scan(table, request).await
     }
 
+    pub async fn changes(&self, table: &str, request: ChangesRequest) -> Result<ChangesReply> {
+        self.0.coordinator.changes(table, request).await
+    }
+
+    /// Without `since`, the feed stands at the present.
+    pub async fn set_feed(&self, table: &str, name: &str, since: Option<&str>) -> Result<FeedInfo> {
+        self.0.coordinator.set_feed(table, name, since).await
+    }
+
+    pub async fn get_feed(&self, table: &str, name: &str) -> Result<FeedInfo> {
+        self.0.coordinator.get_feed(table, name).await
+    }
+
+    pub async fn list_feeds(&self, table: &str) -> Result<Vec<FeedInfo>> {
+        self.0.coordinator.list_feeds(table).await
+    }
+
+    pub async fn drop_feed(&self, table: &str, name: &str) -> Result<()> {
+        self.0.coordinator.drop_feed(table, name).await
+    }
+
     pub async fn verify(&self, table: &str) -> Result<VerifyReport> {
         self.0.coordinator.verify(table).await
     }
@@ -212,6 +234,14 @@ impl Node {
 
     pub async fn alter_table(&self, name: &str, change: TableChange) -> Result<()> {
         self.0.tables.alter_table(name, change).await
+    }
+
+    pub async fn clone_table(&self, _table: &str, _new_name: &str) -> Result<()> {
+        Err(Error::internal("SKELETON"))
+    }
+
+    pub async fn rename_table(&self, _table: &str, _new_name: &str) -> Result<()> {
+        Err(Error::internal("SKELETON"))
     }
 
     pub async fn drop_table(&self, name: &str) -> Result<()> {
@@ -357,6 +387,7 @@ impl Layers {
             Ok(ControlRequest::Commit(proposal)) => reply(metadata.commit_here(proposal).await),
             Ok(ControlRequest::Survey(table)) => reply(Ok(replicas.report(table).await)),
             Ok(ControlRequest::Refresh) => reply(metadata.refresh().await.map(drop)),
+            Ok(ControlRequest::WallClock) => reply(Ok(self.env.wall_clock())),
             Ok(ControlRequest::CanLead { table, shard }) => reply(Ok(replicas.can_lead(table, shard))),
             Ok(ControlRequest::DiskFull(full)) => {
                 replicas.disks.note(from, full);

@@ -84,6 +84,11 @@ impl Router {
         }
     }
 
+    /// Whether this node has heard that the shard was split.
+    pub fn is_split(&self, table: TableId, shard: ShardId) -> bool {
+        self.metadata.catalog().tables.get(&table).is_some_and(|record| record.table.shards.is_split(shard))
+    }
+
     /// Proposes a command that is not a user's write.
     pub async fn propose_command(&self, table: TableId, shard: ShardId, command: &Command) -> Result<Applied> {
         self.propose(table, shard, command.encode()?, Growth::Frees, self.env.now() + PATIENCE).await

@@ -9,6 +9,7 @@
 //! |---|---|
 //! | `shard` | the handle that a node holds |
 //! | `apply` | log entries to runs, hides and outcomes |
+//! | `expiry` | finds the rows whose time has passed |
 //! | `state` | what is replicated beside the rows: schema, clock, horizon, snapshots, codebooks |
 //! | `source` | rows, keys, visibility and side indexes of one source, and the merge |
 //! | `view`, `reader` | the shard at one instant, and at one position |
@@ -21,6 +22,7 @@
 mod apply;
 mod codebook;
 mod error;
+mod expiry;
 mod maintain;
 pub mod query;
 mod reader;

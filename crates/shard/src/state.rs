@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use lockstep_model::{Moment, Position, ShardTime, SnapshotId, Stamp, Table, limits};
+use lockstep_model::{Error, FeedPlace, Moment, Position, ShardId, ShardTime, SnapshotId, Stamp, Table, limits};
 use serde::{Deserialize, Serialize};
 
 use crate::codebook::Codebooks;
@@ -28,6 +28,12 @@ pub struct State {
     pub retention: Retention,
     pub codebooks: Codebooks,
     pub rows_written: u64,
+    /// Nothing here changes once it is set, not even the position.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_split: bool,
+    /// The shards that this one was split from, oldest first, each with its last position.
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub ancestors: Arc<[(ShardId, Position)]>,
     /// The last entry that may have left something to expire.
     last_change: Option<Moment>,
     /// The moments after the horizon, oldest first, but for the latest, which changes with each entry.
@@ -118,8 +124,13 @@ impl State {
         frees_requests || frees_history
     }
 
+    pub fn set_feed(&mut self, name: String, place: Option<FeedPlace>) -> Result<(), Error> {
+        Err(Error::internal(format!("SKELETON {name} {place:?}")))
+    }
+
     /// Starts a new log whose entry `index` is `gap` positions past the old ones, none of which stays readable.
     pub fn rebase(&mut self, gap: u64, index: u64) {
+        (self.is_split, self.ancestors) = (false, Arc::default());
         self.base = self.position.0 + gap;
         self.position = Position(self.base + index);
         self.retention = Retention { horizon: self.position, pins: Arc::default() };

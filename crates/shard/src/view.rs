@@ -39,6 +39,11 @@ impl View {
         self.state.dropped
     }
 
+    /// Whether it has been split. It then stays as it is, and its children have the present.
+    pub fn is_split(&self) -> bool {
+        self.state.is_split
+    }
+
     /// The greatest stamp so far.
     pub fn clock(&self) -> ShardTime {
         self.state.clock

@@ -9,6 +9,7 @@ mod aggregate;
 mod attempt;
 mod batch;
 mod census;
+mod changes;
 mod facets;
 mod fetch;
 mod lookup;

@@ -71,7 +71,12 @@ pub(super) async fn answer(session: &mut Session, plan: &Plan, request: &QueryRe
     if let Some(cursor) = &request.cursor {
         let cursor = issuer.read_cursor(cursor, plan.identity, &[])?;
         cursor.check_synonyms(synonyms)?;
-        session.read_exactly(cursor.positions);
+        // Each shard decides how far an approximate search looks, so other shards may find other rows.
+        let is_approximate = request.vector.as_ref().is_some_and(|vector| !vector.exact);
+        if is_approximate && cursor.positions.keys().any(|&shard| session.table().shards.is_split(shard)) {
+            return Err(Error::snapshot_expired("the table has been split; start from the first page").into());
+        }
+        session.read_exactly(&cursor.positions)?;
         resume = cursor.resume;
     }
     let mut run = Run { session, plan, ranking: Ranking::None, work: BTreeMap::new() };

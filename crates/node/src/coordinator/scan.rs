@@ -83,7 +83,7 @@ impl Scan {
         let mut after = None;
         if let Some(cursor) = &request.cursor {
             let cursor = issuer.read_cursor(cursor, plan.identity(), &plan.filter_columns)?;
-            session.read_exactly(cursor.positions);
+            session.read_exactly(&cursor.positions)?;
             if let Resume::After(hit) = cursor.resume {
                 after = Some(hit.key);
             }
@@ -139,7 +139,7 @@ impl Scan {
                 return Err(Error::invalid_argument(format!("the filter's column number {id} was dropped")).into());
             }
             let mut session = Session::open(attempt, &scan.options).await?;
-            session.read_exactly(scan.positions.clone());
+            session.read_exactly(&scan.positions)?;
             scan.plan.chunks(&mut session, starts).await
         };
         let chunks = self.coordinator.attempt(|| (TableRef::Id(scan.table), Consistency::Local), refill).await?;

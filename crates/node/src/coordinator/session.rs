@@ -60,6 +60,7 @@ impl Session {
         let linearizable = options.consistency == Consistency::Linearizable;
         let mut session =
             Self { attempt, linearizable, only_on, floors, snapshot: None, lease: None, pins: BTreeMap::new() };
+        session.floors = session.inherited(&session.floors)?;
         if let Some(snapshot) = &options.snapshot {
             let snapshot = session.positions_of(snapshot).await?;
             if snapshot.iter().any(|(shard, position)| session.floors.get(shard) > Some(position)) {
@@ -74,7 +75,7 @@ impl Session {
     pub async fn positions_of(&self, snapshot: &str) -> Step<Positions> {
         let Attempt { coordinator, catalog, table, deadline, .. } = &self.attempt;
         if is_token(snapshot) {
-            return Ok(self.attempt.issuer().read_token(snapshot)?);
+            return self.inherited(&self.attempt.issuer().read_token(snapshot)?);
         }
         // A name can be released and taken again without any shard's schema changing.
         let catalog = if self.linearizable {
@@ -84,7 +85,7 @@ impl Session {
             catalog.clone()
         };
         match catalog.live_table(table.id).and_then(|record| record.snapshot(snapshot)) {
-            Some(positions) => Ok(table.shard_ids().zip(positions.iter().copied()).collect()),
+            Some(positions) => self.inherited(&positions),
             None => Err(Error::not_found(format!("the table has no snapshot named {}", quoted(snapshot))).into()),
         }
     }
@@ -93,8 +94,17 @@ impl Session {
         &self.attempt.table
     }
 
-    pub fn read_exactly(&mut self, snapshot: Positions) {
-        self.snapshot = Some(snapshot);
+    /// The same moment in the shards that the table has now.
+    pub fn inherited(&self, positions: &Positions) -> Step<Positions> {
+        self.table()
+            .shards
+            .inherit(positions)
+            .ok_or_else(|| Failure::unavailable("this node has yet to hear of a split"))
+    }
+
+    pub fn read_exactly(&mut self, snapshot: &Positions) -> Step<()> {
+        self.snapshot = Some(self.inherited(snapshot)?);
+        Ok(())
     }
 
     pub fn read_at_least(&mut self, shard: ShardId, position: Position) {

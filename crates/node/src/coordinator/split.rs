@@ -23,6 +23,7 @@ pub(super) struct Part {
     pub shard: ShardId,
     /// Where each of its ops stands in the request.
     pub op_numbers: Vec<usize>,
+    pub digest: u64,
     pub entry: Vec<u8>,
 }
 
@@ -34,15 +35,24 @@ struct Share {
     param_names: BTreeSet<String>,
 }
 
+/// Gives the shard whose share a current shard's ops belong to: itself, or an ancestor that took them before a split.
+pub(super) type ShareOf<'a> = &'a (dyn Fn(ShardId) -> ShardId + Sync);
+
 /// `own_id` stands in where the client chose none.
-pub(super) fn split(table: &Table, request: WriteRequest, own_id: RequestId, now: i64) -> Result<Vec<Part>> {
+pub(super) fn split(
+    table: &Table,
+    request: WriteRequest,
+    own_id: RequestId,
+    now: i64,
+    share_of: ShareOf,
+) -> Result<Vec<Part>> {
     let WriteRequest { request_id, ops, rows, mut params, all_or_nothing } = request;
     if ops.iter().any(|op| !op.takes_row()) {
         params = bind_params(table, params, now);
     }
     let client_id = request_id.as_deref().map(hash_request_id).transpose()?;
     let rows = conformed_rows(table, &ops, &rows)?;
-    let shares = shares(table, ops, &rows, &params)?;
+    let shares = shares(table, ops, &rows, &params, share_of)?;
     if all_or_nothing && shares.len() > 1 {
         return Err(Error::invalid_argument(format!(
             "all_or_nothing needs every op in one shard, and these span {}; give them the same shard_by values",
@@ -62,7 +72,7 @@ pub(super) fn split(table: &Table, request: WriteRequest, own_id: RequestId, now
         if client_id.is_some() {
             write.digest = digest(table, &write)?;
         }
-        Ok(Part { shard, op_numbers, entry: Command::Write(write).encode()? })
+        Ok(Part { shard, op_numbers, digest: write.digest, entry: Command::Write(write).encode()? })
     });
     parts.collect()
 }
@@ -86,7 +96,13 @@ fn conformed_rows(table: &Table, ops: &[Op], rows: &RecordBatch) -> Result<Recor
     conform(table, rows, |row| format!("op {}", row_ops().nth(row).map_or(row, |(number, _)| number)))
 }
 
-fn shares(table: &Table, ops: Vec<Op>, rows: &RecordBatch, params: &Params) -> Result<BTreeMap<ShardId, Share>> {
+fn shares(
+    table: &Table,
+    ops: Vec<Op>,
+    rows: &RecordBatch,
+    params: &Params,
+    share_of: ShareOf,
+) -> Result<BTreeMap<ShardId, Share>> {
     let keys = (rows.num_rows() > 0).then(|| KeyEncoder::new(table, rows)).transpose()?;
     let sequences = table.sequence_column().and_then(|column| rows.column_by_name(&column.name));
     let mut shares = BTreeMap::<ShardId, Share>::new();
@@ -99,7 +115,7 @@ fn shares(table: &Table, ops: Vec<Op>, rows: &RecordBatch, params: &Params) -> R
             let shards = compiled.shards(table).unwrap_or_else(|| table.shard_ids().collect());
             filter_bytes += shards.len() * (DELETE_WHERE_BYTES + filter.len() + compiled.bound().bytes);
             check_filter_bytes(filter_bytes).map_err(at_op)?;
-            for shard in shards {
+            for shard in BTreeSet::from_iter(shards.into_iter().map(share_of)) {
                 let share = shares.entry(shard).or_default();
                 share.param_names.extend(compiled.bound().names.iter().cloned());
                 share.op_numbers.push(number);
@@ -111,7 +127,7 @@ fn shares(table: &Table, ops: Vec<Op>, rows: &RecordBatch, params: &Params) -> R
             if let Op::Patch { columns, .. } = &mut op {
                 settle_patch_columns(table, columns, has_sequence).map_err(at_op)?;
             }
-            let share = shares.entry(keys.shard(row, &mut scratch)).or_default();
+            let share = shares.entry(share_of(keys.shard(row, &mut scratch))).or_default();
             share.op_numbers.push(number);
             share.ops.push(op);
             share.rows.push(row as u32);
@@ -202,7 +218,7 @@ mod tests {
             (_, Command::Write(write)) => (part.op_numbers, write),
             other => panic!("{other:?}"),
         };
-        Ok(split(&table(), request, RequestId(0), 0)?.into_iter().map(decode).collect())
+        Ok(split(&table(), request, RequestId(0), 0)?.into_iter().map(decode).collect(), &|shard| shard)
     }
 
     #[test]

@@ -44,7 +44,7 @@ impl Session {
             Some(Selection { filter: Some(filter), shards, .. }) => {
                 (shards.clone(), ShardRead::FilteredTextStats { filter: filter.clone(), text: query.clone() })
             }
-            _ if self.table().shards == 1 => return Ok(None),
+            _ if self.table().shards.count() == 1 => return Ok(None),
             _ => (self.table().shard_ids().collect(), ShardRead::TextStats(query.clone())),
         };
         let mut stats = TextStats::default();

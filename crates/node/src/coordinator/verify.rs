@@ -64,7 +64,7 @@ async fn digest(attempt: &Attempt, shard: ShardId, node: NodeId, position: Posit
     let local = ReadOptions { consistency: Consistency::Local, ..ReadOptions::default() };
     let mut session = Session::open(attempt, &local).await?;
     session.read_only_on(node);
-    session.read_exactly([(shard, position)].into());
+    session.read_exactly(&[(shard, position)].into())?;
     Ok(session.ask(vec![(shard, Arc::new(ShardRead::Digest))], expecting!(Digest)).await?.remove(0))
 }
 

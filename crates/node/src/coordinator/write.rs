@@ -3,7 +3,7 @@
 //! Invariant: every attempt carries the same request id, so no retry applies twice; and a failure says
 //! `not_applied` only if no attempt, by this node or by a client's earlier call, can have applied.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -33,7 +33,16 @@ struct WriteProgress {
     client_may_have_sent_it: bool,
     /// A request that the schema refuses now may have been taken before.
     schema_has_narrowed: AtomicBool,
-    written: Mutex<BTreeMap<ShardId, (Position, Vec<OpResult>)>>,
+    /// It may name shards that have since been split.
+    written: Mutex<BTreeMap<ShardId, Written>>,
+}
+
+/// What one shard made of its share.
+struct Written {
+    position: Position,
+    results: Vec<OpResult>,
+    /// The digest of the share, if a descendant recalled it and so could not check it.
+    unchecked_digest: Option<u64>,
 }
 
 impl Coordinator {
@@ -75,16 +84,25 @@ impl WriteProgress {
         let request = build(&attempt.table)?;
         let only_deletes = request.ops.iter().all(|op| matches!(op, Op::Delete { .. } | Op::DeleteWhere { .. }));
         let growth = if only_deletes { Growth::Frees } else { Growth::Adds };
-        // A delete_where that no shard can match has deleted nothing; every other op gets a shard's result.
-        let mut results = vec![OpResult::Deleted(0); request.ops.len()];
-        let has_filters = request.ops.iter().any(|op| !op.takes_row());
-        let cost = if has_filters { Cost::Unbounded } else { Cost::Bytes(request.rows.get_array_memory_size()) };
-        let mut parts = attempt.env().compute(cost, || split(&attempt.table, request, self.own_id, self.now))?;
+        // A filter that no shard can match has changed nothing; every other op gets a shard's result.
+        let nothing =
+            |op: &Op| if matches!(op, Op::UpdateWhere { .. }) { OpResult::Updated(0) } else { OpResult::Deleted(0) };
+        let mut results = Vec::from_iter(request.ops.iter().map(nothing));
+        let has_expressions = request.ops.iter().any(|op| !op.takes_row() || matches!(op, Op::Update { .. }));
+        let cost = if has_expressions { Cost::Unbounded } else { Cost::Bytes(request.rows.get_array_memory_size()) };
+        let done = BTreeSet::from_iter(self.written.lock().keys().copied());
+        let share_of = |shard| match done.is_empty() {
+            true => shard,
+            false => attempt.table.shards.lineage(shard).find(|other| done.contains(other)).unwrap_or(shard),
+        };
+        let mut parts =
+            attempt.env().compute(cost, || split(&attempt.table, request, self.own_id, self.now, &share_of))?;
+        self.check_inherited(&parts)?;
         // Validation is progress, and uses up none of the time that the shards have.
         attempt.deadline += attempt.coordinator.env.elapsed(started);
         let attempt = &attempt;
 
-        let pending = parts.iter_mut().filter(|part| !self.written.lock().contains_key(&part.shard));
+        let pending = parts.iter_mut().filter(|part| !done.contains(&part.shard));
         let proposals: Vec<_> =
             pending.map(|part| self.propose(attempt, part.shard, std::mem::take(&mut part.entry), growth)).collect();
         // Every proposal is awaited, so that none is still in flight when the outcome is judged.
@@ -95,32 +113,61 @@ impl WriteProgress {
 
         let written = self.written.lock();
         for Part { shard, op_numbers, .. } in &parts {
-            let shard_results = written.get(shard).map_or(&[][..], |(_, results)| results);
+            let shard_results = written.get(shard).map_or(&[][..], |written| &written.results);
             for (&number, &result) in op_numbers.iter().zip(shard_results) {
                 results[number] = match (results[number], result) {
                     (OpResult::Deleted(elsewhere), OpResult::Deleted(here)) => OpResult::Deleted(elsewhere + here),
+                    (OpResult::Updated(elsewhere), OpResult::Updated(here)) => OpResult::Updated(elsewhere + here),
                     _ => result,
                 };
             }
         }
-        let positions = written.iter().map(|(&shard, &(position, _))| (shard, position)).collect();
+        let positions = written.iter().map(|(&shard, written)| (shard, written.position)).collect();
         Ok(WriteReply { results, after: attempt.issuer().token(&positions) })
+    }
+
+    fn check_inherited(&self, parts: &[Part]) -> Result<()> {
+        let written = self.written.lock();
+        let recalled = |part: &Part| written.get(&part.shard)?.unchecked_digest;
+        match parts.iter().all(|part| recalled(part).is_none_or(|digest| digest == part.digest)) {
+            true => Ok(()),
+            false => Err(id_reused()),
+        }
+    }
+
+    fn note_written(&self, table: TableId, shard: ShardId, written: Written) {
+        self.begun_on.get_or_init(|| table);
+        self.written.lock().insert(shard, written);
     }
 
     async fn propose(&self, attempt: &Attempt, shard: ShardId, entry: Vec<u8>, growth: Growth) -> Step<()> {
         let Attempt { coordinator, table, deadline, .. } = attempt;
-        let applied =
-            coordinator.router.propose(table.id, shard, entry, growth, *deadline).await.inspect_err(|error| {
-                if error.outcome != Some(Outcome::NotApplied) {
-                    self.begun_on.get_or_init(|| table.id);
-                }
-            });
+        let being_split = || Failure::unavailable(format!("shard {shard} is being split"));
+        let applied = coordinator.router.propose(table.id, shard, entry, growth, *deadline).await.map_err(|error| {
+            if error.outcome != Some(Outcome::NotApplied) {
+                self.begun_on.get_or_init(|| table.id);
+            }
+            if coordinator.router.is_split(table.id, shard) { being_split() } else { error.into() }
+        });
         match applied? {
             Applied::Written { position, results } => {
-                self.begun_on.get_or_init(|| table.id);
-                self.written.lock().insert(shard, (position, results));
+                self.note_written(table.id, shard, Written { position, results, unchecked_digest: None });
                 Ok(())
             }
+            Applied::Split => Err(being_split()),
+            Applied::Inherited { ancestor, digest, first } => match *first {
+                Applied::Written { position, results } => {
+                    self.note_written(
+                        table.id,
+                        ancestor,
+                        Written { position, results, unchecked_digest: Some(digest) },
+                    );
+                    // The next attempt divides the ops as they were divided then.
+                    Err(being_split())
+                }
+                Applied::Refused(error) => Err(error.into()),
+                other => Err(Error::internal(format!("shard {shard} recalls a write as {other:?}")).into()),
+            },
             Applied::OtherSchema(version) => {
                 if version < table.version {
                     // Its own result does not matter: the next attempt shows whether the schema arrived.
@@ -129,7 +176,7 @@ impl WriteProgress {
                 Err(Failure::unavailable("the table's schema is changing"))
             }
             Applied::Dropped => Err(Failure::unavailable("the table is being dropped")),
-            Applied::IdReused => Err(Error::invalid_argument("this request_id was already used with other ops").into()),
+            Applied::IdReused => Err(id_reused().into()),
             Applied::Refused(error) => Err(error.into()),
             Applied::Done(_) => Err(Error::internal(format!("shard {shard} took a write for another command")).into()),
         }
@@ -143,4 +190,8 @@ impl WriteProgress {
         let sent_before = self.client_may_have_sent_it && !refused_every_time;
         if self.begun_on.get().is_some() || sent_before { Outcome::Unknown } else { Outcome::NotApplied }
     }
+}
+
+fn id_reused() -> Error {
+    Error::invalid_argument("this request_id was already used with other ops")
 }

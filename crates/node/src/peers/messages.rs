@@ -95,6 +95,8 @@ pub enum ControlRequest {
     Address(String),
     /// Succeeds once the peer has every change of the catalog so far. Only for such a peer too.
     Refresh,
+    /// This and those that follow need the second feature level.
+    WallClock,
 }
 
 /// One shard's part of a backup. It is stored in the backup's manifest too.

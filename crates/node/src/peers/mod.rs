@@ -105,6 +105,16 @@ impl Peers {
         self.ask_those_up::<()>(nodes, || ControlRequest::Refresh).await.into_keys().collect()
     }
 
+    /// A node's time, in microseconds since 1970. Needs the second feature level.
+    pub async fn wall_clock(&self, peer: NodeId) -> Result<i64> {
+        self.ask(peer, ControlRequest::WallClock).await
+    }
+
+    /// The time of each of `nodes` that answers.
+    pub async fn wall_clocks(&self, nodes: impl Iterator<Item = NodeId>) -> BTreeMap<NodeId, i64> {
+        self.ask_those_up(nodes, || ControlRequest::WallClock).await
+    }
+
     pub async fn can_lead(&self, peer: NodeId, table: TableId, shard: ShardId) -> Result<bool> {
         self.ask(peer, ControlRequest::CanLead { table, shard }).await
     }

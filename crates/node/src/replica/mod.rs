@@ -9,6 +9,7 @@
 //! | `registry` | all the replicas here, and what others may ask of them |
 //! | `members` | changes a Raft group's members |
 //! | `lead` | what a shard's leader owes it: schema, ticks, moves |
+//! | `expiry` | a leader deletes the rows whose time has passed |
 //! | `supervise` | one replica's life: open, run, repair, delete |
 //! | `reconcile` | starts a supervisor for each replica that the catalog puts here |
 //! | `maintenance` | the threads that flush, compact and scrub |
@@ -16,6 +17,7 @@
 
 mod clock;
 mod disk;
+mod expiry;
 mod lead;
 mod leases;
 mod machine;

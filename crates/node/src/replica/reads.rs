@@ -153,6 +153,8 @@ impl ReadService {
         }
         match view.table() {
             _ if view.is_dropped() => Err(Failure::unavailable("the table is being dropped")),
+            // It still has every moment up to its split, which serves the later steps of a read, and `local` ones.
+            _ if view.is_split() && target.linearizable => Err(Failure::unavailable("it is being split")),
             None => Err(Failure::unavailable("the table is being created")),
             Some(table) if table.version != target.schema => Err(Failure::OtherSchema(table.clone())),
             Some(_) => Ok(view),

@@ -185,6 +185,7 @@ impl Supervisor<'_> {
             tokio::join!(
                 catch_up,
                 relay_damage,
+                super::expiry::run(self.env, self.peers, self.metadata, &replica),
                 lead::run(self.env, self.process, self.peers, self.metadata, &replica)
             );
         };

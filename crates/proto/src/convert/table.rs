@@ -149,6 +149,8 @@ impl TryFrom<v1::TableDefinition> for TableSpec {
             shard_by: Some(definition.shard_by).filter(|columns| !columns.is_empty()),
             sequence: definition.sequence,
             shards: definition.shards,
+            expires: None,
+            max_shard_bytes: None, // SKELETON
             replicas: definition.replicas,
             history_seconds: definition.history_seconds,
             auto_compact: definition.auto_compact,
@@ -182,6 +184,7 @@ impl v1::AlterTableRequest {
             TableChange::AddIndex(index) => Change::AddIndex(index.into()),
             TableChange::DropIndex(name) => Change::DropIndex(name),
             TableChange::SetSynonyms(groups) => Change::SetSynonyms(wire_synonyms(groups)),
+            TableChange::Configure(_) => unimplemented!("SKELETON"),
             TableChange::Settings { replicas, history_seconds, auto_compact } => {
                 Change::Settings(v1::TableSettings { replicas, history_seconds, auto_compact })
             }

@@ -66,6 +66,7 @@ impl From<Op> for v1::Op {
                 op::Kind::Patch(v1::Patch { if_version: number(if_version), columns, create })
             }
             Op::Delete { if_version } => op::Kind::Delete(v1::Delete { if_version: number(if_version) }),
+            Op::Update { .. } | Op::UpdateWhere { .. } => unimplemented!("SKELETON"),
             Op::DeleteWhere { filter, sequence } => op::Kind::DeleteWhere(v1::DeleteWhere { filter, sequence }),
         };
         Self { kind: Some(kind) }
@@ -123,6 +124,7 @@ impl From<OpResult> for v1::OpResult {
     fn from(result: OpResult) -> Self {
         let (status, version, deleted) = match result {
             OpResult::Applied(version) => (OpStatus::Applied, version.0, None),
+            OpResult::Updated(_) => unimplemented!("SKELETON"),
             OpResult::Deleted(rows) => (OpStatus::Applied, 0, Some(rows)),
             OpResult::Aborted => (OpStatus::Aborted, 0, None),
             OpResult::Conflict => (OpStatus::Conflict, 0, None),

@@ -42,6 +42,8 @@ impl TryFrom<TableDefinition> for TableSpec {
             shard_by: table.shard_by,
             sequence: table.sequence,
             shards: table.shards,
+            expires: None,
+            max_shard_bytes: None, // SKELETON
             replicas: table.replicas,
             history_seconds: table.history_seconds,
             auto_compact: table.auto_compact,

@@ -64,6 +64,10 @@ impl Writer {
     ) -> Result<Vec<Option<Applied>>, StorageError> {
         let (mut outcomes, mut staging) = (Vec::with_capacity(entries.size_hint().0), None);
         for (index, entry) in entries {
+            if self.state.is_split {
+                outcomes.push(entry.map(|entry| self.answer_after_split(&entry)).transpose()?);
+                continue;
+            }
             let position = Position(self.state.base + index);
             if position <= self.state.position {
                 return Err(StorageError::Internal(Error::internal(format!("log entry {index} came twice"))));
@@ -99,6 +103,13 @@ impl Writer {
                 self.set_schema(*table);
             }
             Command::Tick => {}
+            Command::Split => self.state.is_split = true,
+            Command::Expire { .. } => return Ok(Applied::Refused(Error::internal("SKELETON"))),
+            Command::SetFeed { name, place } => {
+                if let Err(error) = self.state.set_feed(name, place) {
+                    return Ok(Applied::Refused(error));
+                }
+            }
             Command::PinSnapshot(id) => {
                 since = *Arc::make_mut(&mut self.state.retention.pins).entry(id).or_insert(since)
             }
@@ -123,6 +134,15 @@ impl Writer {
         Ok(Applied::Done(since))
     }
 
+    /// A repeat is still recalled, so that `Applied::Split` proves that no attempt of a write has applied here.
+    fn answer_after_split(&self, entry: &Bytes) -> Result<Applied, StorageError> {
+        let first = match Command::decode(entry).map_err(StorageError::Internal)? {
+            (_, Command::Write(write)) => self.requests.recall(write.id, write.digest, &self.state)?,
+            _ => None,
+        };
+        Ok(first.unwrap_or(Applied::Split))
+    }
+
     fn stage(&mut self, index: IndexId, epoch: u64, piece: (u32, u32), bytes: &[u8]) -> Applied {
         if self.state.table.as_ref().is_none_or(|table| table.index_by_id(index).is_none()) {
             return Applied::Refused(Error::not_found(format!("the shard has no index {index}")));
@@ -139,7 +159,7 @@ impl Writer {
     }
 
     fn write(&mut self, write: &ShardWrite, staging: &mut Option<Staging>) -> Result<Applied, StorageError> {
-        if let Some(first) = self.requests.recall(write.id, write.digest, self.state.clock)? {
+        if let Some(first) = self.requests.recall(write.id, write.digest, &self.state)? {
             return Ok(first);
         }
         let table = match &self.state.table {

@@ -49,7 +49,7 @@ impl Requests {
     }
 
     /// What to answer, if the id is remembered.
-    pub fn recall(&self, id: RequestId, digest: u64, now: ShardTime) -> Result<Option<Applied>, Corrupt> {
+    pub fn recall(&self, id: RequestId, digest: u64, state: &State) -> Result<Option<Applied>, Corrupt> {
         let mut in_memory = [&self.open].into_iter().chain(self.frozen.iter().rev().map(|records| &**records));
         let record = match in_memory.find_map(|records| records.get(&id)) {
             Some(record) => Some(record.clone()),
@@ -58,12 +58,15 @@ impl Requests {
                 self.buckets.iter().rev().find_map(|bucket| bucket.find(id, hash).transpose()).transpose()?
             }
         };
-        let Some(record) = record.filter(|record| !is_expired(record.time, now)) else { return Ok(None) };
-        if record.digest != digest {
-            return Ok(Some(Applied::IdReused));
-        }
+        let Some(record) = record.filter(|record| !is_expired(record.time, state.clock)) else { return Ok(None) };
         let unreadable = || Corrupt { file: "a bucket of requests".into(), reason: "an outcome is malformed".into() };
-        unpack(&record).map(Some).ok_or_else(unreadable)
+        let first = || unpack(&record).ok_or_else(unreadable);
+        Ok(Some(match state.ancestors.iter().find(|&&(_, last)| record.position <= last) {
+            // Its digest and results cover ops that this shard is not sent, so only the coordinator can match them.
+            Some(&(ancestor, _)) => Applied::Inherited { ancestor, digest: record.digest, first: Box::new(first()?) },
+            None if record.digest != digest => Applied::IdReused,
+            None => first()?,
+        }))
     }
 
     /// Records the outcome of the entry that `state` is at.
@@ -112,6 +115,7 @@ fn pack(outcome: &Result<Vec<OpResult>, Error>) -> Packed {
             OpResult::NotFound => (3, 1),
             OpResult::Stale => (4, 1),
             OpResult::Deleted(rows) => (DELETED, rows),
+            OpResult::Updated(_) => unimplemented!("SKELETON"),
         };
         match pairs.last_mut() {
             Some(last) if last.0 == kind && kind != DELETED => last.1 += 1,

@@ -48,6 +48,7 @@ pub fn apply(writer: &Writer, staging: &mut Staging, write: &ShardWrite) -> Resu
     for op in &write.ops {
         results.push(match op {
             Op::DeleteWhere { filter, sequence } => request.delete_where(filter, *sequence)?,
+            Op::Update { .. } | Op::UpdateWhere { .. } => return Err(Error::internal("SKELETON").into()),
             Op::Upsert { if_version } | Op::Patch { if_version, .. } | Op::Delete { if_version } => {
                 let (key, row) = keys.next().ok_or_else(|| Error::internal("a write has more ops than rows"))?;
                 request.keyed_op(op, *if_version, key, Origin { chunk, row })?

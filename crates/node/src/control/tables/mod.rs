@@ -16,7 +16,7 @@ use lockstep_catalog::{Assignment, Catalog, Change, NewTable, Planner};
 use lockstep_env::Env;
 use lockstep_model::{
     Analyzer, Code, ColumnSpec, Error, EventKind, FeatureLevel, IndexKindSpec, IndexSpec, Result, Table, TableChange,
-    TableId, TableSpec, TableSummary, check_name, check_synonyms, quoted,
+    TableId, TableSettings, TableSpec, TableSummary, check_name, check_synonyms, quoted,
 };
 
 use super::inference::TypeInference;
@@ -26,6 +26,8 @@ use crate::metadata::Metadata;
 use crate::peers::Peers;
 use crate::replica::{Replicas, SchemaPublisher};
 use crate::routing::Router;
+
+const GROWTH_OR_EXPIRY: &str = "splitting shards, or expiry,";
 
 pub struct Tables {
     pub env: Env,
@@ -49,6 +51,9 @@ impl Tables {
             spec.indexes.iter().try_for_each(|index| self.check_level(index))?;
             if !spec.synonyms.is_empty() {
                 self.check_synonyms(&spec.synonyms)?;
+            }
+            if table.expires.is_some() || table.max_shard_bytes.is_some() {
+                self.metadata.check_level(FeatureLevel::SECOND, GROWTH_OR_EXPIRY)?;
             }
             let assignments = self.place(&catalog, &table)?;
             self.fence_name(&catalog, name).await?;
@@ -81,6 +86,7 @@ impl Tables {
             TableChange::AddColumn(column) => self.check_element(column)?,
             TableChange::AddIndex(index) => self.check_level(index)?,
             TableChange::SetSynonyms(groups) => self.check_synonyms(groups)?,
+            TableChange::Configure(_) => self.metadata.check_level(FeatureLevel::SECOND, GROWTH_OR_EXPIRY)?,
             _ => {}
         }
         self.metadata.commit(Change::AlterTable { table: table.id, change }).await?;
@@ -193,8 +199,26 @@ fn describe_change(change: &TableChange) -> String {
         TableChange::AddIndex(index) => format!("index {} was added", quoted(&index.name)),
         TableChange::DropIndex(name) => format!("index {} was dropped", quoted(name)),
         TableChange::SetSynonyms(groups) => format!("synonyms were set; groups: {}", groups.len()),
-        TableChange::Settings { replicas, history_seconds, auto_compact } => {
+        &TableChange::Settings { replicas, history_seconds, auto_compact } => {
+            describe_change(&TableChange::Configure(TableSettings {
+                replicas,
+                history_seconds,
+                auto_compact,
+                ..TableSettings::default()
+            }))
+        }
+        TableChange::Configure(TableSettings {
+            replicas,
+            history_seconds,
+            auto_compact,
+            shards,
+            max_shard_bytes,
+            expires,
+        }) => {
             let settings = [
+                shards.map(|value| format!("shards = {value}")),
+                max_shard_bytes.map(|value| format!("max_shard_bytes = {value}")),
+                expires.as_ref().map(|name| format!("expires = {}", name.as_deref().map_or("null".into(), quoted))),
                 replicas.map(|value| format!("replicas = {value}")),
                 history_seconds.map(|value| format!("history_seconds = {value}")),
                 auto_compact.map(|value| format!("auto_compact = {value}")),

@@ -56,7 +56,7 @@ impl Tables {
 
 /// `None` until the snapshot is complete.
 fn info(record: &TableRecord, name: &str) -> Option<SnapshotInfo> {
-    let positions: Vec<_> = record.table.shard_ids().zip(record.snapshot(name)?.iter().copied()).collect();
+    let positions: Vec<_> = record.snapshot(name)?.into_iter().collect();
     let token = token::encode(record.table.id, record.token_salt, &positions);
     Some(SnapshotInfo { name: name.to_owned(), token, created_at: record.snapshots.get(name)?.created_at })
 }
