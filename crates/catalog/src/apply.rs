@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use lockstep_model::{
-    Error, FeatureLevel, GroupId, IndexId, IndexKind, NodeId, Result, ShardId, SnapshotId, Table, TableId, quoted,
+    Error, FeatureLevel, GroupId, IndexId, IndexKind, NodeId, Position, Result, ShardId, SnapshotId, Table, TableId,
+    quoted,
 };
 
 use crate::{
@@ -108,10 +109,9 @@ impl Catalog {
                 recalls.retain(|&index, _| table.index_by_id(index).is_some());
             }
             Change::BeginSnapshot { table, name, created_at } => self.begin_snapshot(table, name, created_at)?,
-            Change::FinishSnapshot { table, snapshot, positions } => {
-                if let Some(named) = self.live_mut(table)?.snapshots.values_mut().find(|named| named.id == snapshot) {
-                    named.positions.get_or_insert(positions);
-                }
+            Change::FinishSnapshot { table, snapshot, positions, shards } => {
+                let shards = shards.into_iter().chain((0..).map(ShardId));
+                self.finish_snapshot(table, snapshot, &shards.zip(positions).collect())?
             }
             Change::DropSnapshot { table, name } => {
                 if self.live_mut(table)?.snapshots.remove(&name).is_none() {
@@ -124,6 +124,18 @@ impl Catalog {
                     placement.finish_move();
                 }
             }
+            Change::BeginSplit { table, shard, cuts, leader } => {
+                let last_id = self.last_id;
+                self.live_mut(table)?.split(shard, &cuts, leader, last_id)?;
+                self.last_id += cuts.len() as u64 + 1;
+            }
+            Change::FinishSplit { table, shard } => drop(self.live_mut(table)?.splitting.remove(&shard)),
+            Change::RecordSizes(sizes) => {
+                for (table, shard, bytes) in sizes {
+                    self.placement_mut(table, shard).into_iter().for_each(|placement| placement.bytes = bytes);
+                }
+            }
+            Change::RenameTable { table, from, to } => self.rename_table(table, from, to)?,
         }
         Ok(())
     }
@@ -174,17 +186,30 @@ impl Catalog {
         Ok(())
     }
 
+    fn check_name_is_free(&self, name: &str) -> Result<()> {
+        if self.names.contains_key(name) || self.aliases.contains_key(name) {
+            return Err(Error::already_exists(format!("the name {} is taken", quoted(name))));
+        }
+        if self.level >= FeatureLevel::SECOND && self.left_by(name).next().is_some() {
+            return Err(Error::unavailable(format!("the name {} has yet to leave its last table", quoted(name))));
+        }
+        Ok(())
+    }
+
+    fn rename_table(&mut self, table: TableId, from: String, to: String) -> Result<()> {
+        if self.live_mut(table)?.table.name != from {
+            return Err(Error::not_found(format!("table {} has been renamed meanwhile", quoted(&from))));
+        }
+        self.check_name_is_free(&to)?;
+        self.names.remove(&from);
+        self.names.insert(to.clone(), table);
+        Arc::make_mut(&mut self.live_mut(table)?.table).name = to;
+        self.take_alias_from(table, from)
+    }
+
     fn create_table(&mut self, new: NewTable) -> Result<()> {
         let NewTable { mut table, token_salt, era, assignments, restored_by } = new;
-        if self.names.contains_key(&table.name) || self.aliases.contains_key(&table.name) {
-            return Err(Error::already_exists(format!("the name {} is taken", quoted(&table.name))));
-        }
-        if self.level >= FeatureLevel::SECOND && self.left_by(&table.name).next().is_some() {
-            return Err(Error::unavailable(format!(
-                "the name {} has yet to leave its last table",
-                quoted(&table.name)
-            )));
-        }
+        self.check_name_is_free(&table.name)?;
         if !assignments.iter().all(|assignment| self.are_members(assignment)) {
             return Err(Error::unavailable("a node left while the table was being placed"));
         }
@@ -199,6 +224,7 @@ impl Catalog {
             phase: restored_by.map_or(Phase::Live, |by| Phase::Restoring { by }),
             seeded: restored_by.is_some(),
             shards,
+            splitting: BTreeMap::new(),
             snapshots: BTreeMap::new(),
             former_aliases: BTreeMap::new(),
             recalls: BTreeMap::new(),
@@ -244,6 +270,17 @@ impl Catalog {
         Ok(())
     }
 
+    /// Shards may have been split since they pinned it.
+    fn finish_snapshot(&mut self, table: TableId, id: SnapshotId, pinned: &BTreeMap<ShardId, Position>) -> Result<()> {
+        let TableRecord { table, snapshots, .. } = self.live_mut(table)?;
+        let positions = table.shards.inherit(pinned).filter(|all| all.len() == table.shards.ids().len());
+        let positions = positions.ok_or_else(|| Error::internal("a snapshot does not cover every shard"))?;
+        if let Some(named) = snapshots.values_mut().find(|named| named.id == id) {
+            named.positions.get_or_insert(positions.into_values().collect());
+        }
+        Ok(())
+    }
+
     fn set_goal(&mut self, Goal { table, shard, epoch, assignment }: Goal) {
         if !self.are_members(&assignment) {
             return;
@@ -266,6 +303,7 @@ impl Catalog {
             record.seeded = true;
             record.snapshots.clear();
             record.former_aliases.clear();
+            record.splitting.clear();
             record.shards.iter_mut().for_each(|placement| *placement = Placement::new(placement.group, &alone));
         }
         self
@@ -305,6 +343,11 @@ impl Catalog {
     }
 
     fn placement_at(&mut self, table: TableId, shard: ShardId, epoch: u64) -> Option<&mut Placement> {
-        self.record_mut(table)?.shards.get_mut(shard.0 as usize).filter(|placement| placement.epoch == epoch)
+        self.placement_mut(table, shard).filter(|placement| placement.epoch == epoch)
+    }
+
+    fn placement_mut(&mut self, table: TableId, shard: ShardId) -> Option<&mut Placement> {
+        let record = self.record_mut(table)?;
+        record.shards.get_mut(record.table.shards.place_of(shard)?)
     }
 }

@@ -88,6 +88,9 @@ pub enum Change {
         table: TableId,
         snapshot: SnapshotId,
         positions: Vec<Position>,
+        /// Whose positions they are. Empty if they are those of the table's first shards.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        shards: Vec<ShardId>,
     },
     DropSnapshot {
         table: TableId,
@@ -100,6 +103,24 @@ pub enum Change {
         shard: ShardId,
         epoch: u64,
     },
+    /// A child begins at each of `cuts`. This and those that follow need the second feature level.
+    BeginSplit {
+        table: TableId,
+        shard: ShardId,
+        cuts: Vec<u64>,
+        leader: NodeId,
+    },
+    /// Each child of the shard has its rows on a majority.
+    FinishSplit {
+        table: TableId,
+        shard: ShardId,
+    },
+    RecordSizes(Vec<(TableId, ShardId, u64)>),
+    RenameTable {
+        table: TableId,
+        from: String,
+        to: String,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -108,7 +129,7 @@ pub struct NewTable {
     pub table: Table,
     pub token_salt: u64,
     pub era: u64,
-    /// By shard id.
+    /// In the order of the table's shard ids.
     #[serde(rename = "seats")]
     pub assignments: Vec<Assignment>,
     pub restored_by: Option<NodeId>,

@@ -8,6 +8,7 @@
 //! |---|---|
 //! | `change`, `apply` | the entries of the log, and what each does |
 //! | `placement` | where one shard lives, and how a move changes that |
+//! | `split` | how one shard becomes several, and where to cut |
 //! | `plan` | where replicas and leaders should be |
 //! | `throttle` | which of those moves may start now |
 //! | `membership` | the next step that brings a Raft group to its goal |
@@ -22,6 +23,7 @@ mod membership;
 mod placement;
 mod plan;
 mod safety;
+mod split;
 mod throttle;
 mod voters;
 
@@ -38,6 +40,7 @@ pub use change::{Assignment, Change, Goal, NewTable, Proposal};
 pub use membership::{GroupState, Membership, MembershipStep};
 pub use placement::{Placement, has_majority};
 pub use plan::Planner;
+pub use split::wanted_splits;
 pub use throttle::throttle;
 pub use voters::{VoterCandidate, voter_count};
 
@@ -78,12 +81,15 @@ pub struct TableRecord {
     /// How many forced recoveries its rows have been through, here or before they were backed up.
     pub era: u64,
     pub phase: Phase,
-    /// Its groups began with the files of a backup or a recovery, not empty.
+    /// Its first groups began with the files of a backup, a recovery or another table, not empty.
     pub seeded: bool,
-    /// By shard id.
+    /// In the order of the table's shard ids.
     pub shards: Vec<Placement>,
+    /// Shards that have been split, while their replicas make their children's.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub splitting: BTreeMap<ShardId, Placement>,
     pub snapshots: BTreeMap<String, NamedSnapshot>,
-    /// The aliases that have left it, while a node with an older catalog might still reach it by one. Each has the
+    /// The aliases and names that have left it, while a node with an older catalog might still reach it by one. Each has the
     /// table's version from which its shards refuse such a node.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub former_aliases: BTreeMap<String, SchemaVersion>,
@@ -103,7 +109,7 @@ pub struct MeasuredRecall {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
-    /// The node `by` is filling its replicas from a backup.
+    /// The node `by` is filling its replicas from a backup, or from the table that it is a clone of.
     Restoring {
         by: NodeId,
     },
@@ -117,7 +123,7 @@ pub struct NamedSnapshot {
     pub id: SnapshotId,
     /// Microseconds since 1970.
     pub created_at: i64,
-    /// By shard id; `None` until every shard has pinned it.
+    /// In the order of the table's shard ids; `None` until every shard has pinned it.
     pub positions: Option<Vec<Position>>,
 }
 
@@ -167,7 +173,13 @@ impl Catalog {
     }
 
     pub fn holds_anything(&self, node: NodeId) -> bool {
-        self.tables.values().flat_map(|record| &record.shards).any(|placement| placement.is_held_by(node))
+        self.tables.values().flat_map(|record| record.groups()).any(|(_, placement)| placement.is_held_by(node))
+    }
+
+    /// Where a shard lives, unless it is gone or this catalog has yet to hear of it.
+    pub fn placement(&self, table: TableId, shard: ShardId) -> Option<&Placement> {
+        let record = self.tables.get(&table)?;
+        record.table.shards.place_of(shard).map(|place| &record.shards[place]).or(record.splitting.get(&shard))
     }
 
     /// As in `shard 0 of table "notes"`, for messages.
@@ -192,13 +204,23 @@ impl Catalog {
 }
 
 impl TableRecord {
-    /// `shard` must be one of the table's.
+    /// `shard` must be one that the table has in this record.
     pub fn placement(&self, shard: ShardId) -> &Placement {
         &self.shards[self.table.shards.place_of(shard).expect("the shard is one of the table's")]
     }
 
     pub fn placements(&self) -> impl Iterator<Item = (ShardId, &Placement)> {
         self.table.shard_ids().zip(&self.shards)
+    }
+
+    /// Every shard that has a Raft group: the table's, and those that are being split.
+    pub fn groups(&self) -> impl Iterator<Item = (ShardId, &Placement)> {
+        self.placements().chain(self.splitting.iter().map(|(&shard, placement)| (shard, placement)))
+    }
+
+    /// Whether the shard's group begins with files, not empty.
+    pub fn is_seeded(&self, shard: ShardId) -> bool {
+        self.seeded || self.table.shards.parent(shard).is_some()
     }
 
     /// The measurement of an index's newest codebook, if it has had one.

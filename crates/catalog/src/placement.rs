@@ -37,6 +37,13 @@ pub struct Placement {
     /// For each holder that came by a move, the epoch at which it did. The others have incarnation 0.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     incarnations: BTreeMap<NodeId, Incarnation>,
+    /// About what its visible rows take on one node, or 0 if that has not been recorded.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub bytes: u64,
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
 }
 
 impl Placement {
@@ -51,6 +58,7 @@ impl Placement {
             first_voters: assignment.nodes.clone(),
             founders: assignment.nodes.clone(),
             incarnations: BTreeMap::new(),
+            bytes: 0,
         }
     }
 

@@ -1,10 +1,13 @@
 //! Decides where replicas and leaders belong. It is a pure function of the catalog and of who is up.
 //!
 //! In order of importance: a shard has as many replicas as its table asks for, on nodes that stay; they
-//! are in as many zones as possible; each table is spread evenly; and so is the sum of all tables.
+//! are in as many zones as possible; each table is spread evenly; so is the sum of all tables; and so are
+//! the bytes.
 //!
 //! Invariant: once a plan has been carried out, the next one is empty. Each step below lowers one of those
 //! measures without raising a more important one, so planning ends and replicas never go back and forth.
+
+mod bytes;
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -99,7 +102,10 @@ impl<'a> Planner<'a> {
                 assignment,
             })
         });
-        shards.collect()
+        let goals: Vec<Goal> = shards.collect();
+        let is_still =
+            |record: &&TableRecord| record.unfinished_splits() == 0 && !record.shards.iter().any(Placement::is_moving);
+        if goals.is_empty() && records.iter().all(is_still) { self.exchange_for_bytes() } else { goals }
     }
 
     fn improve_table(&mut self, record: &TableRecord, all: &mut [Assignment]) -> bool {

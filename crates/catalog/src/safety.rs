@@ -48,7 +48,7 @@ impl Catalog {
                 && has_majority(&placement.goal, stays);
             placement.is_held_by(old) && !is_safe
         };
-        match self.live_tables().find(|record| record.shards.iter().any(needs_it)) {
+        match self.live_tables().find(|record| record.groups().any(|(_, placement)| needs_it(placement))) {
             Some(record) => Err(Error::unavailable(format!(
                 "a shard of table {} is moving, or has no majority without it",
                 quoted(&record.table.name)

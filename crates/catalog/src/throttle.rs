@@ -20,6 +20,8 @@ pub fn throttle(catalog: &Catalog, mut goals: Vec<Goal>) -> Vec<Goal> {
             arriving.for_each(|&node| *copies.entry(node).or_default() += 1);
         }
     }
+    // The founders of a child's group must agree on its members and on who leads it first.
+    goals.retain(|goal| catalog.tables[&goal.table].unfinished_parent(goal.shard).is_none());
     goals.sort_by_key(|goal| placement(goal).nodes.iter().copied().all(is_member));
     goals.retain(|goal| {
         let new = || goal.assignment.nodes.iter().copied().filter(|&node| !placement(goal).is_held_by(node));

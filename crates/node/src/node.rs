@@ -24,6 +24,7 @@ use crate::control::backup::{Backups, Repository};
 use crate::control::cleanup::Cleanup;
 use crate::control::cluster::{Admission, ClusterAdmin, Health, Joiner, Rebalancer, gauges};
 use crate::control::inference::TypeInference;
+use crate::control::splitting::Splitter;
 use crate::control::tables::Tables;
 use crate::control::training::Trainer;
 use crate::coordinator::{Coordinator, Scan};
@@ -236,12 +237,12 @@ impl Node {
         self.0.tables.alter_table(name, change).await
     }
 
-    pub async fn clone_table(&self, _table: &str, _new_name: &str) -> Result<()> {
-        Err(Error::internal("SKELETON"))
+    pub async fn clone_table(&self, name: &str, new_name: &str) -> Result<()> {
+        self.0.tables.clone_table(name, new_name).await
     }
 
-    pub async fn rename_table(&self, _table: &str, _new_name: &str) -> Result<()> {
-        Err(Error::internal("SKELETON"))
+    pub async fn rename_table(&self, name: &str, new_name: &str) -> Result<()> {
+        self.0.tables.rename_table(name, new_name).await
     }
 
     pub async fn drop_table(&self, name: &str) -> Result<()> {
@@ -327,10 +328,12 @@ impl Layers {
         let coordinator = Arc::new(part!(Coordinator { env, peers, metadata, reads, router }));
         let inference = Arc::new(part!(TypeInference { env, metadata, replicas, coordinator }));
         let trainer = Arc::new(part!(Trainer { env, peers, metadata, replicas, router }));
-        let tables = Arc::new(part!(Tables { env, process, peers, metadata, replicas, router, inference, trainer }));
+        let tables = Arc::new(
+            part!(Tables { env, process, peers, metadata, replicas, router, inference, trainer; seedings: Default::default() }),
+        );
         let backups = Arc::new(part!(Backups {
             env, process, peers, metadata, replicas, router, tables;
-            repository: repository, restores: Default::default()
+            repository: repository
         }));
         let admission = part!(Admission { process, peers, metadata });
         let cluster = part!(ClusterAdmin { process, peers, metadata });
@@ -354,7 +357,7 @@ impl Layers {
 
     /// Enters the cluster, starts the background work, and waits for what the node cannot outlive.
     async fn run(&self) -> Result<()> {
-        let Self { env, process, peers, metadata, replicas, tables, backups, .. } = self;
+        let Self { env, process, peers, metadata, replicas, tables, .. } = self;
         Joiner { env, process, peers, metadata }.enter_cluster().await?;
         let catalog_group = metadata.start().await?;
 
@@ -366,7 +369,8 @@ impl Layers {
         process.spawn(self.inference.clone().run());
         process.spawn(self.trainer.clone().run());
         process.spawn(part!(Rebalancer { env, process, peers, metadata }).run());
-        process.spawn(part!(Cleanup { env, peers, metadata, tables, backups }).run());
+        process.spawn(part!(Splitter { env, process, peers, metadata }).run());
+        process.spawn(part!(Cleanup { env, peers, metadata, tables }).run());
         process.spawn(part!(Health { env, process, peers, metadata, replicas }).run());
         process.spawn(gauges::run(env.clone(), process.clone(), peers.clone(), metadata.clone(), replicas.clone()));
         tokio::select! {
@@ -388,6 +392,13 @@ impl Layers {
             Ok(ControlRequest::Survey(table)) => reply(Ok(replicas.report(table).await)),
             Ok(ControlRequest::Refresh) => reply(metadata.refresh().await.map(drop)),
             Ok(ControlRequest::WallClock) => reply(Ok(self.env.wall_clock())),
+            Ok(ControlRequest::MiddleHash { table, shard }) => reply(replicas.middle_hash(table, shard).await),
+            Ok(ControlRequest::PrepareSplit { table, shard, cuts }) => {
+                reply(replicas.prepare_split(table, shard, &cuts).await)
+            }
+            Ok(ControlRequest::FillClone { table, clone, shard, position }) => {
+                reply(replicas.fill_clone(table, clone, shard, position).await)
+            }
             Ok(ControlRequest::CanLead { table, shard }) => reply(Ok(replicas.can_lead(table, shard))),
             Ok(ControlRequest::DiskFull(full)) => {
                 replicas.disks.note(from, full);

@@ -35,6 +35,9 @@ pub enum Growth {
     Frees,
 }
 
+/// Each shard that applied a command, and what it made of it.
+pub type Answers = Vec<(ShardId, Applied)>;
+
 pub struct Router {
     env: Env,
     peers: Arc<Peers>,
@@ -71,27 +74,40 @@ impl Router {
         Self { env, peers, metadata, replicas, leader_hints: RwLock::default() }
     }
 
-    /// What each shard made of `command`, by shard id.
-    pub async fn tell_shards(&self, record: &TableRecord, command: &Command) -> Result<Vec<Applied>> {
-        try_join_all(record.table.shard_ids().map(|shard| self.tell_shard(record.table.id, shard, command))).await
+    /// What each shard made of `command`.
+    pub async fn tell_shards(&self, record: &TableRecord, command: &Command) -> Result<Answers> {
+        self.tell_each(record.table.id, record.table.shards.ids(), command).await
     }
 
-    /// A refusal is an error.
-    pub async fn tell_shard(&self, table: TableId, shard: ShardId, command: &Command) -> Result<Applied> {
-        match self.propose_command(table, shard, command).await {
-            Ok(Applied::Refused(error)) | Err(error) => Err(Error { outcome: None, ..error }),
-            Ok(applied) => Ok(applied),
-        }
+    /// For a command that is not a user's write. If the shard has been split, its heirs are told. A refusal is an error.
+    pub fn tell_shard<'a>(
+        &'a self,
+        table: TableId,
+        shard: ShardId,
+        command: &'a Command,
+    ) -> BoxFuture<'a, Result<Answers>> {
+        Box::pin(async move {
+            let catalog =
+                match self.propose(table, shard, command.encode()?, Growth::Frees, self.env.now() + PATIENCE).await {
+                    Ok(Applied::Split) | Err(_) if self.is_split(table, shard) => self.metadata.catalog(),
+                    Ok(Applied::Split) => self.metadata.refresh().await?,
+                    Ok(Applied::Refused(error)) | Err(error) => return Err(Error { outcome: None, ..error }),
+                    Ok(applied) => return Ok(vec![(shard, applied)]),
+                };
+            match catalog.tables.get(&table) {
+                Some(record) => self.tell_each(table, &record.table.shards.heirs(shard), command).await,
+                None => Ok(vec![(shard, Applied::Dropped)]),
+            }
+        })
+    }
+
+    async fn tell_each(&self, table: TableId, shards: &[ShardId], command: &Command) -> Result<Answers> {
+        Ok(try_join_all(shards.iter().map(|&shard| self.tell_shard(table, shard, command))).await?.concat())
     }
 
     /// Whether this node has heard that the shard was split.
     pub fn is_split(&self, table: TableId, shard: ShardId) -> bool {
         self.metadata.catalog().tables.get(&table).is_some_and(|record| record.table.shards.is_split(shard))
-    }
-
-    /// Proposes a command that is not a user's write.
-    pub async fn propose_command(&self, table: TableId, shard: ShardId, command: &Command) -> Result<Applied> {
-        self.propose(table, shard, command.encode()?, Growth::Frees, self.env.now() + PATIENCE).await
     }
 
     /// Commits an encoded [`Command`] and gives what the leader's replica made of it.
@@ -112,7 +128,10 @@ impl Router {
         for attempt in 0.. {
             let catalog = self.metadata.catalog();
             let Some(record) = catalog.tables.get(&table) else { return Ok(Applied::Dropped) };
-            let placement = record.placement(shard);
+            let Some(placement) = catalog.placement(table, shard) else {
+                let unknown = Error::unavailable(format!("shard {shard} has been split")).with_outcome(outcome);
+                return if outcome == Outcome::NotApplied { Ok(Applied::Split) } else { Err(unknown) };
+            };
             let local = self.replicas.get(table, shard);
             let target = redirect.take().or_else(|| self.likely_leader(placement, local.as_deref(), attempt));
             let reply = match target {

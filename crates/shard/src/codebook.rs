@@ -134,6 +134,12 @@ impl Codebooks {
         self.of(index).find(|tenure| tenure.codebook.epoch >= epoch)?.from
     }
 
+    /// Forgets the codebooks that were not yet in use at `position`.
+    pub fn rewind(&mut self, position: Position) {
+        self.0.retain(|tenure| tenure.from.is_some_and(|from| from <= position));
+        self.0.iter_mut().for_each(|tenure| tenure.until = tenure.until.filter(|&until| until <= position));
+    }
+
     pub fn retain_indexes(&mut self, exists: impl Fn(IndexId) -> bool) {
         self.0.retain(|tenure| exists(tenure.codebook.index));
     }

@@ -14,6 +14,7 @@
 //! | `source` | rows, keys, visibility and side indexes of one source, and the merge |
 //! | `view`, `reader` | the shard at one instant, and at one position |
 //! | `maintain` | when and how to flush, compact and build indexes |
+//! | `derive` | makes the children of a split, and clones, from a shard's files |
 //! | `store` | files, checksums, the manifest and checkpoints |
 //! | [`query`], [`search`] | answers |
 
@@ -21,6 +22,7 @@
 
 mod apply;
 mod codebook;
+mod derive;
 mod error;
 mod expiry;
 mod maintain;

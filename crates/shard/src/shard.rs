@@ -39,6 +39,9 @@ pub struct Stats {
     pub generations: u64,
     /// On disk.
     pub bytes: u64,
+    /// About what the visible rows take, with their indexes where they are on disk.
+    #[serde(default)]
+    pub visible_bytes: u64,
     pub memtable_bytes: u64,
     /// The bytes of the generations that are due for compaction.
     pub compaction_debt: u64,
@@ -175,6 +178,9 @@ impl Shard {
             let hidden = source.hides.counts(view.position()).hidden;
             stats.rows += (source.rows() - hidden) as u64;
             stats.hidden_rows += hidden as u64;
+            let stored = durable.generations.iter().find(|generation| generation.source.id() == source.id());
+            let bytes = stored.map_or(source.bytes() as u64, |it| it.files.entries().map(|file| file.bytes).sum());
+            stats.visible_bytes += bytes / source.rows() as u64 * (source.rows() - hidden) as u64;
             if !source.is_run() {
                 stats.generations += 1;
                 let missing = wanted.iter().filter(|index| !source.sides.has(index.side_key()));
@@ -223,7 +229,7 @@ impl Shard {
         }
     }
 
-    fn lease_durable(&self) -> (Arc<Durable>, Lease) {
+    pub(crate) fn lease_durable(&self) -> (Arc<Durable>, Lease) {
         let _committing = self.committing.lock();
         let durable = self.durable.load_full();
         let lease = durable.lease_files(&self.dir);

@@ -349,6 +349,14 @@ impl FileSystem for MemoryFiles {
         self.unlink(from)
     }
 
+    fn hard_link(&self, from: &Path, to: &Path) -> io::Result<()> {
+        self.step(Step::Name)?;
+        if self.exists(to) {
+            return Err(ErrorKind::AlreadyExists.into());
+        }
+        self.link(to, Entry::File(self.file(from)?))
+    }
+
     fn remove(&self, path: &Path) -> io::Result<()> {
         self.step(Step::Name)?;
         self.file(path)?;

@@ -39,6 +39,8 @@ pub trait FileSystem: Send + Sync {
     fn map(&self, path: &Path) -> io::Result<Bytes>;
     /// Of a file or a directory.
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    /// Gives a file a second name. Its bytes stay until both are removed.
+    fn hard_link(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn remove(&self, path: &Path) -> io::Result<()>;
 }
 

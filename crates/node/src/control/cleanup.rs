@@ -9,7 +9,6 @@ use lockstep_catalog::{Catalog, Change, Phase, TableRecord};
 use lockstep_env::Env;
 use lockstep_model::Result;
 
-use super::backup::Backups;
 use super::tables::Tables;
 use crate::metadata::Metadata;
 use crate::peers::Peers;
@@ -21,7 +20,6 @@ pub struct Cleanup {
     pub peers: Arc<Peers>,
     pub metadata: Arc<Metadata>,
     pub tables: Arc<Tables>,
-    pub backups: Arc<Backups>,
 }
 
 impl Cleanup {
@@ -42,7 +40,7 @@ impl Cleanup {
         match record.phase {
             Phase::Restoring { by } => {
                 let is_abandoned = match by == self.peers.own_id() {
-                    true => !self.backups.is_restoring(record),
+                    true => !self.tables.is_seeding(record),
                     false => leads && !(catalog.members.contains_key(&by) && self.peers.is_up(by)),
                 };
                 if is_abandoned {

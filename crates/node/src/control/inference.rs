@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use lockstep_catalog::Change;
 use lockstep_env::{Env, Instant};
-use lockstep_model::{Index, IndexId, IndexKind, Result, ShardId, TableId, ValueType};
+use lockstep_model::{Index, IndexId, IndexKind, Result, TableId, ValueType};
 use lockstep_shard::query::Census;
 
 use crate::coordinator::Coordinator;
@@ -49,7 +49,8 @@ impl TypeInference {
     async fn round(&self, schedule: &Schedule) -> Schedule {
         let (catalog, mut waiting) = (self.metadata.catalog(), Schedule::new());
         for table in catalog.live_tables().map(|record| &record.table) {
-            let leads = || self.replicas.get(table.id, ShardId(0)).is_some_and(|replica| replica.is_leader());
+            let leads =
+                || self.replicas.get(table.id, table.shards.owner(0)).is_some_and(|replica| replica.is_leader());
             for index in table.indexes.iter().filter(|index| is_untyped(index) && leads()) {
                 let started = self.env.now();
                 let mut due = schedule.get(&(table.id, index.id)).copied().unwrap_or(started);

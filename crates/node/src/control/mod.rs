@@ -4,7 +4,8 @@
 //! |---|---|
 //! | `inference` | chooses the types of JSON indexes |
 //! | `training` | gives vector indexes their codebooks |
-//! | `tables` | creates, changes, describes and drops tables, aliases and named snapshots |
+//! | `splitting` | splits shards, and records their sizes |
+//! | `tables` | creates, changes, clones, describes and drops tables, aliases and named snapshots |
 //! | `backup` | backups and restores |
 //! | `cleanup` | ends the work of requests whose node died |
 //! | `cluster` | how a node gets in, where replicas go, and how the whole is doing |
@@ -13,5 +14,6 @@ pub mod backup;
 pub mod cleanup;
 pub mod cluster;
 pub mod inference;
+pub mod splitting;
 pub mod tables;
 pub mod training;

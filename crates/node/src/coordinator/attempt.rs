@@ -77,7 +77,8 @@ impl Coordinator {
             let failure = match aim().0.resolve(&catalog).cloned() {
                 Ok(record) => {
                     let table = replicas_schema.take().filter(|table| table.id == record.table.id);
-                    let table = table.unwrap_or_else(|| record.table.clone());
+                    let table =
+                        table.map_or_else(|| record.table.clone(), |own| Arc::new(record.table.as_defined_by(&own)));
                     match run(Attempt { coordinator: self.clone(), catalog: catalog.clone(), record, table, deadline })
                         .await
                     {

@@ -8,9 +8,10 @@ use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use arrow_array::RecordBatch;
+use lockstep_catalog::TableRecord;
 use lockstep_env::Cost;
 use lockstep_model::{
-    Column, ColumnId, Consistency, Error, Key, ReadOptions, Result, ScanChunk, ScanRequest, ShardId, TableId, codec,
+    Column, ColumnId, Consistency, Error, Key, ReadOptions, Result, ScanChunk, ScanRequest, ShardId, codec,
 };
 use lockstep_shard::query::{Chunk, FilterText, Hit, Scope, ShardRead};
 use xxhash_rust::xxh3::xxh3_64;
@@ -22,7 +23,7 @@ use super::plan::select;
 use super::selection::Selection;
 use super::session::{Session, expecting};
 use super::token::{Cursor, Issuer, Positions, Resume};
-use crate::peers::{LeaseId, Step};
+use crate::peers::{Failure, LeaseId, Step};
 
 /// What the shards' chunks add up to, unless there are so many shards that each gets the least.
 const BUFFER_BYTES: usize = 8 << 20;
@@ -31,7 +32,8 @@ const CHUNK_BYTES: std::ops::RangeInclusive<usize> = 32 << 10..=2 << 20;
 /// The rows of a [`ScanRequest`], chunk by chunk.
 pub struct Scan {
     coordinator: Arc<Coordinator>,
-    table: TableId,
+    /// As the table was when the scan began.
+    record: Arc<TableRecord>,
     issuer: Issuer,
     options: ReadOptions,
     positions: Positions,
@@ -79,6 +81,7 @@ impl Scan {
             chunk_bytes: (BUFFER_BYTES / shards.len().max(1)).clamp(*CHUNK_BYTES.start(), *CHUNK_BYTES.end()),
             lease: LeaseId(attempt.env().random()),
         };
+        let record = attempt.record.clone();
         let mut session = Session::open(attempt, &request.options).await?;
         let mut after = None;
         if let Some(cursor) = &request.cursor {
@@ -89,22 +92,11 @@ impl Scan {
             }
         }
         let starts: Vec<_> = shards.iter().map(|&shard| (shard, after.clone())).collect();
-        let chunks = plan.chunks(&mut session, &starts).await?;
-        let streams =
-            shards.into_iter().zip(chunks).map(|(shard, chunk)| ShardStream { shard, chunk, given: 0 }).collect();
+        let streams = plan.streams(&mut session, &starts).await?;
         // The positions are fixed now, so the rest needs no quorum.
         let replica = request.options.replica.clone();
         let options = ReadOptions { consistency: Consistency::Local, replica, ..ReadOptions::default() };
-        Ok(Self {
-            coordinator,
-            table: table.id,
-            issuer,
-            options,
-            positions: session.positions(),
-            plan,
-            streams,
-            ended: false,
-        })
+        Ok(Self { coordinator, record, issuer, options, positions: session.positions(), plan, streams, ended: false })
     }
 
     /// The next chunk, or `None` after the last.
@@ -138,15 +130,29 @@ impl Scan {
             if let Some(id) = scan.plan.filter_columns.iter().find(|&&id| attempt.table.column_by_id(id).is_none()) {
                 return Err(Error::invalid_argument(format!("the filter's column number {id} was dropped")).into());
             }
-            let mut session = Session::open(attempt, &scan.options).await?;
-            session.read_exactly(&scan.positions)?;
-            scan.plan.chunks(&mut session, starts).await
+            // A replica that holds the scan's lease still has its rows after a split, when its children's history may not.
+            let has_split = starts.iter().any(|&(shard, _)| attempt.table.shards.is_split(shard));
+            let as_before =
+                Attempt { table: scan.record.table.clone(), record: scan.record.clone(), ..attempt.clone() };
+            if has_split && let Ok(streams) = scan.read_on(as_before, starts).await {
+                return Ok(streams);
+            }
+            scan.read_on(attempt, starts).await
         };
-        let chunks = self.coordinator.attempt(|| (TableRef::Id(scan.table), Consistency::Local), refill).await?;
-        for (stream, chunk) in self.streams.iter_mut().filter(|stream| stream.needs_more()).zip(chunks) {
-            (stream.chunk, stream.given) = (chunk, 0);
-        }
+        let streams =
+            self.coordinator.attempt(|| (TableRef::Id(scan.record.table.id), Consistency::Local), refill).await?;
+        self.streams.retain(|stream| !stream.needs_more());
+        self.streams.extend(streams);
         Ok(())
+    }
+
+    /// The heirs of a shard that has been split each go on from where it stopped.
+    async fn read_on(&self, attempt: Attempt, starts: &[(ShardId, Option<Key>)]) -> Step<Vec<ShardStream>> {
+        let starts = attempt.table.shards.inherit(&starts.iter().cloned().collect());
+        let starts = starts.ok_or_else(|| Failure::unavailable("the shards are newer than the scan"))?;
+        let mut session = Session::open(attempt, &self.options).await?;
+        session.read_exactly(&self.positions)?;
+        self.plan.streams(&mut session, &Vec::from_iter(starts)).await
     }
 
     /// Takes rows in key order, each as a stream and a row in its chunk, until a stream needs more.
@@ -182,14 +188,15 @@ impl ScanPlan {
         xxh3_64(&codec::encode(&("scan", &self.filter)))
     }
 
-    async fn chunks(&self, session: &mut Session, starts: &[(ShardId, Option<Key>)]) -> Step<Vec<Chunk>> {
+    async fn streams(&self, session: &mut Session, starts: &[(ShardId, Option<Key>)]) -> Step<Vec<ShardStream>> {
         session.hold(self.lease);
         let reads = starts.iter().map(|(shard, after)| {
             let (filter, columns) = (self.filter.clone(), self.columns.iter().map(|column| column.id).collect());
             (*shard, Arc::new(ShardRead::Scan { filter, columns, after: after.clone(), max_bytes: self.chunk_bytes }))
         });
         let reads = reads.collect();
-        session.ask(reads, expecting!(Chunk)).await
+        let chunks = session.ask(reads, expecting!(Chunk)).await?;
+        Ok(starts.iter().zip(chunks).map(|(&(shard, _), chunk)| ShardStream { shard, chunk, given: 0 }).collect())
     }
 }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use lockstep_model::{
-    Code, Consistency, NodeId, Position, ReadOptions, ReplicaDigest, Result, ShardId, ShardVerdict, TableId, Verdict,
-    VerifyReport, limits,
+    Code, Consistency, Error, NodeId, Position, ReadOptions, ReplicaDigest, Result, ShardId, ShardVerdict, Table,
+    TableId, Verdict, VerifyReport, limits,
 };
 use lockstep_shard::query::{Digest, ShardRead};
 
@@ -16,10 +16,14 @@ use super::session::{Session, expecting};
 use crate::peers::{Failure, Step};
 
 const SHARDS_AT_ONCE: usize = 8;
+const SPLIT_PATIENCE: std::time::Duration = std::time::Duration::from_secs(1);
 
 impl Coordinator {
     pub async fn verify(self: &Arc<Self>, table: &str) -> Result<VerifyReport> {
-        let table = self.metadata.refresh().await?.resolve(table)?.table.clone();
+        self.metadata.despite_splits(table, |record| self.verify_shards(record.table.clone())).await
+    }
+
+    async fn verify_shards(self: &Arc<Self>, table: Arc<Table>) -> Result<VerifyReport> {
         let verdicts = stream::iter(table.shard_ids()).map(|shard| self.verify_shard(table.id, shard));
         let shards: Vec<ShardVerdict> = verdicts.buffered(SHARDS_AT_ONCE).try_collect().await?;
         Ok(VerifyReport { status: shards.iter().map(|shard| shard.status).max().unwrap_or(Verdict::Identical), shards })
@@ -31,6 +35,9 @@ impl Coordinator {
 }
 
 async fn compare(attempt: Attempt, shard: ShardId) -> Step<ShardVerdict> {
+    if attempt.table.shards.is_split(shard) {
+        return Err(Error::unavailable(format!("shard {shard} has been split")).into());
+    }
     let nodes = &attempt.record.placement(shard).nodes;
     let mut session = Session::open(attempt.clone(), &ReadOptions::default()).await?;
     let nothing = ShardRead::Contains { keys: Vec::new(), since: None };
@@ -56,7 +63,19 @@ async fn compare(attempt: Attempt, shard: ShardId) -> Step<ShardVerdict> {
             Err(failure) => return Err(failure),
         });
     }
-    Ok(ShardVerdict { shard, status: verdict(&replicas), position, replicas })
+    // Replicas that are being split, or are being made by a split, will answer in a moment.
+    let status = verdict(&replicas);
+    let now = attempt.coordinator.metadata.refresh_within(SPLIT_PATIENCE);
+    if status == Verdict::Incomplete
+        && let Some(record) = now.await.as_ref().and_then(|now| now.live_table(attempt.table.id))
+    {
+        let is_new = attempt.record.unfinished_parent(shard).is_some()
+            && attempt.env().now() + SPLIT_PATIENCE < attempt.deadline;
+        if is_new || record.table.shards.is_split(shard) {
+            return Err(Failure::unavailable(format!("shard {shard} is part of a split")));
+        }
+    }
+    Ok(ShardVerdict { shard, status, position, replicas })
 }
 
 async fn digest(attempt: &Attempt, shard: ShardId, node: NodeId, position: Position) -> Step<Digest> {

@@ -155,6 +155,14 @@ impl DataDir {
         Ok(self.adopt(path))
     }
 
+    /// Some file systems have none.
+    pub fn check_hard_links(&self) -> Result<()> {
+        let scratch = self.scratch()?;
+        let [file, link] = ["file", "link"].map(|name| scratch.path().join(name));
+        let linked = self.files().create(&file).and_then(|_| self.files().hard_link(&file, &link));
+        linked.map_err(|error| io_error(&link, &error).at("cannot make a hard link"))
+    }
+
     /// Takes charge of a directory that exists, as scratch.
     pub fn adopt(&self, path: PathBuf) -> Scratch {
         Scratch { files: self.env.files().clone(), path }

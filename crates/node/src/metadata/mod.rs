@@ -26,6 +26,7 @@ use crate::env::{DataDir, Identity, blocking};
 use crate::peers::Peers;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
+const SPLIT_NEWS_PATIENCE: Duration = Duration::from_millis(500);
 const REPAIR_PAUSE: Duration = Duration::from_millis(500);
 
 pub struct Metadata {
@@ -126,6 +127,24 @@ impl Metadata {
     /// The live table with this name or alias, from a refreshed catalog.
     pub async fn current_record(&self, name: &str) -> Result<Arc<TableRecord>> {
         self.refresh().await?.resolve(name).cloned()
+    }
+
+    /// Runs `work` on the current record of a table, and again if it failed while one of its shards was split.
+    pub async fn despite_splits<T, F: Future<Output = Result<T>>>(
+        &self,
+        name: &str,
+        work: impl Fn(Arc<TableRecord>) -> F,
+    ) -> Result<T> {
+        let mut record = self.current_record(name).await?;
+        loop {
+            let error = match work(record.clone()).await {
+                Err(error) => error,
+                done => return done,
+            };
+            let catalog = self.refresh_within(SPLIT_NEWS_PATIENCE).await.unwrap_or_else(|| self.catalog());
+            let has_grown = |now: &&Arc<TableRecord>| now.table.shards.count() > record.table.shards.count();
+            record = catalog.live_table(record.table.id).filter(has_grown).ok_or(error)?.clone();
+        }
     }
 
     /// Refuses `what`, which needs `level`, while the cluster is below that, and says which nodes hold it back.

@@ -97,6 +97,22 @@ pub enum ControlRequest {
     Refresh,
     /// This and those that follow need the second feature level.
     WallClock,
+    MiddleHash {
+        table: TableId,
+        shard: ShardId,
+    },
+    PrepareSplit {
+        table: TableId,
+        shard: ShardId,
+        cuts: Vec<u64>,
+    },
+    /// Fills a shard of `clone` with the rows that the same shard of `table` had at `position`.
+    FillClone {
+        table: TableId,
+        clone: TableId,
+        shard: ShardId,
+        position: Position,
+    },
 }
 
 /// One shard's part of a backup. It is stored in the backup's manifest too.

@@ -115,6 +115,26 @@ impl Peers {
         self.ask_those_up(nodes, || ControlRequest::WallClock).await
     }
 
+    /// Where a shard's rows can be halved, if they can.
+    pub async fn middle_hash(&self, peer: NodeId, table: TableId, shard: ShardId) -> Result<Option<u64>> {
+        self.ask(peer, ControlRequest::MiddleHash { table, shard }).await
+    }
+
+    pub async fn prepare_split(&self, peer: NodeId, table: TableId, shard: ShardId, cuts: &[u64]) -> Result<()> {
+        self.ask(peer, ControlRequest::PrepareSplit { table, shard, cuts: cuts.to_vec() }).await
+    }
+
+    pub async fn fill_clone(
+        &self,
+        peer: NodeId,
+        table: TableId,
+        clone: TableId,
+        shard: ShardId,
+        position: Position,
+    ) -> Result<()> {
+        self.ask(peer, ControlRequest::FillClone { table, clone, shard, position }).await
+    }
+
     pub async fn can_lead(&self, peer: NodeId, table: TableId, shard: ShardId) -> Result<bool> {
         self.ask(peer, ControlRequest::CanLead { table, shard }).await
     }

@@ -19,7 +19,7 @@ use bytes::Bytes;
 use lockstep_catalog::{CATALOG_GROUP, Catalog, Member, Placement, TableRecord, addresses_of};
 use lockstep_consensus::{ClusterId, Entry, GroupId, Mark};
 use lockstep_env::Env;
-use lockstep_model::{Command, Error, Result, Table};
+use lockstep_model::{Command, Error, Result, ShardId, Table};
 use lockstep_shard::{Resources, Restore, Settings, Shard};
 
 pub use self::plan::{RecoveryPlan, ShardLoss, ShardRecovery};
@@ -69,7 +69,8 @@ impl Recovery {
         let mut shards = Vec::new();
         for record in self.catalog.live_tables().filter(|_| !resumes) {
             for (shard, placement) in record.placements() {
-                shards.push(ShardRecovery { table: record.table.name.clone(), shard, loss: self.loss(placement)? });
+                let origin = self.parent_to_make(record, shard).map_or(placement, |parent| &record.splitting[&parent]);
+                shards.push(ShardRecovery { table: record.table.name.clone(), shard, loss: self.loss(origin)? });
             }
         }
         let others = self.catalog.members.iter().filter(|(_, member)| member.name != own.name);
@@ -99,6 +100,11 @@ impl Recovery {
         furthest(self.holders(placement), placement.group)
     }
 
+    /// The shard that `shard` must be made from, since its split was cut off before any survivor had made it.
+    fn parent_to_make(&self, record: &TableRecord, shard: ShardId) -> Option<ShardId> {
+        record.unfinished_parent(shard).filter(|_| self.holders(record.placement(shard)).next().is_none())
+    }
+
     fn loss(&self, placement: &Placement) -> Result<ShardLoss> {
         let Some((_, end)) = self.source(placement)? else { return Ok(ShardLoss::Everything) };
         let mut lost = placement.nodes.len();
@@ -114,7 +120,7 @@ impl Recovery {
         let Survivor { dir, identity, .. } = &self.heir;
         // Damage or a full disk stops the recovery here, while the directory is still as it was.
         let mut copies = BTreeMap::new();
-        for placement in self.catalog.live_tables().flat_map(|record| &record.shards) {
+        for (_, placement) in self.catalog.live_tables().flat_map(|record| record.groups()) {
             let Some((source, _)) = self.source(placement)? else { continue };
             let mut path = source.dir.shard(placement.group);
             if source.identity.node != identity.node {
@@ -131,7 +137,10 @@ impl Recovery {
         let mut catalog = self.catalog.clone();
         for before in self.catalog.live_tables() {
             let mut record = TableRecord::clone(before);
-            for placement in &before.shards {
+            let unmade =
+                before.table.shard_ids().filter_map(|child| Some((child, self.parent_to_make(before, child)?)));
+            let unmade = BTreeMap::from_iter(unmade);
+            for (_, placement) in before.groups().filter(|(shard, _)| !unmade.contains_key(shard)) {
                 let (group, source) = (placement.group, self.source(placement)?.map(|(source, _)| source));
                 match copies.remove(&group) {
                     Some(copy) => dir.replace_shard(group, copy)?,
@@ -139,6 +148,16 @@ impl Recovery {
                     None => {}
                 }
                 with_shard(&dir.shard(group), resources, |shard| catch_up(shard, source, group, &mut record))?;
+            }
+            for (child, parent) in unmade {
+                let (fresh, parent) = (dir.scratch()?, dir.shard(before.splitting[&parent].group));
+                with_shard(&parent, resources, |parent| {
+                    if !parent.view().is_split() {
+                        apply(parent, vec![next_entry(parent, &Command::Split)?])?;
+                    }
+                    Ok(parent.write_child(fresh.path(), &before.table, child, seeded_mark(&[identity.node]))?)
+                })?;
+                dir.replace_shard(before.placement(child).group, fresh)?;
             }
             catalog.tables.insert(record.table.id, Arc::new(record));
         }
@@ -194,24 +213,31 @@ fn refound(
 /// Applies the rest of a shard's log and flushes. Whichever of the shard and the catalog has the newer
 /// definition of the table gives it to the other.
 fn catch_up(shard: &Shard, source: Option<&Survivor>, group: GroupId, record: &mut TableRecord) -> Result<()> {
-    let apply = |entries: Vec<Entry>| -> Result<()> {
-        let mark = lockstep_shard::Mark { index: entries.last().map_or(0, |entry| entry.index), bytes: Bytes::new() };
-        shard.apply(entries.into_iter().map(|entry| (entry.index, entry.payload)), mark).map_err(|halt| halt.0)?;
-        while shard.maintain()? {}
-        Ok(())
-    };
     if let Some(source) = source {
-        source.replay(group, shard.view().index(), apply)?;
+        source.replay(group, shard.view().index(), |entries| apply(shard, entries))?;
     }
     match shard.view().table() {
-        Some(table) if table.version > record.table.version => record.table = table.clone(),
-        Some(_) => {}
-        None => {
-            let schema = Command::SetSchema(Box::new(Table::clone(&record.table))).encode()?;
-            apply(vec![Entry { index: shard.view().index() + 1, payload: Some(schema.into()), is_own: false }])?;
+        Some(table) if table.version > record.table.version => {
+            // Names are the catalog's, which has not heard of a rename that the shard has.
+            let mut newer = record.table.as_defined_by(table);
+            newer.name.clone_from(&record.table.name);
+            record.table = Arc::new(newer);
         }
+        Some(_) => {}
+        None => apply(shard, vec![next_entry(shard, &Command::SetSchema(Box::new(Table::clone(&record.table))))?])?,
     }
     Ok(shard.flush()?)
+}
+
+fn apply(shard: &Shard, entries: Vec<Entry>) -> Result<()> {
+    let mark = lockstep_shard::Mark { index: entries.last().map_or(0, |entry| entry.index), bytes: Bytes::new() };
+    shard.apply(entries.into_iter().map(|entry| (entry.index, entry.payload)), mark).map_err(|halt| halt.0)?;
+    while shard.maintain()? {}
+    Ok(())
+}
+
+fn next_entry(shard: &Shard, command: &Command) -> Result<Entry> {
+    Ok(Entry { index: shard.view().index() + 1, payload: Some(command.encode()?.into()), is_own: false })
 }
 
 fn with_shard<T>(path: &Path, resources: &Arc<Resources>, work: impl FnOnce(&Shard) -> Result<T>) -> Result<T> {

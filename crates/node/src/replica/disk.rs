@@ -54,7 +54,7 @@ impl Disks {
             return Ok(());
         }
         let catalog = self.metadata.catalog();
-        let Some(placement) = catalog.tables.get(&table).map(|record| record.placement(shard)) else { return Ok(()) };
+        let Some(placement) = catalog.placement(table, shard) else { return Ok(()) };
         let full = placement.nodes.iter().filter(|&&node| self.is_full(node));
         let full: Vec<&str> = full.map(|&node| catalog.node_name(node)).collect();
         if full.is_empty() || self.majority_has_space(placement) {

@@ -69,9 +69,19 @@ impl Leader<'_> {
     async fn round(&mut self) -> Result<Progress> {
         // The view comes first, so that a pin in it is in the catalog too, unless the catalog here lags.
         let (view, catalog) = (self.replica.shard().view(), self.metadata.catalog());
-        let Some(record) = catalog.tables.get(&self.replica.table).filter(|record| record.phase == Phase::Live) else {
+        let (table, shard) = (self.replica.table, self.replica.shard_id);
+        let Some((record, placement)) = catalog.tables.get(&table).zip(catalog.placement(table, shard)) else {
             return Ok(Progress::Done);
         };
+        // All else is left to its children. They are needed even to drop the table, since they are the ones told.
+        if record.splitting.contains_key(&shard) {
+            if !view.is_split() {
+                self.propose(&Command::Split).await?;
+            }
+            return Ok(Progress::Done);
+        } else if record.phase != Phase::Live {
+            return Ok(Progress::Done);
+        }
         let mut commands = Vec::new();
         if view.table().is_none_or(|table| table.version < record.table.version) {
             commands.push(Command::SetSchema(Box::new(record.table.as_ref().clone())));
@@ -88,10 +98,9 @@ impl Leader<'_> {
         }
         drop(view);
         for command in commands {
-            self.replica.propose(command.encode()?).await.map_err(|error| Error::unavailable(error.to_string()))?;
+            self.propose(&command).await?;
         }
 
-        let placement = record.placement(self.replica.shard_id);
         let state = group_state(self.peers, self.replica.id, self.replica.group().status());
         if placement.is_moving() || state.next_step(&goal_of(placement), placement.leader) != MembershipStep::Done {
             return self.advance_move().await;
@@ -100,14 +109,18 @@ impl Leader<'_> {
         Ok(Progress::Done)
     }
 
+    async fn propose(&self, command: &Command) -> Result<()> {
+        self.replica.propose(command.encode()?).await.map(drop).map_err(|error| Error::unavailable(error.to_string()))
+    }
+
     /// Acting on a stale goal could add a replica that has since been deleted. So this reads the newest catalog, and
     /// then confirms that it still leads: no later leader can have finished a newer move in between.
     async fn advance_move(&self) -> Result<Progress> {
         let (table, shard, group) = (self.replica.table, self.replica.shard_id, self.replica.group());
         let catalog = self.metadata.refresh().await?;
         self.replica.read_barrier().await?;
-        let Some(record) = catalog.live_table(table).filter(|_| self.still_leads()) else { return Ok(Progress::Done) };
-        let placement = record.placement(shard);
+        let found = catalog.live_table(table).zip(catalog.placement(table, shard));
+        let Some((record, placement)) = found.filter(|_| self.still_leads()) else { return Ok(Progress::Done) };
         if change_members(self.peers, group, self.replica.id, &goal_of(placement), placement.leader).await?
             != Progress::Done
         {

@@ -7,8 +7,9 @@
 //! | `running` | one replica that is running |
 //! | `disk` | which nodes are short of disk space |
 //! | `registry` | all the replicas here, and what others may ask of them |
+//! | `offspring` | makes the files of a split's children, and of clones |
 //! | `members` | changes a Raft group's members |
-//! | `lead` | what a shard's leader owes it: schema, ticks, moves |
+//! | `lead` | what a shard's leader owes it: schema, ticks, moves, its split |
 //! | `expiry` | a leader deletes the rows whose time has passed |
 //! | `supervise` | one replica's life: open, run, repair, delete |
 //! | `reconcile` | starts a supervisor for each replica that the catalog puts here |
@@ -23,6 +24,7 @@ mod leases;
 mod machine;
 pub mod maintenance;
 pub mod members;
+mod offspring;
 mod reads;
 pub mod reconcile;
 mod registry;

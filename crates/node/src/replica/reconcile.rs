@@ -29,7 +29,7 @@ async fn follow(replicas: &Arc<Replicas>) {
             update_addresses(replicas, &mut addresses, addresses_of(&catalog.members)).await;
             update_level(replicas, catalog.level).await;
             for record in catalog.tables.values().filter(|record| !matches!(record.phase, Phase::Restoring { .. })) {
-                for (shard, placement) in record.placements().filter(|(_, placement)| placement.is_held_by(here)) {
+                for (shard, placement) in record.groups().filter(|(_, placement)| placement.is_held_by(here)) {
                     supervise::ensure(replicas, record.table.id, shard, placement.group);
                 }
             }
@@ -81,7 +81,7 @@ async fn sweep_once(replicas: &Arc<Replicas>) -> Result<()> {
     strays.extend(peers.host.stored_groups());
     strays.remove(&CATALOG_GROUP);
     for record in metadata.catalog().tables.values() {
-        for (shard, placement) in record.placements() {
+        for (shard, placement) in record.groups() {
             // The catalog may yet put it here again, so only a supervisor may delete it.
             if strays.remove(&placement.group) && !placement.is_held_by(peers.own_id()) {
                 supervise::ensure(replicas, record.table.id, shard, placement.group);
@@ -92,9 +92,9 @@ async fn sweep_once(replicas: &Arc<Replicas>) -> Result<()> {
         return Ok(());
     }
     let catalog = metadata.refresh().await?;
-    let supervised = slots.read().keys().any(|(table, _)| !catalog.tables.contains_key(table));
+    let supervised = slots.read().keys().any(|&(table, shard)| catalog.placement(table, shard).is_none());
     if !supervised {
-        for placement in catalog.tables.values().flat_map(|record| &record.shards) {
+        for (_, placement) in catalog.tables.values().flat_map(|record| record.groups()) {
             strays.remove(&placement.group);
         }
         for group in strays {

@@ -93,7 +93,12 @@ impl Replicas {
                 if let Some(replica) = self.get(table, shard)
                     && replica.read_barrier().await.is_ok()
                 {
-                    return replica;
+                    return Ok(replica);
+                }
+                let catalog = self.metadata.catalog();
+                let is_split = catalog.tables.get(&table).is_some_and(|record| record.table.shards.is_split(shard));
+                if is_split && catalog.placement(table, shard).is_none() {
+                    return Err(Error::unavailable(format!("shard {shard} has been split")));
                 }
                 self.env.sleep(Duration::from_millis(10)).await;
             }
@@ -101,7 +106,7 @@ impl Replicas {
         self.env.timeout(PATIENCE, wait).await.map_err(|_| {
             let why = self.outage(table, shard).unwrap_or_else(|| "its replica here cannot catch up".into());
             Error::unavailable(format!("shard {shard}: {why}"))
-        })
+        })?
     }
 
     pub fn can_lead(&self, table: TableId, shard: ShardId) -> bool {
@@ -128,9 +133,10 @@ impl Replicas {
         let flush = |shard| async move {
             let work = if compact { Shard::compact } else { Shard::flush };
             let result = async { self.current(table, shard).await?.work(work).await }.await;
-            // A replica that has moved away meanwhile needs nothing more.
+            // A replica that has moved away or been split meanwhile needs nothing more.
             let (catalog, here) = (self.metadata.catalog(), self.peers.own_id());
-            let is_held = catalog.live_table(table).is_some_and(|record| record.placement(shard).is_held_by(here));
+            let is_held =
+                catalog.live_table(table).and(catalog.placement(table, shard)).is_some_and(|at| at.is_held_by(here));
             if is_held { result } else { Ok(()) }
         };
         stream::iter(shards).map(flush).buffer_unordered(FLUSHES_AT_ONCE).try_collect().await

@@ -85,7 +85,16 @@ impl Supervisor<'_> {
                 self.env.sleep(RECHECK / 10).await;
                 continue;
             }
-            let seeded = catalog.tables[&self.table].seeded;
+            let record = &catalog.tables[&self.table];
+            // Without its parent, a child that has no files takes them from its leader.
+            if let Some(parent) = record.unfinished_parent(self.shard).filter(|_| self.is_unborn())
+                && let Err(error) = self.replicas.make_child(record, parent, self.shard).await
+            {
+                tracing::debug!(table = %self.table, shard = %self.shard, %error, "a replica has no files yet");
+                self.env.sleep(RECHECK / 10).await;
+                continue;
+            }
+            let seeded = record.is_seeded(self.shard);
             let opened = self.open().await;
             let did_not_open = opened.is_err();
             let started = async { self.start(id, opened?, placement, seeded).await };
@@ -132,6 +141,10 @@ impl Supervisor<'_> {
             return Err(Error::unavailable("the replica is needed again"));
         }
         delete(self.replicas, self.group).await
+    }
+
+    fn is_unborn(&self) -> bool {
+        !self.has_log() && !self.process.dir.files().exists(&self.process.dir.shard(self.group))
     }
 
     fn has_log(&self) -> bool {
@@ -262,8 +275,7 @@ impl Supervisor<'_> {
 
     /// `None` if the replica does not belong on this node.
     fn placement<'a>(&self, catalog: &'a Catalog) -> Option<&'a Placement> {
-        Some(catalog.tables.get(&self.table)?.placement(self.shard))
-            .filter(|placement| placement.is_held_by(self.peers.own_id()))
+        catalog.placement(self.table, self.shard).filter(|placement| placement.is_held_by(self.peers.own_id()))
     }
 
     fn show(&self, slot: Slot) {

@@ -33,7 +33,7 @@ impl Shard {
         self.merge_generations(&inputs).map(|()| true)
     }
 
-    fn merge_generations(&self, inputs: &[Arc<Source>]) -> Result<(), StorageError> {
+    pub(crate) fn merge_generations(&self, inputs: &[Arc<Source>]) -> Result<(), StorageError> {
         self.proceed()?;
         let (started, mut lease) = (self.resources.env.now(), self.dir.lease());
         let state = self.durable.load().state.clone();

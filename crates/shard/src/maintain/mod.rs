@@ -71,7 +71,8 @@ impl Shard {
                 return Ok(true);
             }
         }
-        let Some(mut lane) = self.compacting.try_lock() else { return Ok(false) };
+        // A shard that has been split is about to go.
+        let Some(mut lane) = self.compacting.try_lock().filter(|_| !self.view().is_split()) else { return Ok(false) };
         lane.run(&self.resources.env, |_| match self.update_side_indexes() {
             Ok(worked) => Ok(worked || self.compact_once()? || self.index_a_run()?),
             Err(StorageError::DiskFull { .. }) if self.compact_once()? => Ok(true),

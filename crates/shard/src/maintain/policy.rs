@@ -34,8 +34,12 @@ pub fn runs_to_merge<'a>(runs: impl Iterator<Item = &'a Arc<Source>>, most_bytes
 pub fn due_merges(durable: &Durable, most_bytes: usize) -> impl Iterator<Item = Vec<Arc<Source>>> {
     let tiers =
         KINDS.into_iter().filter_map(move |kind| full_tier(sized(durable, kind), SMALLEST_GENERATION, most_bytes));
-    let sources = durable.generations.iter().map(|generation| &generation.source);
-    sources.filter(|source| is_mostly_waste(source, &durable.state)).map(|source| vec![source.clone()]).chain(tiers)
+    // A file that a split's children share is freed only once each of them has rewritten it.
+    let wasteful = durable
+        .generations
+        .iter()
+        .filter(|generation| generation.files.has_foreign_rows || is_mostly_waste(&generation.source, &durable.state));
+    wasteful.map(|generation| vec![generation.source.clone()]).chain(tiers)
 }
 
 pub fn debt(durable: &Durable, most_bytes: usize) -> usize {

@@ -24,6 +24,9 @@ pub struct GenerationFiles {
     pub rows: FileEntry,
     pub keys: FileEntry,
     pub sides: Vec<(SideKey, FileEntry)>,
+    /// It was written before a split, and some of its rows now belong to other shards. They are hidden here.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_foreign_rows: bool,
 }
 
 /// What it takes to read the Arrow file.
@@ -86,7 +89,7 @@ impl Generation {
         codec::encode_into(&mut payload, &Layout { columns: selection.columns.clone(), starts, checksums, packed });
         payload.extend(keys_bytes.to_le_bytes());
         let keys = lease.create("keys")?.seal(&payload, format)?;
-        Self::open(lease.folder(), GenerationFiles { family, rows, keys, sides: Vec::new() })
+        Self::open(lease.folder(), GenerationFiles { family, rows, keys, sides: Vec::new(), has_foreign_rows: false })
     }
 
     pub fn open(folder: Folder<'_>, files: GenerationFiles) -> Result<Self, StorageError> {

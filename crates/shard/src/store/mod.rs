@@ -8,6 +8,7 @@ pub mod dir;
 pub mod file;
 pub mod generation;
 mod hide_files;
+pub mod offspring;
 
 use std::sync::Arc;
 

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use futures::future::try_join_all;
 use lockstep_env::Env;
 use lockstep_model::{BackupInfo, Error, EventKind, NodeId, Result, ShardId, TableId, check_name, quoted};
-use parking_lot::Mutex;
+
 use xxhash_rust::xxh3::xxh3_128;
 
 use self::lease::{Lease, Purpose};
@@ -42,8 +42,6 @@ pub struct Backups {
     pub tables: Arc<Tables>,
     /// `None` without `--backup-url`.
     pub repository: Option<Repository>,
-    /// The token salts of the tables that this process is restoring.
-    pub restores: Mutex<HashSet<u64>>,
 }
 
 impl Backups {
@@ -93,19 +91,25 @@ impl Backups {
         let cluster = self.metadata.identity().cluster;
         let earlier = repository.manifests().await?.into_iter().flatten();
         let earlier = earlier.filter(|manifest| manifest.cluster == cluster && manifest.table.id == table);
-        let mut last = earlier.max_by_key(|manifest| manifest.info.created_at).map(|manifest| manifest.shards);
-        let mut bytes_uploaded = 0;
-        for _ in 0..ATTEMPTS {
+        let mut used = BTreeMap::new();
+        if let Some(last) = earlier.max_by_key(|manifest| manifest.info.created_at) {
+            used.extend(last.table.shard_ids().zip(last.shards.iter().map(|shard| shard.node)));
+        }
+        let (mut bytes_uploaded, mut attempts) = (0, 0);
+        while attempts < ATTEMPTS {
             let record = self.metadata.refresh().await?.live_table(table).cloned();
             let record = record.ok_or_else(dropped)?;
             let created_at = self.env.wall_clock();
-            let used_last =
-                |shard: ShardId| last.as_ref().and_then(|last| last.get(shard.0 as usize)).map(|last| last.node);
+            let used_last = |shard| record.table.shards.lineage(shard).find_map(|shard| used.get(&shard).copied());
             let shards = record.table.shard_ids().map(|shard| self.back_up_shard(table, shard, used_last(shard)));
             let shards = try_join_all(shards.collect::<Vec<_>>()).await?;
-            bytes_uploaded += shards.iter().map(|shard| shard.bytes_uploaded).sum::<u64>();
+            bytes_uploaded += shards.iter().flatten().map(|shard| shard.bytes_uploaded).sum::<u64>();
+            // Splits come to an end, and the files that were uploaded meanwhile need not be again.
+            let Some(shards) = shards.into_iter().collect::<Option<Vec<_>>>() else { continue };
+            attempts += 1;
+
             if shards.iter().any(|shard| shard.schema != record.table.version) {
-                last = Some(shards);
+                used.extend(record.table.shard_ids().zip(shards.iter().map(|shard| shard.node)));
                 self.router.publish_schema(table).await?;
                 continue;
             }
@@ -128,18 +132,25 @@ impl Backups {
     }
 
     /// Tries each replica once. The shard may move meanwhile, so each try looks at where it is now.
-    async fn back_up_shard(&self, table: TableId, shard: ShardId, used_last: Option<NodeId>) -> Result<ShardBackup> {
+    /// `None` if it has been split and is gone.
+    async fn back_up_shard(
+        &self,
+        table: TableId,
+        shard: ShardId,
+        used_last: Option<NodeId>,
+    ) -> Result<Option<ShardBackup>> {
         let mut tried = Vec::new();
         let mut failure = Error::unavailable(format!("shard {shard} has no replica that is up"));
         loop {
             let catalog = self.metadata.catalog();
-            let placement = catalog.live_table(table).ok_or_else(dropped)?.placement(shard);
+            catalog.live_table(table).ok_or_else(dropped)?;
+            let Some(placement) = catalog.placement(table, shard) else { return Ok(None) };
             let untried = placement.nodes.iter().filter(|&&node| self.peers.is_up(node) && !tried.contains(&node));
             let Some(&node) = untried.min_by_key(|&&node| (Some(node) != used_last, node != placement.leader)) else {
                 return Err(failure);
             };
             match self.peers.upload(node, table, shard).await {
-                Ok(backup) => return Ok(backup),
+                Ok(backup) => return Ok(Some(backup)),
                 Err(error) => failure = error,
             }
             tried.push(node);

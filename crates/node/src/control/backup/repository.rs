@@ -47,7 +47,7 @@ pub(super) struct Manifest {
     pub cluster: Option<ClusterId>,
     pub table: Table,
     pub era: u64,
-    /// By shard id.
+    /// In the order of the table's shard ids.
     pub shards: Vec<ShardBackup>,
 }
 

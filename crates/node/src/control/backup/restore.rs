@@ -1,16 +1,12 @@
-//! Makes a new table of a backup.
-//!
-//! The catalog reserves the name and places the shards. Each replica then downloads and verifies the same
-//! files, and only after that does the table become live and its groups start.
+//! Makes a new table of a backup. Each replica downloads and verifies the same files.
 
 use std::path::{Component, Path};
 use std::sync::Arc;
 
 use futures::future::try_join_all;
-use lockstep_catalog::{Change, NewTable, Phase, TableRecord};
+use lockstep_catalog::{Phase, TableRecord};
 use lockstep_model::{Error, EventKind, Result, ShardId, TableId, check_name, quoted};
 use lockstep_shard::{Restore, Shard};
-use tokio::sync::oneshot;
 
 use super::Backups;
 use super::repository::Manifest;
@@ -26,41 +22,22 @@ impl Backups {
         let repository = self.repository()?;
         let manifest = repository.manifest(id).await?;
         repository.check_complete(&manifest).await?;
-        let (backups, name, (done, result)) = (self.clone(), table.to_owned(), oneshot::channel());
-        self.process.spawn(async move {
-            let salt = backups.env.random();
-            backups.restores.lock().insert(salt);
-            let result = backups.restore(&manifest, name, salt).await;
-            backups.restores.lock().remove(&salt);
-            done.send(result).ok();
-        });
-        let result = result.await.map_err(|_| Error::unavailable("the node is shutting down"))?;
-        result.map_err(|error| error.at(format_args!("backup {id}")))
+        let (backups, name) = (self.clone(), table.to_owned());
+        let restored = self.tables.to_its_end(async move { backups.restore(&manifest, name).await }).await;
+        restored.map_err(|error| error.at(format_args!("backup {id}")))
     }
 
-    pub fn is_restoring(&self, record: &TableRecord) -> bool {
-        self.restores.lock().contains(&record.token_salt)
-    }
-
-    async fn restore(&self, manifest: &Manifest, name: String, token_salt: u64) -> Result<()> {
+    async fn restore(&self, manifest: &Manifest, name: String) -> Result<()> {
         let catalog = self.metadata.refresh().await?;
         self.metadata.check_level(manifest.table.level, "restoring it")?;
         let mut table = manifest.table.clone();
         (table.name, table.replicas) = (name, table.replicas.min(catalog.staying().count() as u32));
         let assignments = self.tables.place(&catalog, &table)?;
-        self.tables.fence_name(&catalog, &table.name).await?;
-        let new =
-            NewTable { table, token_salt, era: manifest.era, assignments, restored_by: Some(self.peers.own_id()) };
-        let catalog = self.metadata.commit(Change::CreateTable(Box::new(new))).await?;
-        let record = catalog.tables.values().find(|record| record.token_salt == token_salt).ok_or_else(abandoned)?;
-        if let Err(error) = self.fill(record, manifest).await {
-            self.metadata.commit(Change::AbortRestore(record.table.id)).await.ok();
-            return Err(error);
-        }
-        self.metadata.commit(Change::FinishRestore(record.table.id)).await?;
-        let (id, name) = (&manifest.info.backup, quoted(&record.table.name));
+        let (id, name) = (&manifest.info.backup, quoted(&table.name));
+        let fill = |record: Arc<TableRecord>| async move { self.fill(&record, manifest).await };
+        let table = self.tables.seed(table, manifest.era, assignments, fill).await?;
         self.process.record(EventKind::Backup, format!("backup {id} was restored as table {name}"));
-        self.tables.announce(record.table.id).await
+        self.tables.announce(table).await
     }
 
     /// A replica on a node that is down is filled by its leader later.

@@ -94,7 +94,7 @@ impl ClusterAdmin {
         Ok(())
     }
 
-    /// Those under way and those still to start. A change of the catalog's own voters counts as one.
+    /// Those under way and those still to start, splits included. A change of the catalog's own voters counts as one.
     fn unfinished_moves(&self, catalog: &Catalog, voters: &[NodeId]) -> u64 {
         let mut shards = BTreeSet::new();
         for record in catalog.live_tables() {
@@ -109,6 +109,7 @@ impl ClusterAdmin {
         let settled = catalog.members.values().all(|member| !member.draining)
             && voters.len() == voter_count(catalog.members.len())
             && voters.iter().all(|voter| catalog.members.contains_key(voter));
-        shards.len() as u64 + u64::from(!settled)
+        let splits: u64 = catalog.live_tables().map(|record| record.unfinished_splits()).sum();
+        shards.len() as u64 + splits + u64::from(!settled)
     }
 }

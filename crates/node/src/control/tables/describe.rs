@@ -1,5 +1,6 @@
 //! Describes a table: its definition from the catalog, and its state from every replica that answers.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -13,7 +14,10 @@ const DUE_PATIENCE: Duration = Duration::from_secs(3);
 
 impl Tables {
     pub async fn describe_table(&self, name: &str) -> Result<TableDescription> {
-        let record = self.metadata.current_record(name).await?;
+        self.metadata.despite_splits(name, |record| self.describe(record)).await
+    }
+
+    async fn describe(&self, record: Arc<TableRecord>) -> Result<TableDescription> {
         let table = &record.table;
         // Asked before the replicas are, so that work which ends in between is seen by one or the other.
         let is_due = |index| self.env.timeout(DUE_PATIENCE, self.is_due(&record, index));

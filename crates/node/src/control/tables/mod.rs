@@ -7,6 +7,7 @@
 mod describe;
 mod fencing;
 mod flush;
+mod seeding;
 mod snapshots;
 
 use std::sync::Arc;
@@ -38,6 +39,7 @@ pub struct Tables {
     pub router: Arc<Router>,
     pub inference: Arc<TypeInference>,
     pub trainer: Arc<Trainer>,
+    pub seedings: seeding::Seedings,
 }
 
 impl Tables {
@@ -123,13 +125,33 @@ impl Tables {
             // To a caller who is trying again, this error says that the table is gone.
             Err(unknown) => return self.fence_name(&catalog, name).await.and(Err(unknown)),
         };
-        if record.table.name != name {
-            let (alias, table) = (quoted(name), quoted(&record.table.name));
-            return Err(Error::invalid_argument(format!("{alias} is an alias of {table}; drop one by its own name")));
-        }
+        check_is_own_name(&record.table, name, "drop")?;
         let catalog = self.metadata.commit(Change::DropTable(record.table.id)).await?;
         self.record(format!("table {} was dropped", quoted(name)));
         self.fence_name(&catalog, name).await
+    }
+
+    /// Its aliases, tokens and feeds stay with it.
+    pub async fn rename_table(&self, name: &str, new_name: &str) -> Result<()> {
+        check_name("table", new_name)?;
+        let catalog = self.metadata.refresh().await?;
+        self.metadata.check_level(FeatureLevel::SECOND, "renaming a table")?;
+        let table = match catalog.resolve(name) {
+            Ok(record) => &record.table,
+            // As for a drop, this error says that the name leads nowhere.
+            Err(unknown) => return self.fence_name(&catalog, name).await.and(Err(unknown)),
+        };
+        check_is_own_name(table, name, "rename")?;
+        if name == new_name {
+            return Ok(());
+        }
+        self.fence_name(&catalog, new_name).await?;
+        let change = Change::RenameTable { table: table.id, from: name.to_owned(), to: new_name.to_owned() };
+        let catalog = self.metadata.commit(change).await?;
+        self.record(format!("table {} was renamed to {}", quoted(name), quoted(new_name)));
+        self.fence_name(&catalog, name).await?;
+        self.wait_for_members(table.id).await;
+        Ok(())
     }
 
     pub async fn set_alias(&self, alias: &str, table: &str) -> Result<()> {
@@ -190,6 +212,14 @@ impl Tables {
     fn record(&self, message: String) {
         self.process.record(EventKind::Schema, message);
     }
+}
+
+fn check_is_own_name(table: &Table, name: &str, verb: &str) -> Result<()> {
+    if table.name != name {
+        let (alias, table) = (quoted(name), quoted(&table.name));
+        return Err(Error::invalid_argument(format!("{alias} is an alias of {table}; {verb} one by its own name")));
+    }
+    Ok(())
 }
 
 fn describe_change(change: &TableChange) -> String {

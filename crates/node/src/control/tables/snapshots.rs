@@ -45,12 +45,20 @@ impl Tables {
 
     pub async fn finish_snapshot(&self, record: &TableRecord, snapshot: SnapshotId) -> Result<()> {
         let pinned = self.router.tell_shards(record, &Command::PinSnapshot(snapshot)).await?;
-        let positions = pinned.into_iter().map(|applied| match applied {
+        let mut shards = Vec::from_iter(pinned.iter().map(|&(shard, _)| shard));
+        // So that the entry of a table that was never split is the first release's.
+        if shards.len() == record.table.shards.first_count() as usize {
+            shards.clear();
+        }
+        let positions = pinned.into_iter().map(|(_, applied)| match applied {
             Applied::Done(position) => Ok(position),
             _ => Err(Error::not_found("the table was dropped")),
         });
         let positions = positions.collect::<Result<_>>()?;
-        self.metadata.commit(Change::FinishSnapshot { table: record.table.id, snapshot, positions }).await.map(drop)
+        self.metadata
+            .commit(Change::FinishSnapshot { table: record.table.id, snapshot, positions, shards })
+            .await
+            .map(drop)
     }
 }
 

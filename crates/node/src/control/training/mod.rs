@@ -151,7 +151,8 @@ impl<'a> Job<'a> {
                 outcome
             }
             TrainingStep::Activate(staged) => {
-                for (shard, epoch) in staged {
+                for (place, epoch) in staged {
+                    let shard = self.record.table.shards.ids()[place];
                     if waited >= LONGEST_WAIT_FOR_CODES || self.is_encoded(shard, epoch).await {
                         self.propose(shard, &Command::ActivateCodebook { index: self.index.id, epoch }).await?;
                     }
@@ -279,7 +280,7 @@ impl<'a> Job<'a> {
     }
 
     async fn propose(&self, shard: ShardId, command: &Command) -> Result<()> {
-        self.trainer.router.propose_command(self.record.table.id, shard, command).await.map(drop)
+        self.trainer.router.tell_shard(self.record.table.id, shard, command).await.map(drop)
     }
 
     fn subject(&self, shard: ShardId) -> Subject<'_> {

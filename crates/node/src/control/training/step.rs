@@ -1,7 +1,7 @@
 //! What a vector index needs next, as a function of replicated state.
 
 use lockstep_catalog::MeasuredRecall;
-use lockstep_model::{CodebookInfo, FeatureLevel, ShardId};
+use lockstep_model::{CodebookInfo, FeatureLevel};
 use serde::{Deserialize, Serialize};
 
 /// With fewer vectors than this, exact search is quick and a codebook is not trained.
@@ -43,8 +43,8 @@ pub(super) enum TrainingStep {
     Train {
         epoch: u64,
     },
-    /// Switch on these staged epochs.
-    Activate(Vec<(ShardId, u64)>),
+    /// Switch on these staged epochs, each in the shard of the survey that has this number.
+    Activate(Vec<(usize, u64)>),
 }
 
 /// `surveys` has one for each shard, in order.
@@ -52,8 +52,7 @@ pub(super) fn next_step(
     Recorded { level, codebook: recorded, measured }: Recorded,
     surveys: &[IndexCounts],
 ) -> TrainingStep {
-    let staged: Vec<_> =
-        (0..).zip(surveys).filter_map(|(shard, survey)| Some((ShardId(shard), survey.staged?))).collect();
+    let staged: Vec<_> = (0..).zip(surveys).filter_map(|(shard, survey)| Some((shard, survey.staged?))).collect();
     if !staged.is_empty() {
         return TrainingStep::Activate(staged);
     }
@@ -147,7 +146,7 @@ mod tests {
     fn work_that_a_crash_cut_short_is_finished_or_done_again() {
         let (behind, done) = (shard(10_000, 25_000, Some(1)), shard(10_000, 25_000, Some(2)));
         let staged = IndexCounts { staged: Some(2), ..behind };
-        assert_eq!(next_step(Some(&RECORDED), &[done, staged]), TrainingStep::Activate(vec![(ShardId(1), 2)]));
+        assert_eq!(next_step(Some(&RECORDED), &[done, staged]), TrainingStep::Activate(vec![(1, 2)]));
         assert_eq!(next_step(Some(&RECORDED), &[done, behind]), TrainingStep::Train { epoch: 3 });
         assert_eq!(next_step(Some(&RECORDED), &[done, done]), TrainingStep::Rest);
     }
