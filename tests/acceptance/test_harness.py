@@ -12,7 +12,7 @@ from harness import BINARY
 ROOT = Path(__file__).parents[2]
 HARNESS = Path(BINARY).with_name("lockstep-faults")
 EVERY_FAULT = {"kill", "kill-all", "pause", "restart", "partition", "one-way", "bridge", "delay", "drop", "clock-jump",
-               "flush", "compact", "index", "replicas", "join", "remove"}
+               "flush", "compact", "index", "replicas", "split", "join", "remove"}
 
 
 def run(out, binary, *arguments, bug=""):
@@ -57,6 +57,8 @@ def test_the_compose_cluster_passes_with_its_network_cut(tmp_path):
     ("compaction-loses-bitmap", "compact", "no_returned_row"),
     ("bm25-counts-hidden-rows", "flush", "text_answers"),
     ("snapshot-forgets-request-ids", "kill,flush", "applied_once"),
+    ("split-drops-tombstones", "split", "feed"),
+    ("feed-skips-deletes", "flush", "feed"),
 ])
 def test_a_planted_bug_is_caught(tmp_path, planted, bug, faults, check):
     # Real processes interleave anew in each run, so a bug may need several seeds. Every third keeps no slack in its logs.
@@ -69,5 +71,5 @@ def test_a_planted_bug_is_caught(tmp_path, planted, bug, faults, check):
 
 
 def test_the_planted_build_passes_with_no_bug_chosen(tmp_path, planted):
-    result, _ = run(tmp_path, planted, "--seeds", "3", "--faults", "partition,delay,kill-all,kill,compact,flush", "--requests", "500")
+    result, _ = run(tmp_path, planted, "--seeds", "3", "--faults", "partition,delay,kill-all,kill,compact,flush,split", "--requests", "500")
     assert result.returncode == 0, result.stdout

@@ -49,6 +49,12 @@ enum Command {
     FinishRestore(String),
     AbortRestore(String),
     SetReplicas(String, u32),
+    /// Begins to split a shard in two.
+    Split(String, u32),
+    FinishSplit(String, u32),
+    /// Records the MiB of each of a table's shards.
+    Sizes(String, Vec<u64>),
+    Rename(String, String),
     Drop(String),
     Forget(String),
     Alias(String, String),
@@ -134,6 +140,28 @@ impl Cluster {
                 let change =
                     TableChange::Settings { replicas: Some(*replicas), history_seconds: None, auto_compact: None };
                 Change::AlterTable { table: self.record(table)?.table.id, change }
+            }
+            &Command::Split(ref table, shard) => {
+                let (record, shard) = (self.record(table)?, ShardId(shard));
+                let (range, leader) = (record.table.shards.range(shard), record.shards[0].leader);
+                Change::BeginSplit {
+                    table: record.table.id,
+                    shard,
+                    cuts: vec![range.start().midpoint(*range.end())],
+                    leader,
+                }
+            }
+            Command::FinishSplit(table, shard) => {
+                Change::FinishSplit { table: self.record(table)?.table.id, shard: ShardId(*shard) }
+            }
+            Command::Sizes(table, sizes) => {
+                let table = &self.record(table)?.table;
+                Change::RecordSizes(
+                    table.shard_ids().zip(sizes).map(|(shard, size)| (table.id, shard, size << 20)).collect(),
+                )
+            }
+            Command::Rename(from, to) => {
+                Change::RenameTable { table: self.record(from)?.table.id, from: from.clone(), to: to.clone() }
             }
             Command::Drop(table) => Change::DropTable(self.record(table)?.table.id),
             Command::Forget(table) => Change::ForgetTable(self.record(table)?.table.id),
@@ -297,11 +325,12 @@ fn show(record: &TableRecord) -> String {
     let Table { id, name, version, replicas: count, level, replicas_follow_cluster, .. } = &*record.table;
     let stated = if *replicas_follow_cluster { "following" } else { "stated" };
     let phase = if record.phase == Phase::Live { String::new() } else { format!(", {:?}", record.phase) };
-    let shards = record.placements().map(|(shard, placement)| {
+    let shards = record.groups().map(|(shard, placement)| {
         let [nodes, goal, incoming] =
             [&placement.nodes, &placement.goal, &placement.incoming].map(|nodes| names(&replicas(placement, nodes)));
         let moving = if placement.is_moving() { format!(" -> {goal}, incoming [{incoming}]") } else { String::new() };
-        format!("  shard {shard}, epoch {}: {nodes}{moving}", placement.epoch)
+        let splitting = if record.splitting.contains_key(&shard) { ", being split" } else { "" };
+        format!("  shard {shard}, epoch {}: {nodes}{moving}{splitting}", placement.epoch)
     });
     let heading = format!("{name}: id {id}, version {version}, level {level}, replicas {count} ({stated}){phase}");
     lines([heading].into_iter().chain(shards))

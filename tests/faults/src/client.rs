@@ -3,8 +3,9 @@
 //! Either way a request goes to that node alone and is never retried, and dropping it abandons it.
 
 use lockstep_client::{
-    AggregateReply, AggregateRequest, BackupInfo, ClusterStatus, GetReply, GetRequest, QueryReply, QueryRequest,
-    Result, TableChange, TableSpec, TableSummary, VerifyReport, WriteReply, WriteRequest,
+    AggregateReply, AggregateRequest, BackupInfo, ChangesReply, ChangesRequest, ClusterStatus, FeedInfo, GetReply,
+    GetRequest, QueryReply, QueryRequest, Result, TableChange, TableSpec, TableSummary, VerifyReport, WriteReply,
+    WriteRequest,
 };
 
 use crate::simulation::Machine;
@@ -36,6 +37,9 @@ impl Client {
         aggregate(table; request: AggregateRequest) -> AggregateReply;
         create_table(table; spec: TableSpec) -> ();
         alter_table(table; change: TableChange) -> ();
+        changes(table; request: ChangesRequest) -> ChangesReply;
+        clone_table(table, new_name;) -> ();
+        rename_table(table, new_name;) -> ();
         drop_table(table;) -> ();
         list_tables(;) -> Vec<TableSummary>;
         set_alias(alias, table;) -> ();
@@ -66,6 +70,16 @@ impl Client {
                     node.write(&table, request.request_id.as_deref(), |_| Ok(request.clone())).await
                 };
                 machine.call(write).await
+            }
+        }
+    }
+
+    pub async fn set_feed(&self, table: &str, feed: &str, since: Option<&str>) -> Result<FeedInfo> {
+        match self {
+            Self::Grpc(client) => client.set_feed(table, feed, since).await,
+            Self::Simulated(machine) => {
+                let (table, feed, since) = (table.to_owned(), feed.to_owned(), since.map(str::to_owned));
+                machine.call(|node| async move { node.set_feed(&table, &feed, since.as_deref()).await }).await
             }
         }
     }

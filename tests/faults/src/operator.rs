@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures::future::try_join_all;
-use lockstep_client::{Code, Error, TableChange};
+use lockstep_client::{Code, Error, TableChange, TableSettings};
 use rand::prelude::*;
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
 
-use crate::history::is_outage;
+use crate::history::{Fault, is_outage};
 use crate::members::{Node, eventually};
 use crate::workload::names_no_member;
 
@@ -21,7 +21,9 @@ pub const SAFE_COPIES: u32 = 3;
 /// now, or ask for more replicas than there are nodes.
 pub async fn chore(request: impl Future<Output = Result<(), Error>>) -> Result<bool> {
     let is_untimely = |error: &Error| {
-        error.code == Code::NotFound || names_no_member(error) || error.message.contains("replicas must be 1 to")
+        let is_overtaken =
+            ["replicas must be 1 to", "shards can only grow"].iter().any(|text| error.message.contains(text));
+        error.code == Code::NotFound || names_no_member(error) || is_overtaken
     };
     match timeout(CHORE_PATIENCE, request).await {
         Ok(Ok(())) => Ok(true),
@@ -47,6 +49,25 @@ pub async fn flush(node: &Node, tables: &[&str], compact: bool) -> Result<bool> 
 pub async fn set_replicas(through: &Node, table: &str, replicas: u32) -> Result<bool> {
     let change = TableChange::Settings { replicas: Some(replicas), history_seconds: None, auto_compact: None };
     chore(through.client.alter_table(table, change)).await
+}
+
+/// Asks for a few more shards than `earlier` faults did for this table. Gives what it did.
+pub fn split<'a>(
+    through: &'a Node,
+    table: &'a str,
+    earlier: &[Fault],
+    rng: &mut StdRng,
+) -> impl Future<Output = Result<Option<String>>> + use<'a> {
+    // Every replica costs the harness time, and so tables stay small.
+    const MOST_SHARDS: u32 = 7;
+    let asked = earlier.iter().filter(|fault| fault.kind == "split");
+    let asked = asked.filter_map(|fault| fault.detail.strip_prefix(table)?.strip_prefix(" to ")?.parse().ok()).max();
+    let shards = MOST_SHARDS.min(asked.unwrap_or(1) + *[1, 1, 2, 3].choose(rng).expect("there are choices"));
+    async move {
+        let change = TableChange::Configure(TableSettings { shards: Some(shards), ..Default::default() });
+        let is_done = asked != Some(shards) && chore(through.client.alter_table(table, change)).await?;
+        Ok(is_done.then(|| format!("{table} to {shards}")))
+    }
 }
 
 /// Asks for the removal of a node, and succeeds once it is no member.

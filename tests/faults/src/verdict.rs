@@ -21,6 +21,7 @@ pub enum Check {
     AggregateAnswers,
     ReplicasAgree,
     Pages,
+    Feed,
     Sequences,
     Names,
     Backups,
@@ -34,7 +35,7 @@ impl Check {
     /// Those of the workloads that only the simulation runs.
     pub const SIMULATED_ONLY: [Self; 3] = [Self::Sequences, Self::Names, Self::Backups];
 
-    pub const ALL: [(Self, &str); 17] = [
+    pub const ALL: [(Self, &str); 18] = [
         (Self::Linearizable, "Get, upsert, delete and if_version are linearizable for each key"),
         (Self::NoLostWrite, "No acknowledged write is lost"),
         (Self::NoReturnedRow, "No deleted or refused row appears"),
@@ -45,6 +46,7 @@ impl Check {
         (Self::AggregateAnswers, "Aggregates equal the model"),
         (Self::ReplicasAgree, "Replicas answer alike, to the bit"),
         (Self::Pages, "Pages never repeat or skip"),
+        (Self::Feed, "A copy that follows the change feed equals the table"),
         (Self::Sequences, "The write with the highest sequence wins"),
         (Self::Names, "A name never leads to a table that it has left"),
         (Self::Backups, "A backup holds all that was acknowledged before it, and nothing that came after"),

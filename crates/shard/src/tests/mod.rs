@@ -7,6 +7,7 @@ mod history;
 mod layout;
 mod leaks;
 mod model;
+mod offspring;
 mod random;
 mod reads;
 mod writes;

@@ -101,6 +101,11 @@ impl Nemesis<'_> {
                 let changed = operator::set_replicas(victim, table, replicas).await?;
                 return Ok(changed.then(|| format!("{table} to {replicas}")));
             }
+            Kind::Split => {
+                let table = workload::TABLES[rng.random_range(0..workload::TABLES.len())];
+                let split = operator::split(victim, table, &self.faults.lock(), &mut rng);
+                return split.await;
+            }
             Kind::Join if members.len() >= MOST_NODES => return Ok(None),
             Kind::Join => self.join(victim).await?,
             Kind::Remove => self.remove(victim, other, rng.random() && self.fewest_replicas >= SAFE_COPIES).await?,

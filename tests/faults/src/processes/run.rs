@@ -23,6 +23,7 @@ use crate::verdict::{Check, Findings, Verdict};
 use crate::workload::documents::Documents;
 use crate::workload::ledger::Ledger;
 use crate::workload::registers::Registers;
+use crate::workload::stock::Stock;
 use crate::workload::{self, Session, Shape, Workload};
 
 /// The most time under faults. A repeated request is recognised for only ten minutes.
@@ -44,6 +45,7 @@ struct Workloads {
     registers: Registers,
     ledger: Ledger,
     documents: Documents,
+    stock: Stock,
 }
 
 /// An error is the harness's own. What goes wrong in the cluster is in the verdict.
@@ -79,6 +81,7 @@ pub async fn run(options: Arc<Options>, seed: u64) -> Result<Verdict> {
         workloads.registers.check(&mut findings);
         workloads.ledger.check(&mut findings);
         workloads.documents.check(&mut findings);
+        workloads.stock.check(&mut findings);
         check_calls(&calls, healed, options.requests, &mut findings);
 
         let verdict = Verdict::new(seed, &faults, &calls, findings);
@@ -96,12 +99,13 @@ pub async fn run(options: Arc<Options>, seed: u64) -> Result<Verdict> {
 
 impl Run<'_> {
     async fn exercise(&self) -> Result<()> {
-        let Workloads { registers, ledger, documents } = self.workloads;
+        let Workloads { registers, ledger, documents, stock } = self.workloads;
         self.cluster.members.settle().await?;
         let mut session = self.session(0, self.seed);
         registers.prepare(&mut session).await?;
         ledger.prepare(&mut session).await?;
         documents.prepare(&mut session).await?;
+        stock.prepare(&mut session).await?;
 
         self.recorder.set_patience(PATIENCE_UNDER_FAULTS);
         let done = SetOnce::new();
@@ -110,14 +114,20 @@ impl Run<'_> {
             self.clients(registers, 8, &done),
             self.clients(ledger, 4, &done),
             self.clients(documents, 5, &done),
+            self.clients(stock, 3, &done),
         );
         injected?;
 
         self.recorder.set_patience(PATIENCE_IN_CALM);
         self.cluster.members.settle().await?;
-        let mut sessions = [1, 2, 3].map(|place| self.session(place, self.seed + place as u64));
-        let [first, second, third] = &mut sessions;
-        tokio::try_join!(registers.conclude(first), ledger.conclude(second), documents.conclude(third))?;
+        let mut sessions = [1, 2, 3, 4].map(|place| self.session(place, self.seed + place as u64));
+        let [first, second, third, fourth] = &mut sessions;
+        tokio::try_join!(
+            registers.conclude(first),
+            ledger.conclude(second),
+            documents.conclude(third),
+            stock.conclude(fourth)
+        )?;
         self.cluster.members.verify().await
     }
 

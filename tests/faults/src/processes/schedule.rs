@@ -39,6 +39,8 @@ pub enum Kind {
     Index,
     /// Change how many replicas a table has
     Replicas,
+    /// Give a table more shards
+    Split,
     /// Add a node, unless there are five
     Join,
     /// Remove a node, alive or dead, once there is one to spare
@@ -50,7 +52,7 @@ struct Lane {
     rest_millis: Range<u64>,
 }
 
-const LANES: [Lane; 5] = {
+const LANES: [Lane; 6] = {
     use Kind::*;
     [
         Lane { kinds: &[Kill, Kill, KillAll, Pause, Pause, Restart], rest_millis: 600..2200 },
@@ -58,6 +60,7 @@ const LANES: [Lane; 5] = {
         Lane { kinds: &[Flush, Flush, Compact, Compact, Index, ClockJump], rest_millis: 100..700 },
         Lane { kinds: &[Join, Remove], rest_millis: 1000..4000 },
         Lane { kinds: &[Replicas], rest_millis: 500..3000 },
+        Lane { kinds: &[Split], rest_millis: 500..2500 },
     ]
 };
 
@@ -66,7 +69,7 @@ impl Kind {
     pub fn choose(asked: &[Self], on_compose: bool) -> Result<Vec<Self>> {
         use Kind::*;
         let allowed = if on_compose {
-            &[Kill, KillAll, Pause, Restart, Partition, Flush, Compact, Index, Replicas]
+            &[Kill, KillAll, Pause, Restart, Partition, Flush, Compact, Index, Replicas, Split]
         } else {
             Self::value_variants()
         };
@@ -94,6 +97,7 @@ impl Kind {
             | Self::Compact
             | Self::Index
             | Self::Replicas
+            | Self::Split
             | Self::Join
             | Self::Remove => 0..1,
         }

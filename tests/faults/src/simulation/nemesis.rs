@@ -87,7 +87,7 @@ impl Nemesis<'_> {
                 Kind::Delay | Kind::Drop | Kind::Drift | Kind::ClockJump => {
                     Some(self.disturb(kind, lasts, &mut rng).await)
                 }
-                Kind::Flush | Kind::Compact | Kind::Index | Kind::Column | Kind::Replicas => {
+                Kind::Flush | Kind::Compact | Kind::Index | Kind::Column | Kind::Replicas | Kind::Split => {
                     self.change_table(kind, &mut rng).await?
                 }
                 Kind::Join | Kind::Remove | Kind::Replace => self.change_members(kind, lasts, &mut rng).await?,
@@ -256,6 +256,10 @@ impl Nemesis<'_> {
                 return Ok(operator::set_replicas(&node, table, replicas)
                     .await?
                     .then(|| format!("{table} to {replicas}")));
+            }
+            Kind::Split => {
+                let split = operator::split(&node, table, &self.faults.borrow(), rng);
+                return split.await;
             }
             Kind::Index if self.tables.contains(&documents::TABLE) => {
                 let (detail, change) = documents::index_change(rng);

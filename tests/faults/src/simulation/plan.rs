@@ -32,6 +32,7 @@ pub enum Kind {
     Index,
     Column,
     Replicas,
+    Split,
     Join,
     Remove,
     Replace,
@@ -39,7 +40,7 @@ pub enum Kind {
 
 impl Kind {
     /// Each with its name, the share of seeds that use it, and how many of it may overlap.
-    const ALL: [(Self, &str, f64, usize); 19] = [
+    const ALL: [(Self, &str, f64, usize); 20] = [
         (Self::Crash, "crash", 0.5, 3),
         (Self::CrashAll, "crash-all", 0.1, 1),
         (Self::Restart, "restart", 0.2, 1),
@@ -56,6 +57,7 @@ impl Kind {
         (Self::Index, "index", 0.3, 1),
         (Self::Column, "column", 0.3, 1),
         (Self::Replicas, "replicas", 0.5, 1),
+        (Self::Split, "split", 0.4, 1),
         (Self::Join, "join", 0.3, 1),
         (Self::Remove, "remove", 0.3, 1),
         (Self::Replace, "replace", 0.3, 1),
@@ -66,7 +68,7 @@ impl Kind {
     }
 
     fn is_chore(self) -> bool {
-        matches!(self, Self::Flush | Self::Compact | Self::Index | Self::Column | Self::Replicas)
+        matches!(self, Self::Flush | Self::Compact | Self::Index | Self::Column | Self::Replicas | Self::Split)
     }
 }
 
@@ -87,6 +89,7 @@ pub enum WorkloadKind {
     Sequences,
     Names,
     Backups,
+    Stock,
 }
 
 #[derive(Debug)]
@@ -161,6 +164,7 @@ fn draw_lanes(rng: &mut StdRng) -> Vec<Lane> {
             // The lengths straddle the election timeout of 1 s, and the time that a move takes.
             let (rest, lasts) = match kind {
                 Kind::CrashAll => (5000, 200),
+                Kind::Split => (pick(rng, [1500, 4000]), 0),
                 _ if kind.is_chore() => (pick(rng, [400, 1000, 3000]), 0),
                 _ => (pick(rng, [800, 2500, 6000]), pick(rng, [200, 1200, 4000])),
             };
@@ -175,18 +179,26 @@ fn draw_lanes(rng: &mut StdRng) -> Vec<Lane> {
 fn draw_focus(rng: &mut StdRng) -> Vec<Lane> {
     use Kind::*;
     let outage = pick(rng, [Crash, Crash, Pause, Pause, Partition, OneWay]);
-    let changes: [&[Kind]; 6] =
-        [&[Replicas], &[Replicas], &[Join, Remove], &[Replace], &[Flush, Compact], &[Index, Column]];
+    let changes: [&[Kind]; 8] = [
+        &[Split],
+        &[Split, Replicas],
+        &[Replicas],
+        &[Replicas],
+        &[Join, Remove],
+        &[Replace],
+        &[Flush, Compact],
+        &[Index, Column],
+    ];
     let lane =
         |kind, rest, lasts| Lane { kind, rest: Duration::from_millis(rest), lasts: Duration::from_millis(lasts) };
-    let changes = pick(rng, changes).iter().map(|&kind| lane(kind, 500, 200));
+    let changes = pick(rng, changes).iter().map(|&kind| lane(kind, if kind == Split { 2500 } else { 500 }, 200));
     changes.chain([2000, 4000].map(|lasts| lane(outage, 400, lasts))).collect()
 }
 
 fn draw_workloads(rng: &mut StdRng, replicas: std::ops::RangeInclusive<u32>) -> Vec<(WorkloadKind, Shape)> {
     use WorkloadKind::*;
     let mut kinds: Vec<_> = (0..pick(rng, [1, 1, 2, 2, 3]))
-        .map(|_| pick(rng, [Registers, Registers, Ledger, Ledger, Documents, Sequences, Names, Backups]))
+        .map(|_| pick(rng, [Registers, Registers, Ledger, Ledger, Documents, Sequences, Names, Backups, Stock, Stock]))
         .collect();
     kinds.sort_by_key(|&kind| kind as u8);
     kinds.dedup();

@@ -30,6 +30,7 @@ use crate::workload::ledger::Ledger;
 use crate::workload::names::Names;
 use crate::workload::registers::Registers;
 use crate::workload::sequences::Sequences;
+use crate::workload::stock::Stock;
 use crate::workload::{self, Session, Shape, Workload};
 
 #[derive(Serialize, Deserialize)]
@@ -138,6 +139,7 @@ fn new_workload(kind: WorkloadKind, plan: &Plan) -> Box<dyn AnyWorkload> {
         WorkloadKind::Ledger => Box::<Ledger>::default(),
         WorkloadKind::Documents => Box::new(Documents::with_drift(plan.drift)),
         WorkloadKind::Sequences => Box::<Sequences>::default(),
+        WorkloadKind::Stock => Box::<Stock>::default(),
         WorkloadKind::Names => Box::<Names>::default(),
         WorkloadKind::Backups => Box::<Backups>::default(),
     }

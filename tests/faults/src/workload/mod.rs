@@ -6,6 +6,7 @@ pub mod ledger;
 pub mod names;
 pub mod registers;
 pub mod sequences;
+pub mod stock;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,7 +27,7 @@ use crate::verdict::{Check, Findings};
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(40);
 
 /// Those of the workloads that both harnesses run.
-pub const TABLES: [&str; 3] = [registers::TABLE, ledger::TABLE, documents::TABLE];
+pub const TABLES: [&str; 4] = [registers::TABLE, ledger::TABLE, documents::TABLE, stock::TABLE];
 
 pub trait Workload: Serialize {
     const TABLE: &str;
