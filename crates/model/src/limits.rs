@@ -36,6 +36,13 @@ pub const QUERY_SYNONYMS: usize = 256;
 pub const GROUPS: usize = 100_000;
 pub const FACET_BOUNDS: usize = 1000;
 pub const BATCH_QUERIES: usize = 64;
+/// The changes in a page of the feed: by default, and at most.
+pub const DEFAULT_CHANGES: usize = 1000;
+pub const CHANGES: usize = 100_000;
+/// The most row data in a page of the feed, unless it has one change only.
+pub const CHANGES_BYTES: usize = 8 << 20;
+/// The named feeds of one table.
+pub const FEEDS: usize = 64;
 pub const NAME_BYTES: usize = 128;
 pub const COLUMNS: usize = 1024;
 pub const INDEXES: usize = 64;
@@ -49,3 +56,5 @@ pub const MIN_COSINE_NORM: f64 = 1e-18;
 pub const REQUEST_MEMORY: Duration = Duration::from_secs(600);
 /// How long a request that makes no progress is tried. The contract promises a failure within 10 seconds.
 pub const PATIENCE: Duration = Duration::from_secs(8);
+/// The longest that a request may wait for a change.
+pub const CHANGES_WAIT: Duration = Duration::from_secs(300);

@@ -12,7 +12,7 @@ use lockstep_model::{Column, Corrupt, Error, IndexId, Position, RowMask, Table, 
 
 use crate::resources::Cache;
 use crate::source::Family;
-use crate::source::gather::Gather;
+use crate::source::gather::{Gather, Origin};
 use crate::source::keys::HashedKey;
 use crate::{CacheKey, ReadError, Source, StoredCodebook, View};
 
@@ -130,6 +130,11 @@ impl Reader {
         if self.hurried { Err(ReadError::Cancelled) } else { Ok(()) }
     }
 
+    /// The view that it was opened from, which may be later than its position.
+    pub(crate) fn view(&self) -> &View {
+        &self.view
+    }
+
     /// The node's cache.
     pub(crate) fn cache(&self) -> &Cache {
         &self.view.resources.cache
@@ -195,15 +200,25 @@ impl Reader {
             cells.push(cell);
             versions.push(self.source(address).version(address.row)?.0 as i64);
         }
-        let mut arrays = Vec::<ArrayRef>::with_capacity(columns.len() + 1);
-        for (place, column) in columns.iter().enumerate() {
-            let array = gather.column(place, cells.iter().copied())?;
-            arrays.push(array.unwrap_or_else(|| new_null_array(&column.ty.data_type(), rows.len())));
-        }
-        arrays.push(Arc::new(Int64Array::from(versions)));
-        let fields = columns.iter().map(Column::field).chain([Field::new(VERSION_COLUMN, DataType::Int64, false)]);
-        Ok(RecordBatch::try_new(Arc::new(Schema::new(fields.collect::<Vec<_>>())), arrays)?)
+        reply_rows(&gather, columns, &cells, versions)
     }
+}
+
+/// Rows as [`Reader::gather`] lays them out, from a `gather` of these columns.
+pub(crate) fn reply_rows(
+    gather: &Gather,
+    columns: &[Column],
+    cells: &[Origin],
+    versions: Vec<i64>,
+) -> Result<RecordBatch, ReadError> {
+    let mut arrays = Vec::<ArrayRef>::with_capacity(columns.len() + 1);
+    for (place, column) in columns.iter().enumerate() {
+        let array = gather.column(place, cells.iter().copied())?;
+        arrays.push(array.unwrap_or_else(|| new_null_array(&column.ty.data_type(), cells.len())));
+    }
+    arrays.push(Arc::new(Int64Array::from(versions)));
+    let fields = columns.iter().map(Column::field).chain([Field::new(VERSION_COLUMN, DataType::Int64, false)]);
+    Ok(RecordBatch::try_new(Arc::new(Schema::new(fields.collect::<Vec<_>>())), arrays)?)
 }
 
 impl Part {

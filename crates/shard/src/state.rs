@@ -1,14 +1,17 @@
-//! What a shard replicates beside its rows: schema, clock, history horizon, snapshots and codebooks.
+//! What a shard replicates beside its rows: schema, clock, history horizon, snapshots, feeds and codebooks.
 //!
 //! Invariant: it is a function of the log alone, so it is the same on every replica at each position. The set of
 //! readable past positions only shrinks. Cloning it is cheap, since every view holds a copy.
 
+mod feeds;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use lockstep_model::{Error, FeedPlace, Moment, Position, ShardId, ShardTime, SnapshotId, Stamp, Table, limits};
+use lockstep_model::{Moment, Position, ShardId, ShardTime, SnapshotId, Stamp, Table, limits};
 use serde::{Deserialize, Serialize};
 
+use self::feeds::Feed;
 use crate::codebook::Codebooks;
 
 /// Only a `Tick` expires a position sooner than this, so a read of several steps survives the writes beside it.
@@ -36,9 +39,12 @@ pub struct State {
     pub ancestors: Arc<[(ShardId, Position)]>,
     /// The last entry that may have left something to expire.
     last_change: Option<Moment>,
-    /// The moments after the horizon, oldest first, but for the latest, which changes with each entry.
+    /// The moments within `history_seconds`, oldest first, but for the latest, which changes with each entry.
     timeline: Arc<VecDeque<Moment>>,
     latest: Option<Moment>,
+    /// Where the horizon would be, while a feed holds it back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    overdue_horizon: Option<Position>,
 }
 
 /// Which positions can be read.
@@ -46,25 +52,37 @@ pub struct State {
 pub struct Retention {
     pub horizon: Position,
     pub pins: Arc<BTreeMap<SnapshotId, Position>>,
+    /// The named consumers of the change feed. The horizon passes none of them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub feeds: Arc<BTreeMap<String, Feed>>,
 }
 
 impl Retention {
     pub fn is_readable(&self, position: Position) -> bool {
-        position >= self.horizon || self.pins.values().any(|&pin| pin == position)
+        position >= self.horizon || self.pinned().any(|pin| pin == position)
     }
 
     /// Whether any position in `from..until` is readable.
     pub fn needs(&self, from: Position, until: Position) -> bool {
-        from < until && (until > self.horizon || self.pins.values().any(|pin| (from..until).contains(pin)))
+        from < until && (until > self.horizon || self.pinned().any(|pin| (from..until).contains(&pin)))
     }
 
     /// The oldest readable position, not counting pins before `from`.
     pub fn oldest_from(&self, from: Position) -> Position {
-        self.pins.values().copied().filter(|&pin| pin >= from).fold(self.horizon, Position::min)
+        self.pinned().filter(|&pin| pin >= from).fold(self.horizon, Position::min)
     }
 
+    /// No position before this is readable, and every tombstone after it is kept until its key is written again.
     pub fn oldest(&self) -> Position {
-        self.oldest_from(Position(0))
+        self.held_by_feeds().fold(self.oldest_from(Position(0)), Position::min)
+    }
+
+    fn pinned(&self) -> impl Iterator<Item = Position> {
+        self.pins.values().copied().chain(self.feeds.values().filter_map(|feed| feed.pin))
+    }
+
+    fn held_by_feeds(&self) -> impl Iterator<Item = Position> {
+        self.feeds.values().map(|feed| feed.place.needs_deletes_after())
     }
 }
 
@@ -78,22 +96,35 @@ impl State {
         self.note_moment(if keep == 0 { Moment { time: now, position: self.position } } else { stamp.applied });
 
         let is_due = |moment: &Moment| moment.time.0.saturating_add(keep) <= now.0;
-        let horizon = self.retention.horizon;
+        let mut due = self.due_horizon();
         while let Some(&moment) = self.timeline.front().filter(|moment| is_due(moment)) {
-            self.retention.horizon = moment.position;
+            due = moment.position;
             Arc::make_mut(&mut self.timeline).pop_front();
         }
         if let Some(moment) = self.latest.take_if(|moment| is_due(moment)) {
-            self.retention.horizon = moment.position;
+            due = moment.position;
         }
+        self.move_horizon(due);
+    }
+
+    /// The horizon by `history_seconds` alone. The timeline and ticks follow this one, so a feed adds to neither.
+    fn due_horizon(&self) -> Position {
+        self.overdue_horizon.unwrap_or(self.retention.horizon)
+    }
+
+    /// Moves the horizon as near to `due` as the feeds allow, and never back.
+    fn move_horizon(&mut self, due: Position) {
+        let horizon = self.retention.held_by_feeds().fold(due, Position::min).max(self.retention.horizon);
+        self.overdue_horizon = (due > horizon).then_some(due);
         if self.retention.horizon != horizon {
+            self.retention.horizon = horizon;
             self.codebooks.expire(&self.retention);
         }
     }
 
     /// Stamps may reach the log out of order, so one that tells nothing new is passed over.
     fn note_moment(&mut self, moment: Moment) {
-        let last = self.latest.unwrap_or(Moment { time: ShardTime(0), position: self.retention.horizon });
+        let last = self.latest.unwrap_or(Moment { time: ShardTime(0), position: self.due_horizon() });
         if moment.position <= last.position {
             return;
         }
@@ -109,6 +140,7 @@ impl State {
     /// Notes that the current entry leaves history or a remembered request behind.
     pub fn note_change(&mut self) {
         self.last_change = Some(Moment { time: self.clock, position: self.position });
+        self.note_change_in_feeds();
     }
 
     pub fn wants_tick(&self, Stamp { now, applied }: Stamp) -> bool {
@@ -119,13 +151,9 @@ impl State {
         let mut moments = self.timeline.get(first_covering).into_iter().chain(&self.latest).chain([&applied]);
         let covering = moments.find(|moment| moment.position >= change.position);
         let keep = self.history_millis().max(GRACE_MILLIS);
-        let frees_history = self.retention.horizon < change.position
+        let frees_history = self.due_horizon() < change.position
             && covering.is_some_and(|moment| moment.time.0.saturating_add(keep) <= now.0);
         frees_requests || frees_history
-    }
-
-    pub fn set_feed(&mut self, name: String, place: Option<FeedPlace>) -> Result<(), Error> {
-        Err(Error::internal(format!("SKELETON {name} {place:?}")))
     }
 
     /// Starts a new log whose entry `index` is `gap` positions past the old ones, none of which stays readable.
@@ -133,7 +161,8 @@ impl State {
         (self.is_split, self.ancestors) = (false, Arc::default());
         self.base = self.position.0 + gap;
         self.position = Position(self.base + index);
-        self.retention = Retention { horizon: self.position, pins: Arc::default() };
+        self.retention = Retention { horizon: self.position, ..Retention::default() };
+        self.overdue_horizon = None;
         (self.last_change, self.timeline, self.latest) = (None, Arc::default(), None);
         self.codebooks.expire(&self.retention);
     }

@@ -1,9 +1,11 @@
 //! A shard as of one applied entry. Apply and maintenance publish a new view; no view ever changes.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use lockstep_model::{Error, IndexId, Position, ShardTime, SnapshotId, Stamp, Table};
 
+use crate::query::FeedLag;
 use crate::state::State;
 use crate::{AnySideIndex, ReadError, Reader, Resources, Source, StoredCodebook, query, search};
 
@@ -60,6 +62,21 @@ impl View {
 
     pub fn pins(&self) -> impl Iterator<Item = (SnapshotId, Position)> {
         self.state.retention.pins.iter().map(|(&snapshot, &position)| (snapshot, position))
+    }
+
+    /// How far behind each named feed is, when the shard's clock says `now`.
+    pub fn feed_lags(&self, now: ShardTime) -> impl Iterator<Item = (&str, FeedLag)> {
+        let newest = self.newest_change();
+        self.state.retention.feeds.iter().map(move |(name, feed)| {
+            let entries = feed.place.entries_behind(newest);
+            let millis = feed.behind_since.filter(|_| entries > 0).map_or(0, |since| now.0.saturating_sub(since.0));
+            (name.as_str(), FeedLag { entries, time: Duration::from_millis(millis) })
+        })
+    }
+
+    /// The version of the newest row or tombstone.
+    pub(crate) fn newest_change(&self) -> Position {
+        self.sources.iter().map(|source| *source.keys.versions().end()).max().unwrap_or_default()
     }
 
     /// Whether a `Tick` with this stamp would free history or remembered requests. False for good once an idle

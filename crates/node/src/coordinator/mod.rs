@@ -4,6 +4,7 @@
 //! plan made for another schema version, and `attempt` then refreshes the catalog and starts over. A
 //! write is `split` into one log entry per shard. A read opens a `session`, which fixes one position
 //! per shard at its first step, so that every later step sees the same rows on whichever replica.
+//! `changes` pages through the change feed in such sessions, and `feeds` records its named consumers.
 
 mod aggregate;
 mod attempt;
@@ -11,6 +12,7 @@ mod batch;
 mod census;
 mod changes;
 mod facets;
+mod feeds;
 mod fetch;
 mod lookup;
 mod nearest;

@@ -7,13 +7,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::try_join_all;
+use futures::future::{select_all, try_join_all};
 use lockstep_model::{Code, Consistency, Error, NodeId, Position, ReadOptions, Result, ShardId, Table, quoted};
 use lockstep_shard::query::{ShardRead, ShardReply};
 
 use super::Coordinator;
 use super::attempt::Attempt;
-use super::token::{Positions, is_token};
+use super::token::{Places, Positions, is_token, places_at};
 use crate::peers::{Failure, LeaseId, ReadTarget, Step};
 use crate::replica::OpenReader;
 
@@ -90,12 +90,26 @@ impl Session {
         }
     }
 
+    /// Where a token of the change feed, or a snapshot, stands in every shard. Later steps read there or after.
+    pub async fn places_of(&mut self, since: &str) -> Step<Places> {
+        let places = match is_token(since) {
+            true => {
+                self.inherited(&self.attempt.issuer().read_feed_token(since).map_err(|error| error.at("since"))?)?
+            }
+            false => places_at(self.positions_of(since).await?),
+        };
+        for shard in self.table().clone().shard_ids() {
+            self.read_at_least(shard, covered(&places, shard)?.furthest());
+        }
+        Ok(places)
+    }
+
     pub fn table(&self) -> &Arc<Table> {
         &self.attempt.table
     }
 
     /// The same moment in the shards that the table has now.
-    pub fn inherited(&self, positions: &Positions) -> Step<Positions> {
+    pub fn inherited<T: Clone>(&self, positions: &BTreeMap<ShardId, T>) -> Step<BTreeMap<ShardId, T>> {
         self.table()
             .shards
             .inherit(positions)
@@ -159,6 +173,26 @@ impl Session {
             expect(reply).ok_or_else(|| Error::internal(format!("shard {shard} answered another question")).into())
         });
         replies.collect()
+    }
+
+    /// Returns once a replica that has answered applies a later entry or fails, and at the latest after `patience`.
+    /// A split and a drop are entries too, so neither leaves this waiting on a shard that will never move again.
+    pub async fn until_a_shard_moves(self, patience: Duration) {
+        let Coordinator { env, peers, reads, router, .. } = &*self.attempt.coordinator;
+        let (table, schema) = (self.table().id, self.table().version);
+        let nothing = &ShardRead::Contains { keys: Vec::new(), since: None };
+        let moves = self.pins.into_iter().map(|(shard, Pin { position, node, .. })| {
+            let floor = Position(position.0 + 1);
+            let target =
+                ReadTarget { table, schema, shard, linearizable: false, floor, exactly: None, lease: None, patience };
+            Box::pin(async move {
+                match node == peers.own_id() {
+                    true => drop(reads.open(&target, &**router).await),
+                    false => drop(peers.read(node, &target, nothing).await),
+                }
+            })
+        });
+        env.timeout(patience, select_all(moves)).await.ok();
     }
 
     async fn ask_shard(&self, shard: ShardId, read: Arc<ShardRead>) -> Step<(ShardId, Pin, ShardReply)> {
@@ -230,8 +264,8 @@ impl Session {
 }
 
 /// The position of `shard` in a snapshot that the user gave.
-pub(super) fn covered(snapshot: &Positions, shard: ShardId) -> Result<Position> {
-    snapshot.get(&shard).copied().ok_or_else(|| {
+pub(super) fn covered<T: Clone>(snapshot: &BTreeMap<ShardId, T>, shard: ShardId) -> Result<T> {
+    snapshot.get(&shard).cloned().ok_or_else(|| {
         Error::invalid_argument(format!(
             "the token does not cover shard {shard}; take one from a query without a filter"
         ))

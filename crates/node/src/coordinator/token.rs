@@ -1,4 +1,4 @@
-//! Snapshot tokens and cursors as opaque text.
+//! Snapshot tokens, places in the change feed, and cursors as opaque text.
 //!
 //! Invariant: a token is honoured only by the table, and the history of that table, that issued it.
 //! It holds a `.`, so it is never a name, and a checksum, so a mangled one is refused instead of misread.
@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use lockstep_model::{ColumnId, Error, Position, Result, ShardId, TableId, codec};
+use lockstep_model::{ColumnId, Error, FeedPlace, Position, Result, ShardId, TableId, codec};
 use lockstep_shard::query::Hit;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,9 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// A snapshot of some of a table's shards.
 pub(super) type Positions = BTreeMap<ShardId, Position>;
+
+/// Where a consumer of the change feed stands in each shard.
+pub(super) type Places = BTreeMap<ShardId, FeedPlace>;
 
 /// The table and history that a token belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +55,7 @@ struct Kind {
 }
 
 const SNAPSHOT: Kind = Kind { prefix: "s1.", name: "token" };
+const BETWEEN_PAGES: Kind = Kind { prefix: "f1.", name: "token" };
 const CURSOR: Kind = Kind { prefix: "c1.", name: "cursor" };
 
 pub fn encode(table: TableId, salt: u64, positions: &[(ShardId, Position)]) -> String {
@@ -60,6 +64,10 @@ pub fn encode(table: TableId, salt: u64, positions: &[(ShardId, Position)]) -> S
 
 pub(super) fn is_token(text: &str) -> bool {
     text.contains('.')
+}
+
+pub(super) fn places_at(snapshot: Positions) -> Places {
+    snapshot.into_iter().map(|(shard, position)| (shard, FeedPlace::at(position))).collect()
 }
 
 impl Issuer {
@@ -72,7 +80,28 @@ impl Issuer {
     }
 
     pub fn read_token(self, text: &str) -> Result<Positions> {
+        if text.starts_with(BETWEEN_PAGES.prefix) {
+            return Err(Error::invalid_argument(
+                "the token is from between two pages of changes, and names no snapshot; read on until \"more\" is false",
+            ));
+        }
         self.open(&SNAPSHOT, text)
+    }
+
+    /// A snapshot's token if the places are one.
+    pub fn feed_token(self, places: &Places) -> String {
+        let snapshot = places.iter().map(|(&shard, place)| Some((shard, place.snapshot()?))).collect();
+        match snapshot {
+            Some(positions) => self.token(&positions),
+            None => self.seal(&BETWEEN_PAGES, places),
+        }
+    }
+
+    pub fn read_feed_token(self, text: &str) -> Result<Places> {
+        match text.starts_with(BETWEEN_PAGES.prefix) {
+            true => self.open(&BETWEEN_PAGES, text),
+            false => self.read_token(text).map(places_at),
+        }
     }
 
     pub fn cursor(self, cursor: &Cursor) -> String {
@@ -157,6 +186,20 @@ mod tests {
     fn a_token_is_never_a_name() {
         let token = Issuer::new(TableId(1), 5).token(&cursor().positions);
         assert!(is_token(&token) && check_name("snapshot", &token).is_err());
+    }
+
+    #[test]
+    fn a_feeds_token_names_a_snapshot_only_once_every_shard_has_reached_one() {
+        let issuer = Issuer::new(TableId(1), 5);
+        let mut places = places_at(cursor().positions);
+        assert_eq!(issuer.read_token(&issuer.feed_token(&places)), Ok(cursor().positions));
+        assert_eq!(issuer.read_feed_token(&issuer.feed_token(&places)).as_ref(), Ok(&places));
+
+        places.insert(ShardId(4), FeedPlace::empty_at(Position(7)));
+        let between = issuer.feed_token(&places);
+        assert_eq!(issuer.read_feed_token(&between), Ok(places));
+        assert!(issuer.read_token(&between).unwrap_err().message.contains("between two pages"));
+        assert!(Issuer::new(TableId(1), 6).read_feed_token(&between).is_err());
     }
 
     #[test]

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use lockstep_env::{Cost, Env};
 use lockstep_model::{Error, Position, ShardId, TableId, codec};
-use lockstep_shard::query::{ShardRead, ShardReply};
+use lockstep_shard::query::{FeedLag, ShardRead, ShardReply};
 use lockstep_shard::{ReadError, Reader, View};
 use tokio::sync::Semaphore;
 use tracing::Instrument;
@@ -53,6 +53,16 @@ impl OpenReader {
     }
 }
 
+impl Replica {
+    /// How far behind each named feed is here. The shard's own clock stands still between entries, so this goes by
+    /// the one that stamps them.
+    pub fn feed_lags(&self) -> Vec<(String, FeedLag)> {
+        let view = self.shard().view();
+        let lags = view.feed_lags(self.machine.stamp().now).filter(|_| !view.is_split() && !view.is_dropped());
+        lags.map(|(name, lag)| (name.to_owned(), lag)).collect()
+    }
+}
+
 impl ReadService {
     pub fn new(env: Env, replicas: Arc<Replicas>) -> Self {
         let (leases, searches) = (Leases::new(env.clone()), Arc::new(Semaphore::new(SEARCHES_PER_CORE * env.cores())));
@@ -77,6 +87,9 @@ impl ReadService {
         match answer {
             Ok((_, ShardReply::Chunk(_) | ShardReply::Groups(_))) => {
                 self.env.compute(Cost::Unbounded, || codec::encode(&answer)).into()
+            }
+            Ok((_, ShardReply::Changes(ref page))) => {
+                self.env.compute(Cost::Bytes(page.bytes), || codec::encode(&answer)).into()
             }
             _ => codec::encode(&answer).into(),
         }
@@ -194,6 +207,7 @@ impl ReadService {
 fn cost_of(read: &ShardRead) -> Cost {
     match read {
         ShardRead::Fetch { keys, highlight: None, .. } | ShardRead::Contains { keys, .. } => Cost::Keys(keys.len()),
+        ShardRead::Feeds { .. } => Cost::Keys(0),
         _ => Cost::Unbounded,
     }
 }

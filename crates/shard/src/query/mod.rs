@@ -3,7 +3,8 @@
 //! Every read starts from a `selector`, which finds the visible rows that pass the filter with the help of
 //! `zones` and of `lookup`s in the keys and in each `value_index`. From those rows `key_order` and `top` make
 //! pages, `facets` and `aggregate` count, and [`search`](crate::search) ranks. What they sort and count by is a
-//! `field`, which a coordinator names with the help of a [`Scope`].
+//! `field`, which a coordinator names with the help of a [`Scope`]. `changes` reads in the order of writing
+//! instead, for the change feed.
 //!
 //! Invariant: zone maps and indexes change what a read costs, never what it answers.
 
@@ -11,6 +12,7 @@ mod aggregate;
 mod best;
 mod brief;
 mod buckets;
+mod changes;
 mod counts;
 mod digest;
 mod exact_sum;
@@ -35,6 +37,7 @@ use lockstep_filter::Filter;
 use lockstep_model::{Error, RowMask};
 
 pub use self::aggregate::{Aggregation, Groups};
+use self::changes::VersionOrder;
 pub use self::counts::Counts;
 pub(crate) use self::matched::Matched;
 pub use self::protocol::*;
@@ -76,6 +79,8 @@ impl Reader {
             }
             ShardRead::Census(target) => ShardReply::Census(facets::census(selector()?, target)?),
             ShardRead::Digest => ShardReply::Digest(digest::digest(self)?),
+            ShardRead::Changes(request) => ShardReply::Changes(changes::page(self, request)?),
+            ShardRead::Feeds { proposed } => ShardReply::Feeds(changes::feeds(self, proposed.as_ref())?),
         })
     }
 }
@@ -91,11 +96,13 @@ impl ShardRead {
     }
 }
 
-/// The zone maps and value indexes that every source of rows should have.
+/// The zone maps, value indexes and order by version that every source of rows should have.
 pub(crate) fn side_indexes(view: &View) -> Vec<Box<dyn AnySideIndex>> {
     let Some(table) = view.table() else { return Vec::new() };
     let values = table.indexes.iter().filter_map(|index| ValueIndex::of(table, index));
-    values.map(|index| Box::new(index) as Box<dyn AnySideIndex>).chain([Box::new(ZoneMaps) as _]).collect()
+    let values = values.map(|index| Box::new(index) as Box<dyn AnySideIndex>);
+    let order = (!table.level.is_first()).then(|| Box::new(VersionOrder) as _);
+    values.chain([Box::new(ZoneMaps) as _]).chain(order).collect()
 }
 
 /// For each of the reader's parts, its visible rows that pass `filter`. Builds no index, so that apply may call it.

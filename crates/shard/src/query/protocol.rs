@@ -1,13 +1,16 @@
 //! What a coordinator may ask of one shard at one position, and what it gets back.
 //!
-//! Invariant: every reply but [`Work`] depends only on the rows visible at that position. Rows are named
-//! by key, never by where a replica stores them, so each step of a query may go to another replica.
+//! Invariant: every reply but [`Work`] and [`Feeds`] depends only on the rows and tombstones visible at that position.
+//! Rows are named by key, never by where a replica stores them, so each step of a query may go to another replica.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use arrow_array::RecordBatch;
-use lockstep_model::{ColumnId, Highlight, IndexId, Key, Params, Position, Target, TextQuery, Value, Work, ipc};
+use lockstep_model::{
+    ColumnId, FeedPlace, Highlight, IndexId, Key, Params, Position, Target, TextQuery, Value, Work, ipc,
+};
 use serde::{Deserialize, Serialize};
 
 use super::aggregate::{Aggregation, Groups};
@@ -49,6 +52,10 @@ pub enum ShardRead {
     Census(Target),
     /// A hash of the visible rows, their versions and the lasting tombstones. Gives [`ShardReply::Digest`].
     Digest,
+    /// The next changes for a consumer. Gives [`ShardReply::Changes`].
+    Changes(ChangesRead),
+    /// The named feeds, or the reason why a `proposed` one could not be recorded. Gives [`ShardReply::Feeds`].
+    Feeds { proposed: Option<(String, FeedPlace)> },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -62,6 +69,8 @@ pub enum ShardReply {
     Chunk(Chunk),
     Census(Census),
     Digest(Digest),
+    Changes(ChangePage),
+    Feeds(Feeds),
 }
 
 /// A filter or an expression as the user wrote it. Each shard compiles it against the coordinator's schema version.
@@ -228,4 +237,43 @@ pub struct Census {
 pub struct Digest {
     pub rows: u64,
     pub hash: u128,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ChangesRead {
+    /// `None` for a copy that starts empty.
+    pub since: Option<FeedPlace>,
+    /// With 0, the reply only tells whether there is a change.
+    pub limit: usize,
+    pub max_bytes: usize,
+    /// The first change is given even if it is larger than `max_bytes`.
+    pub at_least_one: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ChangePage {
+    /// One for each change, laid out as [`Rows::rows`] with every column. A delete is NULL outside its key.
+    #[serde(with = "ipc::field")]
+    pub rows: RecordBatch,
+    pub deleted: Vec<bool>,
+    /// What the changes count against `max_bytes`.
+    pub bytes: usize,
+    /// Unless there is `more`, this is the position that was read.
+    pub next: FeedPlace,
+    pub more: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Feeds {
+    pub places: BTreeMap<String, FeedPlace>,
+    /// The version of the shard's newest row or tombstone.
+    pub newest_change: Position,
+}
+
+/// How far a named feed is behind one shard. Both are zero if it has every change.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FeedLag {
+    pub entries: u64,
+    /// About how old the first change is that it lacks.
+    pub time: Duration,
 }

@@ -128,9 +128,20 @@ impl Keys {
         if early >= late.min(*self.versions.end()) {
             return Ok(Vec::new());
         }
-        let versions = self.blob.read(8 * HEADER_WORDS..8 * (HEADER_WORDS + self.rows))?.as_chunks().0;
+        let versions = self.version_words()?;
         let wanted = |version: &[u8; 8]| (early.0 + 1..=late.0).contains(&u64::from_le_bytes(*version));
         Ok((0..).zip(versions).filter(|(_, version)| wanted(version)).map(|(row, _)| row).collect())
+    }
+
+    /// Every row, by version and then by key.
+    pub fn rows_by_version(&self) -> Result<Vec<u32>, Corrupt> {
+        let (versions, mut rows) = (self.version_words()?, Vec::from_iter(0..self.rows as u32));
+        rows.sort_by_key(|&row| u64::from_le_bytes(versions[row as usize]));
+        Ok(rows)
+    }
+
+    fn version_words(&self) -> Result<&[[u8; 8]], Corrupt> {
+        Ok(self.blob.read(8 * HEADER_WORDS..8 * (HEADER_WORDS + self.rows))?.as_chunks().0)
     }
 
     fn first_row(&self, key: HashedKey<'_>) -> Result<Option<u32>, Corrupt> {
