@@ -4,7 +4,8 @@
 //!
 //! Text becomes tokens (`token`), a syntax tree (`parse`, `syntax`) and a typed tree (`bind`, `expr`). `row` evaluates that for
 //! one row, with the help of `function`, `time`, `like` and `json`, and `vectorised` is its fast twin for filters.
-//! What pruning needs is distilled once into a [`Condition`].
+//! What pruning needs is distilled once into a [`Condition`]. An [`Update`] (`update`) fits values to columns, and
+//! refuses a `fault`, such as an overflow, that is NULL elsewhere.
 //!
 //! Invariant: compiling and evaluating depend on their arguments alone, so a filter can run while a log
 //! entry is applied. No tree is deeper than a small multiple of the nesting limit, however long the text.
@@ -13,6 +14,7 @@ mod bind;
 mod condition;
 mod expr;
 mod expression;
+mod fault;
 mod function;
 pub mod json;
 mod like;
@@ -25,6 +27,7 @@ mod syntax;
 mod tests;
 mod time;
 mod token;
+mod update;
 mod vectorised;
 
 use arrow_array::ArrayRef;
@@ -35,6 +38,7 @@ pub use condition::{Condition, Test, Zone, after_prefix};
 pub use expression::{Expression, Rank, Ranks};
 use json::Integers;
 pub use scalar::{Cells, Scalar};
+pub use update::{NewCells, Update};
 
 #[derive(Clone, Debug)]
 pub struct Filter {

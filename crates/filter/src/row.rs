@@ -1,27 +1,74 @@
 //! Evaluates an expression for one row. This is the definition of the language: short enough to check by
 //! eye, used to fold constants, and the twin that vectorised evaluation is tested against.
 
+use std::cell::Cell;
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
 
 use lockstep_model::Value;
 
 use crate::expr::{Expr, Junction, Set};
+use crate::fault::Fault;
 use crate::like::Pattern;
-use crate::{Cells, Ranks, Scalar};
+use crate::{Cells, Rank, Ranks, Scalar};
 
-pub(crate) fn evaluate<'a>(expr: &'a Expr, columns: &[Cells<'a>], row: usize, ranks: &Ranks) -> Scalar<'a> {
-    let value = |expr| evaluate(expr, columns, row, ranks);
+/// What an evaluation has beside the row.
+pub(crate) trait Context {
+    fn rank(&self, _: Rank) -> Option<f64> {
+        None
+    }
+
+    /// An operation gave NULL, and `fault` can say why. A query never asks.
+    fn note_null(&self, _fault: impl FnOnce() -> Option<Fault>) {}
+}
+
+impl Context for Ranks {
+    fn rank(&self, rank: Rank) -> Option<f64> {
+        self.get(rank)
+    }
+}
+
+#[derive(Default)]
+struct FirstFault(Cell<Option<Fault>>);
+
+impl Context for FirstFault {
+    fn note_null(&self, fault: impl FnOnce() -> Option<Fault>) {
+        self.0.set(self.0.get().or_else(fault));
+    }
+}
+
+/// Fails if any part that is evaluated has a fault, even one whose NULL a `coalesce` would cover.
+pub(crate) fn evaluate_strictly<'a>(expr: &'a Expr, columns: &[Cells<'a>], row: usize) -> Result<Scalar<'a>, Fault> {
+    let fault = FirstFault::default();
+    let value = evaluate(expr, columns, row, &fault);
+    fault.0.get().map_or(Ok(value), Err)
+}
+
+pub(crate) fn evaluate<'a>(expr: &'a Expr, columns: &[Cells<'a>], row: usize, context: &impl Context) -> Scalar<'a> {
+    let value = |expr| evaluate(expr, columns, row, context);
     match expr {
         Expr::Literal(literal) => literal.into(),
         Expr::Interval(interval) => Scalar::Interval(*interval),
         Expr::Field(field) => columns[field.slot].get(row, &field.path),
-        Expr::Rank(rank) => ranks.get(*rank).and_then(Scalar::finite).unwrap_or(Scalar::Null),
+        Expr::Rank(rank) => context.rank(*rank).and_then(Scalar::finite).unwrap_or(Scalar::Null),
         Expr::Descend(field, steps) => columns[field.slot].get(row, &field.path).descend(steps),
-        Expr::Arithmetic(first, rest) => {
-            rest.iter().fold(value(first), |left, (operator, right)| operator.apply(&left, &value(right)))
+        Expr::Arithmetic(first, rest) => rest.iter().fold(value(first), |left, (operator, right)| {
+            let right = value(right);
+            let result = operator.apply(&left, &right);
+            if result.is_null() {
+                context.note_null(|| Fault::of_arithmetic(&left, *operator, &right));
+            }
+            result
+        }),
+        Expr::Call(function, arguments) => {
+            let mut nulls = 0;
+            let values = arguments.iter().map(value).inspect(|value| nulls += usize::from(value.is_null()));
+            let result = function.apply(values);
+            if result.is_null() {
+                context.note_null(|| Fault::of_call(*function, arguments.len(), nulls));
+            }
+            result
         }
-        Expr::Call(function, arguments) => function.apply(arguments.iter().map(value)),
         Expr::Case(subject, branches, otherwise) => {
             let subject = value(subject);
             let chosen = branches.iter().find(|(when, _)| equal(&subject, &value(when)) == Some(true));
@@ -66,7 +113,7 @@ fn test<'a>(expr: &'a Expr, value: &impl Fn(&'a Expr) -> Scalar<'a>) -> Option<b
     }
 }
 
-fn equal(a: &Scalar<'_>, b: &Scalar<'_>) -> Option<bool> {
+pub(crate) fn equal(a: &Scalar<'_>, b: &Scalar<'_>) -> Option<bool> {
     a.compare(b).map(Ordering::is_eq)
 }
 
@@ -82,10 +129,9 @@ fn has_all(list: &Scalar<'_>, set: &Set) -> Option<bool> {
     list.for_each_element(|element| found.extend(set.position(&element))).then_some(found.len() == set.values.len())
 }
 
-/// Replaces an operation on constants by its result.
-pub(crate) fn fold(expr: Expr) -> Expr {
+fn is_on_constants(expr: &Expr) -> bool {
     let literal = |expr: &Expr| matches!(expr, Expr::Literal(_) | Expr::Interval(_));
-    let constant = match &expr {
+    match expr {
         Expr::Literal(_) | Expr::Interval(_) | Expr::Field(_) | Expr::Rank(_) | Expr::Descend(..) => false,
         Expr::Arithmetic(first, rest) => literal(first) && rest.iter().all(|(_, operand)| literal(operand)),
         Expr::Compare(first, _, rest) => literal(first) && rest.iter().all(|(_, operand)| literal(operand)),
@@ -101,8 +147,17 @@ pub(crate) fn fold(expr: Expr) -> Expr {
         | Expr::Like(inner, _)
         | Expr::HasAny(inner, _)
         | Expr::HasAll(inner, _) => literal(inner),
-    };
-    if !constant {
+    }
+}
+
+/// As [`fold`], but leaves an operation that has a fault, for the first row that reaches it to find.
+pub(crate) fn fold_strictly(expr: Expr) -> Expr {
+    if is_on_constants(&expr) && evaluate_strictly(&expr, &[], 0).is_err() { expr } else { fold(expr) }
+}
+
+/// Replaces an operation on constants by its result.
+pub(crate) fn fold(expr: Expr) -> Expr {
+    if !is_on_constants(&expr) {
         return expr;
     }
     match evaluate(&expr, &[], 0, &Ranks::NONE) {

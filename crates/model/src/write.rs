@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Position, Value};
 
-/// The values of a filter's `$name`s.
+/// The values of the `$name`s in filters and expressions.
 pub type Params = BTreeMap<String, Value>;
 
 #[derive(Clone, Debug)]
@@ -60,6 +60,12 @@ impl Op {
     #[doc(hidden)]
     pub fn takes_row(&self) -> bool {
         !matches!(self, Self::DeleteWhere { .. } | Self::UpdateWhere { .. })
+    }
+
+    /// Whether it holds SQL, which may use the request's parameters.
+    #[doc(hidden)]
+    pub fn has_expressions(&self) -> bool {
+        matches!(self, Self::DeleteWhere { .. } | Self::Update { .. } | Self::UpdateWhere { .. })
     }
 }
 

@@ -1,10 +1,12 @@
 //! Resolves names and parameters, checks types and folds constants.
 //!
 //! Invariant: an expression that binds cannot fail on any row. What cannot be known from the schema (the kind of
-//! a JSON value, an overflow) makes a result NULL instead. Only what the table's feature level has is bound.
+//! a JSON value, an overflow) makes a result NULL instead, or in an update refuses the row. Only what the table's
+//! feature level has is bound.
 
 mod calls;
 mod conditions;
+mod formula;
 mod types;
 
 use std::collections::BTreeSet;
@@ -36,6 +38,7 @@ pub(crate) struct Binder<'a> {
     table: &'a Table,
     params: &'a Params,
     ranks: &'a [Rank],
+    fold: fn(Expr) -> Expr,
     /// What the slots of fields refer to.
     pub columns: Vec<Column>,
     pub bound: Bound,
@@ -43,11 +46,15 @@ pub(crate) struct Binder<'a> {
 
 impl<'a> Binder<'a> {
     pub fn new(table: &'a Table, params: &'a Params, ranks: &'a [Rank]) -> Self {
-        Self { table, params, ranks, columns: Vec::new(), bound: Bound::default() }
+        Self { table, params, ranks, fold: row::fold, columns: Vec::new(), bound: Bound::default() }
+    }
+
+    pub fn for_update(table: &'a Table, params: &'a Params) -> Self {
+        Self { fold: row::fold_strictly, ..Self::new(table, params, &[]) }
     }
 
     /// Parses `sql` and binds it by `rule`. An error starts with `what`.
-    pub fn compile<T>(&mut self, what: &str, sql: &str, rule: fn(&mut Self, &Node) -> Result<T>) -> Result<T> {
+    pub fn compile<T>(&mut self, what: &str, sql: &str, rule: impl FnOnce(&mut Self, &Node) -> Result<T>) -> Result<T> {
         if sql.len() > limits::FILTER_BYTES {
             let (length, limit) = (sql.len(), limits::FILTER_BYTES);
             return Err(Error::too_large(format!("the {what} has {length} bytes, and the limit is {limit}")));
@@ -82,7 +89,7 @@ impl<'a> Binder<'a> {
             Syntax::Arithmetic(first, rest) => self.arithmetic(first, rest),
             _ => self.test(node).map(|expr| (expr, Type::Bool)),
         };
-        bound.map(|(expr, ty)| Operand { expr: row::fold(expr), ty, place })
+        bound.map(|(expr, ty)| Operand { expr: (self.fold)(expr), ty, place })
     }
 
     fn operands(&mut self, nodes: &[Node]) -> Result<Vec<Operand>> {
@@ -198,10 +205,7 @@ impl<'a> Binder<'a> {
         let (subject, level) = (subject.map(|subject| self.operand(subject)).transpose()?, self.table.level);
         let (mut whens, mut results) = (Vec::new(), Vec::new());
         for (when, then) in branches {
-            whens.push(match &subject {
-                Some(subject) => self.operand(when)?.comparable_with(subject.ty, level)?,
-                None => self.predicate(when)?,
-            });
+            whens.push(self.when(subject.as_ref(), when)?);
             results.push(self.operand(then)?);
         }
         results.extend(otherwise.map(|otherwise| self.operand(otherwise)).transpose()?);
@@ -209,6 +213,13 @@ impl<'a> Binder<'a> {
         let otherwise = results.drain(whens.len()..).next().unwrap_or(Expr::Literal(Value::Null));
         let subject = subject.map_or(Expr::Literal(true.into()), |subject| subject.expr);
         Ok((Expr::Case(subject.into(), whens.into_iter().zip(results).collect(), otherwise.into()), ty))
+    }
+
+    fn when(&mut self, subject: Option<&Operand>, when: &Node) -> Result<Expr> {
+        match subject {
+            Some(subject) => self.operand(when)?.comparable_with(subject.ty, self.table.level),
+            None => self.predicate(when),
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use arrow_array::{RecordBatch, UInt32Array};
 use arrow_select::take::take_record_batch;
-use lockstep_filter::{Filter, NOW};
+use lockstep_filter::{Bound, Filter, NOW, Update};
 use lockstep_model::rows::{conform, hash_cell};
 use lockstep_model::{
     Command, Error, KeyEncoder, Op, Params, RequestId, Result, ShardId, ShardWrite, Table, WriteRequest, codec, ipc,
@@ -15,8 +15,9 @@ use lockstep_model::{
 use lockstep_shard::query::bind_params;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128};
 
-/// What a `delete_where` counts as in each shard, beside its text and its parameters.
-const DELETE_WHERE_BYTES: usize = 256;
+/// What a filter, or one column of a `set`, counts as in each shard, beside its text and its parameters.
+const FILTER_BYTES: usize = 256;
+const ASSIGNMENT_BYTES: usize = 128;
 
 /// One shard's share of a request.
 pub(super) struct Part {
@@ -35,6 +36,36 @@ struct Share {
     param_names: BTreeSet<String>,
 }
 
+/// What the SQL of one op asks of each shard that gets it.
+#[derive(Default)]
+struct Expressions {
+    /// The shards that its filter can match; `None` for all, or without a filter.
+    shards: Option<Vec<ShardId>>,
+    param_names: BTreeSet<String>,
+    bytes: usize,
+}
+
+impl Expressions {
+    fn compile(table: &Table, op: &Op, params: &Params) -> Result<Self> {
+        let mut all = Self::default();
+        if let Op::DeleteWhere { filter, .. } | Op::UpdateWhere { filter, .. } = op {
+            let compiled = Filter::compile(table, filter, params)?;
+            all.shards = compiled.shards(table);
+            all.add(FILTER_BYTES + filter.len(), compiled.bound());
+        }
+        if let Op::Update { set, sequence, .. } | Op::UpdateWhere { set, sequence, .. } = op {
+            let compiled = Update::compile(table, set, *sequence, params)?;
+            all.add(set.values().map(|sql| ASSIGNMENT_BYTES + sql.len()).sum(), compiled.bound());
+        }
+        Ok(all)
+    }
+
+    fn add(&mut self, bytes: usize, bound: &Bound) {
+        self.bytes += bytes + bound.bytes;
+        self.param_names.extend(bound.names.iter().cloned());
+    }
+}
+
 /// Gives the shard whose share a current shard's ops belong to: itself, or an ancestor that took them before a split.
 pub(super) type ShareOf<'a> = &'a (dyn Fn(ShardId) -> ShardId + Sync);
 
@@ -47,7 +78,7 @@ pub(super) fn split(
     share_of: ShareOf,
 ) -> Result<Vec<Part>> {
     let WriteRequest { request_id, ops, rows, mut params, all_or_nothing } = request;
-    if ops.iter().any(|op| !op.takes_row()) {
+    if ops.iter().any(Op::has_expressions) {
         params = bind_params(table, params, now);
     }
     let client_id = request_id.as_deref().map(hash_request_id).transpose()?;
@@ -106,28 +137,35 @@ fn shares(
     let keys = (rows.num_rows() > 0).then(|| KeyEncoder::new(table, rows)).transpose()?;
     let sequences = table.sequence_column().and_then(|column| rows.column_by_name(&column.name));
     let mut shares = BTreeMap::<ShardId, Share>::new();
-    let (mut row, mut scratch, mut filter_bytes) = (0, Vec::new(), 0);
+    let (mut row, mut scratch, mut expression_bytes) = (0, Vec::new(), 0);
     for (number, mut op) in ops.into_iter().enumerate() {
         let at_op = |error: Error| error.at(format_args!("op {number}"));
-        if let Op::DeleteWhere { filter, sequence } = &op {
-            check_sequence(table, &op, sequence.is_some()).map_err(at_op)?;
-            let compiled = Filter::compile(table, filter, params).map_err(at_op)?;
-            let shards = compiled.shards(table).unwrap_or_else(|| table.shard_ids().collect());
-            filter_bytes += shards.len() * (DELETE_WHERE_BYTES + filter.len() + compiled.bound().bytes);
-            check_filter_bytes(filter_bytes).map_err(at_op)?;
+        let has_sequence = match &op {
+            Op::DeleteWhere { sequence, .. } | Op::Update { sequence, .. } | Op::UpdateWhere { sequence, .. } => {
+                sequence.is_some()
+            }
+            _ => sequences.is_some_and(|array| array.is_valid(row)),
+        };
+        check_sequence(table, &op, has_sequence).map_err(at_op)?;
+        let Expressions { shards, param_names, bytes } = Expressions::compile(table, &op, params).map_err(at_op)?;
+        if !op.takes_row() {
+            let shards = shards.unwrap_or_else(|| table.shard_ids().collect());
+            expression_bytes += shards.len() * bytes;
+            check_expression_bytes(expression_bytes).map_err(at_op)?;
             for shard in BTreeSet::from_iter(shards.into_iter().map(share_of)) {
                 let share = shares.entry(shard).or_default();
-                share.param_names.extend(compiled.bound().names.iter().cloned());
+                share.param_names.extend(param_names.iter().cloned());
                 share.op_numbers.push(number);
                 share.ops.push(op.clone());
             }
         } else if let Some(keys) = &keys {
-            let has_sequence = sequences.is_some_and(|array| array.is_valid(row));
-            check_sequence(table, &op, has_sequence).map_err(at_op)?;
+            expression_bytes += bytes;
+            check_expression_bytes(expression_bytes).map_err(at_op)?;
             if let Op::Patch { columns, .. } = &mut op {
                 settle_patch_columns(table, columns, has_sequence).map_err(at_op)?;
             }
             let share = shares.entry(share_of(keys.shard(row, &mut scratch))).or_default();
+            share.param_names.extend(param_names);
             share.op_numbers.push(number);
             share.ops.push(op);
             share.rows.push(row as u32);
@@ -137,11 +175,12 @@ fn shares(
     Ok(shares)
 }
 
-/// Each shard logs its filters and compiles them in apply, which every read waits for.
-fn check_filter_bytes(bytes: usize) -> Result<()> {
+/// Each shard logs its expressions and compiles them in apply, which every read waits for.
+fn check_expression_bytes(bytes: usize) -> Result<()> {
     if bytes > limits::REQUEST_BYTES {
         return Err(Error::too_large(format!(
-            "with their parameters, and once for each shard that they span, the filters pass {} MiB; send fewer at once",
+            "with their parameters, and once for each shard that they span, the filters and updates pass {} MiB; \
+             send fewer at once",
             limits::REQUEST_BYTES >> 20
         )));
     }
@@ -156,8 +195,14 @@ fn check_sequence(table: &Table, op: &Op, given: bool) -> Result<()> {
         (Some(column), Op::Patch { columns, if_version: Some(_), .. }) if !columns.contains(&column.name) => {
             return Ok(());
         }
-        (Some(column), Op::DeleteWhere { .. }) => {
-            format!("delete_where needs a \"sequence\", since {} orders this table's writes", quoted(&column.name))
+        (Some(_), Op::Update { if_version: Some(_), .. }) => return Ok(()),
+        (Some(column), _) if op.has_expressions() => {
+            let need = match op {
+                Op::Update { .. } => "update needs a \"sequence\" or an \"if_version\"",
+                Op::UpdateWhere { .. } => "update_where needs a \"sequence\"",
+                _ => "delete_where needs a \"sequence\"",
+            };
+            format!("{need}, since {} orders this table's writes", quoted(&column.name))
         }
         (Some(column), _) => format!("sequence column {} is missing or NULL", quoted(&column.name)),
     };
@@ -195,7 +240,7 @@ mod tests {
     use arrow_array::cast::AsArray;
     use arrow_array::types::Int64Type;
     use arrow_array::{ArrayRef, Int64Array};
-    use lockstep_model::{Code, ColumnSpec, ColumnType, TableId, TableSpec};
+    use lockstep_model::{Code, ColumnSpec, ColumnType, FeatureLevel, Position, TableId, TableSpec, Value};
 
     use super::*;
 
@@ -244,6 +289,39 @@ mod tests {
         assert_eq!(digest(&["id", "stock"], 1), digest(&["stock", "id"], 1));
         assert_ne!(digest(&["id", "stock"], 1), digest(&["id", "stock"], 2));
         assert_ne!(digest(&["id", "stock"], 1), digest(&["id"], 1));
+    }
+
+    fn update(sql: &str, if_version: Option<Position>, sequence: Option<i64>) -> WriteRequest {
+        let ops = vec![Op::Update { set: [("stock".into(), sql.into())].into(), if_version, sequence }];
+        let params = [("by".into(), 2.into()), ("unused".into(), 3.into())].into();
+        WriteRequest { ops, params, ..upserts(&["id"], &[1]) }
+    }
+
+    fn split_one(table: &Table, request: WriteRequest, now: i64) -> Result<Part> {
+        Ok(split(table, request, RequestId(0), now, &|shard| shard)?.remove(0))
+    }
+
+    #[test]
+    fn an_update_carries_the_parameters_that_it_uses_and_its_digest_leaves_out_the_time() {
+        let table = Table { level: FeatureLevel::SECOND, ..table() };
+        let part = |sql, now| split_one(&table, update(sql, None, None), now).unwrap();
+        let sql = "stock + $by + extract(year FROM now())";
+        let (_, Command::Write(write)) = Command::decode(&part(sql, 5).entry.into()).unwrap() else { panic!() };
+        assert_eq!(write.params, [("by".into(), 2.into()), (NOW.into(), Value::Timestamp(5))].into());
+        assert_eq!(part(sql, 5).digest, part(sql, 6).digest);
+        assert_ne!(part(sql, 5).digest, part("stock + $by", 5).digest);
+    }
+
+    #[test]
+    fn an_update_needs_the_second_level_and_follows_the_rules_of_a_sequence() {
+        let refusal = |table: &Table, request| split_one(table, request, 0).err().map(|error| error.message);
+        let mut table = table();
+        assert!(refusal(&table, update("1", None, None)).unwrap().contains("needs feature level 2"));
+        table.level = FeatureLevel::SECOND;
+        assert!(refusal(&table, update("1", None, Some(1))).unwrap().contains("no sequence column"));
+        table.sequence = Some(table.column("stock").unwrap().id);
+        assert!(refusal(&table, update("1", None, None)).unwrap().contains("or an \"if_version\""));
+        assert_eq!(refusal(&table, update("1", Some(Position(3)), None)), None);
     }
 
     #[test]

@@ -12,6 +12,10 @@ use tokio::sync::SetOnce;
 
 use super::clock::Clock;
 
+/// A short `update_where` can fill the memtable, and a replica that catches up meets no back-pressure. So one waits
+/// for a flush while the memtable is larger than this.
+const MEMTABLE_BYTES_BEFORE_AN_UPDATE: u64 = 256 << 20;
+
 pub(super) struct ShardMachine {
     env: Env,
     pub shard: Shard,
@@ -23,6 +27,11 @@ pub(super) struct ShardMachine {
 /// The mark under which a new group's founders store the files that it begins with.
 pub fn seeded_mark(voters: &[NodeId]) -> lockstep_shard::Mark {
     stored(&Mark::seeded(voters))
+}
+
+fn updates_by_filter(entry: &Entry) -> bool {
+    let ops = entry.payload.as_deref().and_then(Command::ops_of);
+    ops.is_some_and(|ops| ops.iter().any(|op| matches!(op, Op::UpdateWhere { .. })))
 }
 
 fn stored(mark: &Mark) -> lockstep_shard::Mark {
@@ -41,6 +50,16 @@ impl ShardMachine {
     pub fn stamp(&self) -> Stamp {
         self.clock.lock().stamp()
     }
+
+    fn make_room_for(&self, entries: &[Entry]) -> Result<(), StorageError> {
+        if !entries.iter().any(updates_by_filter)
+            || self.shard.stats().memtable_bytes <= MEMTABLE_BYTES_BEFORE_AN_UPDATE
+        {
+            return Ok(());
+        }
+        // A committed entry must be applied even while the disk is full.
+        self.shard.flush().or_else(|error| if error.is_retryable() { Ok(()) } else { Err(error) })
+    }
 }
 
 impl StateMachine for ShardMachine {
@@ -49,6 +68,7 @@ impl StateMachine for ShardMachine {
     }
 
     fn apply(&self, entries: &[Entry], mark: &Mark) -> Result<Vec<Bytes>, MachineError> {
+        self.make_room_for(entries)?;
         let applied =
             self.shard.apply(entries.iter().map(|entry| (entry.index, entry.payload.clone())), stored(mark))?;
         match entries.iter().all(|entry| entry.is_own || entry.payload.is_none()) {
@@ -62,7 +82,7 @@ impl StateMachine for ShardMachine {
     }
 
     fn is_quick(&self, entries: &[Entry]) -> bool {
-        // A patch copies the stored row, and a `delete_where` scans.
+        // A patch or an update copies the stored row, and an op with a filter scans. So may a command that is no write.
         let is_bounded = |op: &Op| matches!(op, Op::Upsert { .. } | Op::Delete { .. });
         let payloads = || entries.iter().filter_map(|entry| entry.payload.as_ref());
         let largest_bytes = payloads().map(Bytes::len).max().unwrap_or(0);

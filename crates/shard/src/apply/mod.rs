@@ -3,18 +3,21 @@
 //! Invariant: what an entry does depends on the entries before it alone, never on how they were batched or on the
 //! layout of the sources. It reads no clock. A local failure is never an outcome: it halts the replica.
 
+mod ascending;
+mod matches;
 pub mod requests;
 mod staging;
+mod update;
 mod write;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use lockstep_env::Instant;
-use lockstep_model::{Applied, Command, Error, IndexId, Position, ShardWrite, Table};
+use lockstep_model::{Applied, Command, Error, IndexId, Position, SchemaVersion, ShardWrite, Table};
 
 use self::requests::Requests;
-use self::staging::Staging;
+use self::staging::{Place, Staging};
 use self::write::WriteError;
 use crate::maintain::policy;
 use crate::source::merge::{self, History, Replacement};
@@ -27,6 +30,8 @@ const INLINE_MERGE_BYTES: usize = 256 << 10;
 /// leaves all but the smallest to the background, unless that falls this many runs behind.
 const SEARCHED_MERGE_BYTES: usize = 16 << 10;
 const MOST_SEARCHED_RUNS: usize = 40;
+/// Staged rows take more memory than a run does, so a batch is sealed early once its updates come to this.
+const STAGED_UPDATE_BYTES: usize = 16 << 20;
 
 /// The changing side of a shard. Whoever holds it publishes a new [`View`] before letting go.
 pub struct Writer {
@@ -75,6 +80,7 @@ impl Writer {
             self.state.position = position;
             self.replay_bytes += entry.as_ref().map_or(0, Bytes::len);
             outcomes.push(entry.map(|entry| self.apply_entry(&entry, &mut staging)).transpose()?);
+            self.seal(staging.take_if(|staging| staging.updated_bytes > STAGED_UPDATE_BYTES))?;
         }
         self.seal(staging)?;
         self.merge_small_runs()?;
@@ -104,7 +110,10 @@ impl Writer {
             }
             Command::Tick => {}
             Command::Split => self.state.is_split = true,
-            Command::Expire { .. } => return Ok(Applied::Refused(Error::internal("SKELETON"))),
+            Command::Expire { before, schema, most } => {
+                self.seal(staging.take())?;
+                return self.expire(before, schema, most as usize);
+            }
             Command::SetFeed { name, place } => {
                 if let Err(error) = self.state.set_feed(name, place) {
                     return Ok(Applied::Refused(error));
@@ -181,6 +190,31 @@ impl Writer {
         };
         self.state.note_change();
         Ok(self.requests.remember(write.id, write.digest, &self.state, outcome))
+    }
+
+    /// Deletes the first `most` rows that are due, by time and then by key. Nothing may be staged.
+    fn expire(&mut self, before: i64, schema: SchemaVersion, most: usize) -> Result<Applied, StorageError> {
+        let table = match &self.state.table {
+            Some(table) if table.version == schema => table,
+            other => return Ok(Applied::OtherSchema(other.as_ref().map(|table| table.version).unwrap_or_default())),
+        };
+        let position = self.state.position;
+        let Some(column) = table.expires else { return Ok(Applied::Done(position)) };
+        let mut lists = Vec::with_capacity(self.sources.len());
+        for (number, source) in self.sources.iter().enumerate() {
+            let with_key = move |(time, row)| Ok((time, source.key(row)?, Place::Stored { source: number, row }));
+            lists.push(source.due(column, before, most)?.into_iter().map(with_key));
+        }
+        let mut staging = Staging::new(table.clone());
+        for due in ascending::merge(lists).take(most) {
+            let (_, key, place) = due?;
+            staging.put(Bytes::copy_from_slice(key), staging.at(self, place)?, position, None, None);
+        }
+        if staging.len() > 0 {
+            self.state.note_change();
+            self.seal(Some(staging))?;
+        }
+        Ok(Applied::Done(position))
     }
 
     fn seal(&mut self, staging: Option<Staging>) -> Result<(), StorageError> {

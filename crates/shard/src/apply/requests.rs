@@ -28,7 +28,7 @@ pub struct Record {
     outcome: Box<[u8]>,
 }
 
-/// The results as (kind, number) pairs, or a refusal. The number is a count of repeats, or of deleted rows.
+/// The results as (kind, number) pairs, or a refusal. The number is a count of repeats, or of deleted or updated rows.
 type Packed = (Vec<(u8, u64)>, Option<Error>);
 pub type Records = HashMap<RequestId, Record>;
 
@@ -102,8 +102,9 @@ fn is_expired(time: ShardTime, now: ShardTime) -> bool {
     time.0.saturating_add(REQUEST_MEMORY_MILLIS) < now.0
 }
 
-/// The one kind of result whose number is not a count of repeats.
+/// The kinds of result whose number is not a count of repeats.
 const DELETED: u8 = 5;
+const UPDATED: u8 = 6;
 
 fn pack(outcome: &Result<Vec<OpResult>, Error>) -> Packed {
     let mut pairs: Vec<(u8, u64)> = Vec::new();
@@ -115,10 +116,10 @@ fn pack(outcome: &Result<Vec<OpResult>, Error>) -> Packed {
             OpResult::NotFound => (3, 1),
             OpResult::Stale => (4, 1),
             OpResult::Deleted(rows) => (DELETED, rows),
-            OpResult::Updated(_) => unimplemented!("SKELETON"),
+            OpResult::Updated(rows) => (UPDATED, rows),
         };
         match pairs.last_mut() {
-            Some(last) if last.0 == kind && kind != DELETED => last.1 += 1,
+            Some(last) if last.0 == kind && !matches!(kind, DELETED | UPDATED) => last.1 += 1,
             _ => pairs.push((kind, number)),
         }
     }
@@ -136,6 +137,7 @@ fn unpack(record: &Record) -> Option<Applied> {
             3 => (OpResult::NotFound, number),
             4 => (OpResult::Stale, number),
             DELETED => (OpResult::Deleted(number), 1),
+            UPDATED => (OpResult::Updated(number), 1),
             _ => return None,
         };
         results.extend(std::iter::repeat_n(result, repeats as usize));

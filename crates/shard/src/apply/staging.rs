@@ -16,6 +16,7 @@ use lockstep_model::vectors::Form;
 use lockstep_model::{Column, ColumnType, Corrupt, Position, Table};
 
 use super::Writer;
+use super::matches::{Holds, Matches, SourceMatches};
 use crate::source::Family;
 use crate::source::gather::{Cells, Gather, Origin};
 use crate::source::hides::Hide;
@@ -29,9 +30,11 @@ pub struct Staging {
     /// In the order of their ops.
     records: Vec<Record>,
     latest: HashMap<Bytes, usize>,
-    /// Runs that cover the records from the first on, so that `delete_where` can search them. Each is larger than
+    /// Runs that cover the records from the first on, so that a filter can search them. Each is larger than
     /// the next, which keeps a request of many such ops from being quadratic.
     searchable: Vec<Searchable>,
+    /// About what updates have made it hold, even those that were rolled back.
+    pub updated_bytes: usize,
 }
 
 struct Record {
@@ -46,12 +49,12 @@ struct Record {
 struct Searchable {
     covers: std::ops::Range<usize>,
     /// The record of each row of `run`.
-    records: Vec<usize>,
+    records: Arc<[usize]>,
     run: Option<Arc<Source>>,
 }
 
-#[derive(Clone, Copy)]
-enum Place {
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Place {
     Staged(usize),
     /// `source` counts into the writer's sources, which stay as they are until the batch is sealed.
     Stored {
@@ -78,7 +81,14 @@ impl Current {
 impl Staging {
     pub fn new(table: Arc<Table>) -> Self {
         let gather = Gather::new(table.columns.clone(), Form::Packed);
-        Self { table, gather, records: Vec::new(), latest: HashMap::default(), searchable: Vec::new() }
+        Self {
+            table,
+            gather,
+            records: Vec::new(),
+            latest: HashMap::default(),
+            searchable: Vec::new(),
+            updated_bytes: 0,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -87,25 +97,37 @@ impl Staging {
 
     pub fn current(&self, writer: &Writer, key: &[u8]) -> Result<Current, Corrupt> {
         if let Some(&number) = self.latest.get(key) {
-            let record = &self.records[number];
-            let version = if record.cells.is_some() { record.version } else { Position::ABSENT };
-            return Ok(Current { version, sequence: record.sequence, place: Some(Place::Staged(number)) });
+            return self.at(writer, Place::Staged(number));
         }
         let key = HashedKey::new(key);
         for (number, source) in writer.sources.iter().enumerate().rev() {
-            let Some(row) = source.find(key, writer.state.position)? else { continue };
-            let version = if source.family == Family::Rows { source.version(row)? } else { Position::ABSENT };
-            let mut sequence = None;
-            if let Some(column) = self.table.sequence {
-                let (block, place) = source.locate(row);
-                sequence = source.stored_column(block, column)?.and_then(|array| sequence_at(array, place));
+            if let Some(row) = source.find(key, writer.state.position)? {
+                return self.at(writer, Place::Stored { source: number, row });
             }
-            return Ok(Current { version, sequence, place: Some(Place::Stored { source: number, row }) });
         }
         Ok(Current::default())
     }
 
-    /// The cells that a patch starts from: the row's, or NULLs and the tombstone's sequence.
+    /// `place` must be the latest of its key.
+    pub fn at(&self, writer: &Writer, place: Place) -> Result<Current, Corrupt> {
+        let (version, sequence) = match place {
+            Place::Staged(number) => {
+                let record = &self.records[number];
+                (if record.cells.is_some() { record.version } else { Position::ABSENT }, record.sequence)
+            }
+            Place::Stored { source, row } => {
+                let (source, mut sequence) = (&writer.sources[source], None);
+                if let Some(column) = self.table.sequence {
+                    let (block, place) = source.locate(row);
+                    sequence = source.stored_column(block, column)?.and_then(|array| sequence_at(array, place));
+                }
+                (if source.family == Family::Rows { source.version(row)? } else { Position::ABSENT }, sequence)
+            }
+        };
+        Ok(Current { version, sequence, place: Some(place) })
+    }
+
+    /// The cells that a patch or an update starts from: the row's, or NULLs and the tombstone's sequence.
     pub fn cells(&mut self, writer: &Writer, current: &Current) -> Result<Cells, Corrupt> {
         let cells = match current.place.filter(|_| current.exists()) {
             Some(Place::Staged(number)) => self.records[number].cells.clone(),
@@ -146,27 +168,34 @@ impl Staging {
         self.searchable.clear();
     }
 
-    /// The keys whose current row, staged or stored, passes `filter`. What can fail here depends on this replica's
+    /// The current rows, staged or stored, that pass `filter`. What can fail here depends on this replica's
     /// files and batches, so no failure may become an outcome.
-    pub fn matching_keys(&mut self, writer: &Writer, filter: &Filter) -> Result<Vec<Bytes>, StorageError> {
+    pub fn matches(&mut self, writer: &Writer, filter: &Filter) -> Result<Matches, StorageError> {
         self.extend_searchable(writer)?;
         let mut sources = writer.sources.clone();
         sources.extend(self.searchable.iter().filter_map(|searchable| searchable.run.clone()));
         let view = View { state: writer.state.clone(), sources, resources: writer.resources.clone() };
         let reader = Reader::new(Arc::new(view), self.table.clone(), writer.state.position)?;
 
-        let mut keys = Vec::new();
-        for (part, matches) in reader.parts().iter().zip(query::matching_rows(&reader, filter)?) {
-            let is_part = |run: &Arc<Source>| run.id() == part.source().id();
-            let staged = self.searchable.iter().find(|searchable| searchable.run.as_ref().is_some_and(is_part));
-            for row in matches.rows() {
-                let key = part.source().key(row)?;
-                if self.latest.get(key) == staged.map(|staged| &staged.records[row as usize]) {
-                    keys.push(Bytes::copy_from_slice(key));
+        let stored = writer.sources.iter().enumerate().map(|(number, source)| (source, Holds::Stored(number)));
+        let staged = self
+            .searchable
+            .iter()
+            .filter_map(|searchable| Some((searchable.run.as_ref()?, Holds::Staged(searchable.records.clone()))));
+        let mut homes: HashMap<_, _> = stored.chain(staged).map(|home| (home.0.id(), home)).collect();
+        let mut all = Vec::new();
+        for (part, rows) in reader.parts().iter().zip(query::matching_rows(&reader, filter)?) {
+            let Some((source, holds)) = homes.remove(&part.source().id()).filter(|_| rows.any()) else { continue };
+            let mut matches = SourceMatches { source: source.clone(), rows: rows.clone(), holds };
+            // A row that a record replaces is not hidden until the batch is sealed.
+            for row in rows.rows().take_while(|_| !self.latest.is_empty()) {
+                if self.latest.get(source.key(row)?).is_some_and(|&last| matches.place(row) != Place::Staged(last)) {
+                    matches.rows.remove(row);
                 }
             }
+            all.push(matches);
         }
-        Ok(keys)
+        Ok(Matches(all))
     }
 
     /// Hides what the records replace, and gives the runs that hold them.
@@ -212,7 +241,7 @@ impl Staging {
         };
         let mut records: Vec<_> = covers.clone().filter(is_current_row).collect();
         let run = self.run(writer, Family::Rows, &mut records)?;
-        self.searchable.push(Searchable { covers, records, run });
+        self.searchable.push(Searchable { covers, records: records.into(), run });
         Ok(())
     }
 

@@ -1,14 +1,18 @@
 //! The rules of each op: `if_version` first, then the sequence, then whether the row exists.
 
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
 use arrow_array::ArrayRef;
 use bytes::Bytes;
-use lockstep_filter::Filter;
+use lockstep_filter::{Filter, Update};
 use lockstep_model::{
     Corrupt, Error, KeyEncoder, Op, OpResult, Position, ShardWrite, Table, limits, quoted, rows, vectors,
 };
 
 use super::Writer;
 use super::staging::{Current, Staging, sequence_at};
+use super::update::{Allowance, Block, Updater};
 use crate::StorageError;
 use crate::source::gather::{Cells, Chunk, Origin};
 
@@ -42,21 +46,34 @@ pub fn apply(writer: &Writer, staging: &mut Staging, write: &ShardWrite) -> Resu
     let sequences = table.sequence_column().and_then(|column| write.rows.column_by_name(&column.name));
     let mut keys = encode_keys(&table, write)?.zip(0..);
     let (before, chunk) = (staging.len(), staging.gather.add(chunk));
-    let mut request = Request { writer, staging, table: &table, write, sequences, rows_written: 0, patched_bytes: 0 };
+    let mut request = Request {
+        writer,
+        staging,
+        table: &table,
+        write,
+        sequences,
+        rows_written: 0,
+        patched_bytes: 0,
+        allowance: Allowance::default(),
+        last_update: None,
+    };
 
-    let mut results = Vec::with_capacity(write.ops.len());
-    for op in &write.ops {
-        results.push(match op {
-            Op::DeleteWhere { filter, sequence } => request.delete_where(filter, *sequence)?,
-            Op::Update { .. } | Op::UpdateWhere { .. } => return Err(Error::internal("SKELETON").into()),
-            Op::Upsert { if_version } | Op::Patch { if_version, .. } | Op::Delete { if_version } => {
-                let (key, row) = keys.next().ok_or_else(|| Error::internal("a write has more ops than rows"))?;
-                request.keyed_op(op, *if_version, key, Origin { chunk, row })?
-            }
-        });
-    }
+    let mut next_row = || keys.next().ok_or_else(|| Error::internal("a write has more ops than rows"));
+    let results = write.ops.iter().map(|op| match op {
+        Op::DeleteWhere { filter, sequence } => request.delete_where(filter, *sequence),
+        Op::UpdateWhere { filter, set, sequence } => request.update_where(filter, set, *sequence),
+        Op::Update { set, if_version, sequence } => request.update(&next_row()?.0, set, *if_version, *sequence),
+        Op::Upsert { if_version } | Op::Patch { if_version, .. } | Op::Delete { if_version } => {
+            let (key, row) = next_row()?;
+            request.keyed_op(op, *if_version, key, Origin { chunk, row })
+        }
+    });
+    let results: Result<Vec<_>, _> = results.collect();
+    request.staging.updated_bytes += request.allowance.used();
+    let mut results = results?;
 
-    let applied = |result: &OpResult| matches!(result, OpResult::Applied(_) | OpResult::Deleted(_));
+    let applied =
+        |result: &OpResult| matches!(result, OpResult::Applied(_) | OpResult::Deleted(_) | OpResult::Updated(_));
     if write.all_or_nothing && !results.iter().all(applied) {
         request.staging.roll_back(before);
         request.rows_written = 0;
@@ -73,9 +90,14 @@ struct Request<'a> {
     sequences: Option<&'a ArrayRef>,
     rows_written: u64,
     patched_bytes: usize,
+    allowance: Allowance,
+    /// Many ops often share one `set` and sequence, which are then compiled once.
+    last_update: Option<(&'a Set, Option<i64>, Rc<Updater>)>,
 }
 
-impl Request<'_> {
+type Set = BTreeMap<String, String>;
+
+impl<'a> Request<'a> {
     fn keyed_op(
         &mut self,
         op: &Op,
@@ -85,11 +107,8 @@ impl Request<'_> {
     ) -> Result<OpResult, WriteError> {
         let current = self.staging.current(self.writer, &key)?;
         let sequence = self.sequences.and_then(|sequences| sequence_at(sequences, row.row as usize));
-        if if_version.is_some_and(|wanted| wanted != current.version) {
-            return Ok(OpResult::Conflict);
-        }
-        if is_stale(sequence, &current) {
-            return Ok(OpResult::Stale);
+        if let Some(result) = unmet_condition(&current, if_version, sequence) {
+            return Ok(result);
         }
         let cells = match op {
             Op::Upsert { .. } => {
@@ -155,18 +174,94 @@ impl Request<'_> {
     fn delete_where(&mut self, filter: &str, sequence: Option<i64>) -> Result<OpResult, WriteError> {
         let filter = Filter::compile(self.table, filter, &self.write.params)?;
         let mut deleted = 0;
-        for key in self.staging.matching_keys(self.writer, &filter)? {
-            let current = self.staging.current(self.writer, &key)?;
+        for found in self.staging.matches(self.writer, &filter)?.by_key() {
+            let (key, place) = found?;
+            let current = self.staging.at(self.writer, place)?;
             if !is_stale(sequence, &current) {
-                self.staging.put(key, current, self.writer.state.position, sequence, None);
+                self.staging.put(Bytes::copy_from_slice(key), current, self.writer.state.position, sequence, None);
                 deleted += 1;
             }
         }
         Ok(OpResult::Deleted(deleted))
     }
+
+    fn update(
+        &mut self,
+        key: &[u8],
+        set: &'a Set,
+        if_version: Option<Position>,
+        sequence: Option<i64>,
+    ) -> Result<OpResult, WriteError> {
+        let current = self.staging.current(self.writer, key)?;
+        if let Some(result) = unmet_condition(&current, if_version, sequence) {
+            return Ok(result);
+        }
+        if !current.exists() {
+            return Ok(OpResult::NotFound);
+        }
+        let (updater, mut block) = (self.updater(set, sequence)?, Block::default());
+        let cells = self.staging.cells(self.writer, &current)?;
+        updater.reserve(&self.staging.gather, &cells, &mut self.allowance)?;
+        updater.add(&mut block, &self.staging.gather, key, current, cells);
+        Ok(match self.stage(&updater, block)? {
+            0 => OpResult::Stale,
+            _ => OpResult::Applied(self.writer.state.position),
+        })
+    }
+
+    fn update_where(&mut self, filter: &str, set: &'a Set, sequence: Option<i64>) -> Result<OpResult, WriteError> {
+        let (filter, updater) =
+            (Filter::compile(self.table, filter, &self.write.params)?, self.updater(set, sequence)?);
+        let matches = self.staging.matches(self.writer, &filter)?;
+        // Too many rows are refused before they take any memory. The order does not matter to a sum.
+        for place in matches.places() {
+            let current = self.staging.at(self.writer, place)?;
+            if !is_stale(sequence, &current) {
+                let cells = self.staging.cells(self.writer, &current)?;
+                updater.reserve(&self.staging.gather, &cells, &mut self.allowance)?;
+            }
+        }
+        let (mut block, mut updated) = (Block::default(), 0);
+        for found in matches.by_key() {
+            let (key, place) = found?;
+            let current = self.staging.at(self.writer, place)?;
+            if !is_stale(sequence, &current) {
+                let cells = self.staging.cells(self.writer, &current)?;
+                updater.add(&mut block, &self.staging.gather, key, current, cells);
+            }
+            if block.is_full() {
+                updated += self.stage(&updater, std::mem::take(&mut block))?;
+            }
+        }
+        Ok(OpResult::Updated(updated + self.stage(&updater, block)?))
+    }
+
+    fn updater(&mut self, set: &'a Set, sequence: Option<i64>) -> Result<Rc<Updater>, Error> {
+        if let Some((.., updater)) = self.last_update.as_ref().filter(|last| (last.0, last.1) == (set, sequence)) {
+            return Ok(updater.clone());
+        }
+        let update = Update::compile(self.table, set, sequence, &self.write.params)?;
+        let updater = Rc::new(Updater::new(self.staging.table.clone(), update));
+        self.last_update = Some((set, sequence, updater.clone()));
+        Ok(updater)
+    }
+
+    fn stage(&mut self, updater: &Updater, block: Block) -> Result<u64, WriteError> {
+        let staged = updater.stage(block, self.writer, self.staging, &mut self.allowance)?;
+        self.rows_written += if updater.sets_a_vector() { staged } else { 0 };
+        Ok(staged)
+    }
 }
 
-fn is_stale(sequence: Option<i64>, current: &Current) -> bool {
+/// The result of an op that its `if_version` or its sequence stops.
+fn unmet_condition(current: &Current, if_version: Option<Position>, sequence: Option<i64>) -> Option<OpResult> {
+    if if_version.is_some_and(|wanted| wanted != current.version) {
+        return Some(OpResult::Conflict);
+    }
+    is_stale(sequence, current).then_some(OpResult::Stale)
+}
+
+pub fn is_stale(sequence: Option<i64>, current: &Current) -> bool {
     sequence.zip(current.sequence).is_some_and(|(new, last)| new < last)
 }
 

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Source, aligned};
 use crate::ReadError;
+use crate::expiry::ExpiryQueue;
 
 /// In [`MergeInput::mapping`], a row that the output does not have.
 pub const DROPPED: u32 = u32::MAX;
@@ -107,7 +108,11 @@ impl Source {
 
 /// The side indexes that one source has, or is building.
 #[derive(Default)]
-pub struct Sides(RwLock<Vec<(SideKey, Arc<Slot>)>>);
+pub struct Sides {
+    slots: RwLock<Vec<(SideKey, Arc<Slot>)>>,
+    /// Unlike an index it changes as rows are hidden, and is never stored.
+    pub expiry: ExpiryQueue,
+}
 
 #[derive(Default)]
 struct Slot {
@@ -118,34 +123,34 @@ struct Slot {
 
 impl Sides {
     pub fn has(&self, key: SideKey) -> bool {
-        self.0.read().iter().any(|(other, slot)| *other == key && slot.blob.get().is_some())
+        self.slots.read().iter().any(|(other, slot)| *other == key && slot.blob.get().is_some())
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.read().is_empty()
+        self.slots.read().is_empty()
     }
 
     /// Sets an index, or swaps one that was built in memory for its file.
     pub fn put(&self, key: SideKey, blob: Blob) {
-        let mut slots = self.0.write();
+        let mut slots = self.slots.write();
         slots.retain(|(other, _)| *other != key);
         slots.push((key, Arc::new(Slot { blob: blob.into(), ..Slot::default() })));
     }
 
     pub fn retain(&self, keep: impl Fn(SideKey) -> bool) {
-        self.0.write().retain(|(key, _)| keep(*key));
+        self.slots.write().retain(|(key, _)| keep(*key));
     }
 
     pub fn blobs(&self) -> Vec<Blob> {
-        self.0.read().iter().filter_map(|(_, slot)| slot.blob.get().cloned()).collect()
+        self.slots.read().iter().filter_map(|(_, slot)| slot.blob.get().cloned()).collect()
     }
 
     fn slot(&self, key: SideKey) -> Arc<Slot> {
         let find = |slots: &[(SideKey, Arc<Slot>)]| slots.iter().find(|slot| slot.0 == key).map(|slot| slot.1.clone());
-        if let Some(slot) = find(&self.0.read()) {
+        if let Some(slot) = find(&self.slots.read()) {
             return slot;
         }
-        let mut slots = self.0.write();
+        let mut slots = self.slots.write();
         find(&slots).unwrap_or_else(|| {
             let slot = Arc::<Slot>::default();
             slots.push((key, slot.clone()));
