@@ -263,7 +263,7 @@ mod tests {
             (_, Command::Write(write)) => (part.op_numbers, write),
             other => panic!("{other:?}"),
         };
-        Ok(split(&table(), request, RequestId(0), 0)?.into_iter().map(decode).collect(), &|shard| shard)
+        Ok(split(&table(), request, RequestId(0), 0, &|shard| shard)?.into_iter().map(decode).collect())
     }
 
     #[test]

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use lockstep_model::{Column, ColumnId, Op, OpResult, Position, Table, Value};
+use lockstep_model::{Column, ColumnId, Error, Op, OpResult, Position, Result, Table, Value};
 
 /// The places of the columns that every random table starts with.
 pub const SEQUENCE: usize = 1;
 pub const NUMBER: usize = 2;
 pub const BODY: usize = 3;
 pub const VECTOR: usize = 4;
+pub const EXPIRY: usize = 5;
 
 type Test = fn(i64, Option<i64>) -> bool;
 
@@ -19,6 +20,28 @@ pub const FILTERS: [(&str, Test); 5] = [
     ("id >= 10 AND id < 16", |id, _| (10..16).contains(&id)),
     ("NOT n < 7 OR id = 2", |id, n| n.is_some_and(|n| n >= 7) || id == 2),
     ("n IN (1, 5) AND id > 20", |id, n| matches!(n, Some(1 | 5)) && id > 20),
+];
+
+/// A column's new value, given the old row; `None` for a division by zero.
+type Formula = fn(&[Value]) -> Option<Value>;
+
+/// What an update may set a column to, each with its meaning.
+pub const FORMULAS: [(&str, &str, Formula); 8] = [
+    ("n", "(n + 1) % 10", |row| Some(int(&row[NUMBER]).map_or(Value::Null, |n| ((n + 1) % 10).into()))),
+    ("n", "coalesce(n, id % 10)", |row| Some(int(&row[NUMBER]).or(int(&row[0]).map(|id| id % 10))?.into())),
+    ("n", "9 / n", |row| int(&row[NUMBER]).map_or(Some(Value::Null), |n| Some(9_i64.checked_div(n)?.into()))),
+    ("body", "CASE WHEN n > 4 THEN 'raft log' ELSE body END", |row| {
+        Some(if int(&row[NUMBER]) > Some(4) { "raft log".into() } else { row[BODY].clone() })
+    }),
+    ("emb", "coalesce(emb, [coalesce(n, 2), 1])", |row| {
+        let made = Value::List(vec![(int(&row[NUMBER]).unwrap_or(2) as f64).into(), 1.0.into()]);
+        Some(if row[VECTOR].is_null() { made } else { row[VECTOR].clone() })
+    }),
+    ("emb", "NULL", |_| Some(Value::Null)),
+    ("until", "until + interval '7 microseconds'", |row| {
+        Some(time(&row[EXPIRY]).map_or(Value::Null, |until| Value::Timestamp(until + 7)))
+    }),
+    ("until", "NULL", |_| Some(Value::Null)),
 ];
 
 #[derive(Clone, Default)]
@@ -36,6 +59,10 @@ fn int(value: &Value) -> Option<i64> {
     if let Value::Int(number) = value { Some(*number) } else { None }
 }
 
+fn time(value: &Value) -> Option<i64> {
+    if let Value::Timestamp(micros) = value { Some(*micros) } else { None }
+}
+
 impl Model {
     pub fn write(
         &mut self,
@@ -43,17 +70,30 @@ impl Model {
         at: Position,
         ops: &[(Op, Vec<Value>)],
         all_or_nothing: bool,
-    ) -> Vec<OpResult> {
+    ) -> Result<Vec<OpResult>> {
         let before = self.clone();
-        let results: Vec<_> = ops.iter().map(|(op, row)| self.op(table, at, op, row)).collect();
+        let results: Result<Vec<_>> = ops.iter().map(|(op, row)| self.op(table, at, op, row)).collect();
+        let results = results.inspect_err(|_| *self = before.clone())?;
         if !all_or_nothing || results.iter().all(|result| result.status() == "applied") {
-            return results;
+            return Ok(results);
         }
         *self = before;
-        results
-            .into_iter()
-            .map(|result| if result.status() == "applied" { OpResult::Aborted } else { result })
-            .collect()
+        let aborted = |result: OpResult| if result.status() == "applied" { OpResult::Aborted } else { result };
+        Ok(results.into_iter().map(aborted).collect())
+    }
+
+    pub fn expire(&mut self, table: &Table, version: Position, before: i64, most: usize) {
+        for (_, id) in self.expiries(table).into_iter().filter(|&(until, _)| until <= before).take(most) {
+            self.0.insert(id, Entry { version, sequence: self.0[&id].sequence, cells: None });
+        }
+    }
+
+    /// The time and key of each row that will expire, in that order.
+    pub fn expiries(&self, table: &Table) -> Vec<(i64, i64)> {
+        let rows = self.rows(table, None).into_iter();
+        let mut expiries = Vec::from_iter(rows.filter_map(|(id, row)| Some((time(&row[EXPIRY])?, id))));
+        expiries.sort_unstable();
+        expiries
     }
 
     /// The visible rows that pass `filter`, by key: every column, then the version.
@@ -67,29 +107,60 @@ impl Model {
         rows.filter(|(id, row)| test.is_none_or(|test| test(*id, int(&row[NUMBER])))).collect()
     }
 
-    fn op(&mut self, table: &Table, version: Position, op: &Op, row: &[Value]) -> OpResult {
+    fn update(
+        &mut self,
+        table: &Table,
+        version: Position,
+        id: i64,
+        set: &BTreeMap<String, String>,
+        sequence: Option<i64>,
+    ) -> Result<()> {
+        let old = self.rows(table, None).into_iter().find(|row| row.0 == id).unwrap().1;
+        let entry = self.0.get_mut(&id).unwrap();
+        let cells = entry.cells.as_mut().unwrap();
+        for (name, sql) in set {
+            let formula = FORMULAS.iter().find(|formula| formula.0 == name && formula.1 == sql).unwrap().2;
+            let refusal = format!("updating the row with id = {id}: column {name:?}: division by zero");
+            cells.insert(table.column(name)?.id, formula(&old).ok_or(Error::invalid_argument(refusal))?);
+        }
+        cells.extend(table.sequence.zip(sequence.map(Value::Int)));
+        (entry.version, entry.sequence) = (version, sequence.or(entry.sequence));
+        Ok(())
+    }
+
+    fn op(&mut self, table: &Table, version: Position, op: &Op, row: &[Value]) -> Result<OpResult> {
         let if_version = match op {
             Op::DeleteWhere { filter, sequence } => {
                 let matches = self.rows(table, Some(filter)).into_iter().map(|(id, _)| id);
                 let doomed: Vec<_> = matches.filter(|id| self.0[id].sequence <= *sequence).collect();
                 self.0.extend(doomed.iter().map(|&id| (id, Entry { version, sequence: *sequence, cells: None })));
-                return OpResult::Deleted(doomed.len() as u64);
+                return Ok(OpResult::Deleted(doomed.len() as u64));
             }
+            Op::UpdateWhere { filter, set, sequence } => {
+                let matches = self.rows(table, Some(filter)).into_iter().map(|(id, _)| id);
+                let chosen: Vec<_> = matches.filter(|id| self.0[id].sequence <= *sequence).collect();
+                chosen.iter().try_for_each(|&id| self.update(table, version, id, set, *sequence))?;
+                return Ok(OpResult::Updated(chosen.len() as u64));
+            }
+            Op::Update { if_version, .. } => *if_version,
             Op::Upsert { if_version } | Op::Patch { if_version, .. } | Op::Delete { if_version } => *if_version,
         };
         let id = int(&row[0]).unwrap();
         let old = self.0.get(&id).cloned().unwrap_or_default();
         if if_version.is_some_and(|wanted| wanted != if old.cells.is_some() { old.version } else { Position::ABSENT }) {
-            return OpResult::Conflict;
+            return Ok(OpResult::Conflict);
         }
         let sequence = table.sequence.and_then(|_| int(&row[SEQUENCE])).or(old.sequence);
         if sequence < old.sequence {
-            return OpResult::Stale;
+            return Ok(OpResult::Stale);
         }
         let given = table.columns.iter().zip(row);
         let cells = match (op, old.cells) {
             (Op::Upsert { .. }, _) => Some(given.map(|(column, value)| (column.id, value.clone())).collect()),
-            (Op::Patch { create: false, .. }, None) => return OpResult::NotFound,
+            (Op::Patch { create: false, .. } | Op::Update { .. }, None) => return Ok(OpResult::NotFound),
+            (Op::Update { set, .. }, _) => {
+                return self.update(table, version, id, set, sequence).map(|()| OpResult::Applied(version));
+            }
             (Op::Patch { columns, .. }, cells) => {
                 let mut cells = cells.unwrap_or_default();
                 let named = given.filter(|(column, _)| column.name == "id" || columns.contains(&column.name));
@@ -102,11 +173,11 @@ impl Model {
                 if sequence > old.sequence {
                     self.0.insert(id, Entry { version, sequence, cells: None });
                 }
-                return OpResult::NotFound;
+                return Ok(OpResult::NotFound);
             }
         };
         self.0.insert(id, Entry { version, sequence, cells });
-        OpResult::Applied(version)
+        Ok(OpResult::Applied(version))
     }
 }
 

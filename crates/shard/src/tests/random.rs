@@ -12,7 +12,7 @@ use rand::prelude::*;
 
 use super::Fixture;
 use super::fixture::{INCOMING, catch_up};
-use super::model::{FILTERS, Model, SEQUENCE, VECTOR, bm25};
+use super::model::{FILTERS, FORMULAS, Model, SEQUENCE, VECTOR, bm25};
 use super::reads::{changed, digest, fetch, ids, near, search, text, vector};
 use crate::{ReadError, Reader, Settings};
 
@@ -66,7 +66,9 @@ impl World {
     fn new(seed: u64) -> Self {
         let mut rng = StdRng::seed_from_u64(seed);
         let sequence = (seed % 2 == 1).then(|| "seq".into());
-        let spec = TableSpec { sequence, history_seconds: Some([0, 30, 600][seed as usize % 3]), ..searchable_spec() };
+        let history_seconds = Some([0, 30, 600][seed as usize % 3]);
+        let mut spec = TableSpec { sequence, history_seconds, expires: Some("until".into()), ..searchable_spec() };
+        spec.columns.push(ColumnSpec { name: "until".into(), ty: ColumnType::Timestamp });
         let replicas = [(); 2].map(|()| {
             let (block_rows, generation_bytes) = (rng.random_range(1..20), 1 << rng.random_range(13..20));
             Fixture::with_settings(
@@ -85,7 +87,7 @@ impl World {
         let snapshot = SnapshotId(self.rng.random_range(0..3));
         let remembered =
             self.requests.iter().filter(|(_, time, _)| time + 600_000 >= now).choose(&mut self.rng).cloned();
-        let (command, expected) = match (self.rng.random_range(0..20), remembered) {
+        let (command, expected) = match (self.rng.random_range(0..22), remembered) {
             (0, _) => (None, None),
             (1, _) => (Some(Command::Tick), Some(Applied::Done(at))),
             (2, _) => {
@@ -98,12 +100,20 @@ impl World {
             }
             (4, _) => (Some(self.schema_change()), Some(Applied::Done(at))),
             (5 | 6, Some((command, _, first))) => (Some(command), Some(first)),
+            (7 | 8, _) => {
+                let (table, before, most) =
+                    (&self.replicas[0].table, self.rng.random_range(0..12), self.rng.random_range(1..6));
+                model.expire(table, at, before, most as usize);
+                (Some(Command::Expire { before, schema: table.version, most }), Some(Applied::Done(at)))
+            }
             _ => {
                 let ops: Vec<_> = (0..self.rng.random_range(1..9)).map(|_| self.op(&model)).collect();
                 let mut write = self.replicas[0].request(ops.clone());
                 write.all_or_nothing = self.rng.random_ratio(1, 5);
                 let results = model.write(&self.replicas[0].table, at, &ops, write.all_or_nothing);
-                let (command, outcome) = (Command::Write(write), Applied::Written { position: at, results });
+                let outcome =
+                    results.map_or_else(Applied::Refused, |results| Applied::Written { position: at, results });
+                let command = Command::Write(write);
                 self.requests.push((command.clone(), now, outcome.clone()));
                 (Some(command), Some(outcome))
             }
@@ -142,7 +152,7 @@ impl World {
         row.extend(table.columns[2..width].iter().map(|column| cell(rng, column.ty)));
         let versions = [Position::ABSENT, model.0.get(&id).map_or(Position(1), |entry| entry.version)];
         let if_version = rng.random_ratio(1, 5).then(|| *versions.choose(rng).unwrap());
-        let op = match rng.random_range(0..20) {
+        let op = match rng.random_range(0..25) {
             0 => Op::DeleteWhere {
                 filter: FILTERS.choose(rng).unwrap().0.into(),
                 sequence: table.sequence.map(|_| sequence),
@@ -155,6 +165,18 @@ impl World {
                 let columns = table.columns[2..width].iter().filter(|_| rng.random()).map(|column| column.name.clone());
                 Op::Patch { columns: columns.collect(), create: rng.random(), if_version }
             }
+            9..12 => {
+                if if_version.is_some() && rng.random() {
+                    row[SEQUENCE] = Value::Null;
+                }
+                let sequence = table.sequence.filter(|_| !row[SEQUENCE].is_null()).map(|_| sequence);
+                Op::Update { set: set(rng), if_version, sequence }
+            }
+            12 | 13 => Op::UpdateWhere {
+                filter: FILTERS.choose(rng).unwrap().0.into(),
+                set: set(rng),
+                sequence: table.sequence.map(|_| sequence),
+            },
             _ => Op::Upsert { if_version },
         };
         (op, row)
@@ -204,6 +226,8 @@ impl World {
         let views = self.replicas.each_ref().map(|replica| replica.shard.view());
         let (horizon, latest) = (views[0].horizon(), views[0].position());
         assert_eq!(horizon, views[1].horizon());
+        let next_expiry = self.models.last().unwrap().expiries(&self.replicas[0].table).first().map(|first| first.0);
+        assert_eq!(views.each_ref().map(|view| view.next_expiry().unwrap()), [next_expiry; 2]);
         let kept_for = self.replicas[0].table.history_seconds * 1000;
         assert!(self.superseded_at[..horizon.0 as usize].iter().all(|time| time + kept_for <= self.replicas[0].now.0));
 
@@ -263,6 +287,11 @@ impl World {
     }
 }
 
+fn set(rng: &mut StdRng) -> BTreeMap<String, String> {
+    let formulas = (0..rng.random_range(1..4)).map(|_| FORMULAS.choose(rng).unwrap());
+    formulas.map(|&(column, sql, _)| (column.into(), sql.into())).collect()
+}
+
 fn words(rng: &mut StdRng) -> String {
     (0..rng.random_range(1..5)).map(|_| *WORDS.choose(rng).unwrap()).collect::<Vec<_>>().join(" ")
 }
@@ -271,6 +300,7 @@ fn cell(rng: &mut StdRng, ty: ColumnType) -> Value {
     match ty {
         _ if rng.random_ratio(1, 6) => Value::Null,
         ColumnType::Int64 => Value::Int(rng.random_range(0..10)),
+        ColumnType::Timestamp => Value::Timestamp(rng.random_range(0..16)),
         ColumnType::Bool => Value::Bool(rng.random()),
         ColumnType::Float64 => Value::Float(rng.random()),
         ColumnType::Binary => Value::Binary(words(rng).into_bytes()),

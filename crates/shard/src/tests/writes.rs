@@ -1,7 +1,10 @@
 //! The rules of apply that random writes do not reach.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use lockstep_model::{
-    Applied, Code, ColumnType, Command, Op, OpResult, Position, SchemaVersion, ShardTime, ShardWrite, TableSpec, Value,
+    Applied, Code, ColumnType, Command, Error, Op, OpResult, Position, SchemaVersion, ShardTime, ShardWrite, TableSpec,
+    Value,
 };
 
 use super::Fixture;
@@ -11,6 +14,23 @@ use super::reads::{fetch, ids};
 use crate::Mark;
 
 const UPSERT: Op = Op::Upsert { if_version: None };
+
+fn update_where(filter: &str, column: &str, sql: &str) -> (Op, Vec<Value>) {
+    let set = [(column.into(), sql.into())].into();
+    (Op::UpdateWhere { filter: filter.into(), set, sequence: None }, Vec::new())
+}
+
+fn refusal(fixture: &mut Fixture, ops: Vec<(Op, Vec<Value>)>) -> Error {
+    match fixture.apply(&Command::Write(fixture.request(ops))) {
+        Applied::Refused(error) => error,
+        other => panic!("the write gave {other:?}"),
+    }
+}
+
+fn expiring(block_rows: usize) -> Fixture {
+    let spec = Fixture::spec(&[("id", ColumnType::Int64), ("until", ColumnType::Timestamp)]);
+    Fixture::new(&TableSpec { expires: Some("until".into()), ..spec }, block_rows)
+}
 
 #[test]
 fn a_request_is_remembered_for_ten_minutes_wherever_its_record_lies() {
@@ -50,6 +70,95 @@ fn a_patch_that_makes_a_row_too_large_refuses_the_whole_request() {
     assert_eq!(ids(&fixture.reader(), Some("b IS NULL")), [1]);
     fixture.upsert(&[vec![Value::Int(1)]]);
     assert_eq!(fixture.apply(&Command::Write(write)), refusal);
+}
+
+#[test]
+fn an_update_of_many_blocks_is_whole_or_names_its_first_bad_row() {
+    let mut fixture = Fixture::new(&Fixture::spec(&[("id", ColumnType::Int64), ("n", ColumnType::Int64)]), 100);
+    for remainder in [2, 0, 1] {
+        fixture.upsert(&Vec::from_iter((0..1000).map(|id| vec![Value::Int(3 * id + remainder); 2])));
+    }
+    let failing = update_where("true", "n", "1 / ((n - 2501) * (n - 2400))");
+    let error = refusal(&mut fixture, vec![update_where("id < 9", "n", "0"), failing]);
+    assert_eq!(error.message, "updating the row with id = 2400: column \"n\": division by zero");
+    assert_eq!(ids(&fixture.reader(), Some("n = id")).len(), 3000);
+    let twice = vec![update_where("true", "n", "n + id"), update_where("n >= 2000", "n", "-n")];
+    assert_eq!(fixture.write(twice), [OpResult::Updated(3000), OpResult::Updated(2000)]);
+    assert_eq!(ids(&fixture.reader(), Some("n = CASE WHEN id < 1000 THEN 2 ELSE -2 END * id")).len(), 3000);
+}
+
+#[test]
+fn updates_past_the_limits_on_a_row_and_on_a_request_are_refused() {
+    let columns = [("id", ColumnType::Int64), ("a", ColumnType::Binary), ("b", ColumnType::Binary)];
+    let mut fixture = Fixture::new(&Fixture::spec(&columns), 16);
+    fixture.upsert(&[vec![Value::Int(1), Value::Binary(vec![7; 4 << 20])]]);
+    let error = refusal(&mut fixture, vec![update_where("true", "b", "a")]);
+    assert!(error.code == Code::TooLarge && error.message.contains("id = 1: column \"b\""), "{error}");
+
+    let set: BTreeMap<String, String> = [("b".into(), "x'01'".into())].into();
+    let update = (Op::Update { set, if_version: None, sequence: None }, vec![Value::Int(1)]);
+    let error = refusal(&mut fixture, vec![update.clone(); 256]);
+    assert!(error.code == Code::TooLarge && error.message.contains("1 GiB"), "{error}");
+    assert_eq!(ids(&fixture.reader(), Some("b IS NULL")), [1]);
+    assert_eq!(fixture.write(vec![update; 255]).len(), 255);
+}
+
+#[test]
+fn only_updates_of_a_vector_count_as_rows_written() {
+    let mut fixture = Fixture::new(&searchable_spec(), 16);
+    fixture.upsert(&[row(1, 0, "", 0.0), row(2, 0, "", 0.0)]);
+    fixture.write(vec![update_where("true", "n", "1"), update_where("id = 2", "emb", "[1, 2]")]);
+    assert_eq!(fixture.shard.view().rows_written(), 3);
+}
+
+#[test]
+fn an_update_with_if_version_may_raise_the_sequence_and_not_lower_it() {
+    let mut fixture = Fixture::new(&TableSpec { sequence: Some("seq".into()), ..searchable_spec() }, 16);
+    let at = |sequence| vec![Value::Int(1), Value::Int(sequence)];
+    let [OpResult::Applied(version)] = fixture.upsert(&[at(5)])[..] else { panic!("the upsert did not apply") };
+    let update = |sql: &str| {
+        let set = [("seq".into(), sql.into())].into();
+        vec![(Op::Update { set, if_version: Some(version), sequence: None }, vec![Value::Int(1)])]
+    };
+    assert!(refusal(&mut fixture, update("NULL")).message.contains("a sequence cannot be NULL"));
+    assert_eq!(fixture.write(update("seq - 1")), [OpResult::Stale]);
+    assert_eq!(fixture.write(update("seq + 2"))[0].status(), "applied");
+    assert_eq!(fixture.upsert(&[at(6)]), [OpResult::Stale]);
+}
+
+#[test]
+fn rows_expire_by_time_and_key_through_many_refills_of_a_queue() {
+    let (mut fixture, until) = (expiring(50), |id: i64| id * 37 % 101);
+    fixture.upsert(&Vec::from_iter((0..600).map(|id| vec![Value::Int(id), Value::Timestamp(until(id))])));
+    fixture.flush();
+    let mut left = Vec::from_iter(0..600);
+    left.sort_by_key(|&id| (until(id), id));
+    while let Some(&first) = left.first() {
+        assert_eq!(fixture.shard.view().next_expiry(), Ok(Some(until(first))));
+        let before = until(first) + 3;
+        fixture.apply(&Command::Expire { before, schema: fixture.table.version, most: 15 });
+        left.drain(..left.iter().take(15).take_while(|&&id| until(id) <= before).count());
+        // A row leaves the middle of the queue.
+        if left.len() > 5 {
+            fixture.delete(&[vec![Value::Int(left.remove(5))]]);
+        }
+        assert_eq!(BTreeSet::from_iter(ids(&fixture.reader(), None)), BTreeSet::from_iter(left.iter().copied()));
+    }
+    assert_eq!(fixture.shard.view().next_expiry(), Ok(None));
+}
+
+#[test]
+fn nothing_expires_under_another_schema_or_after_a_split_or_a_drop() {
+    for (last, answer) in [(Command::Split, Applied::Split), (Command::Drop, Applied::Dropped)] {
+        let mut fixture = expiring(16);
+        fixture.upsert(&[vec![Value::Int(1), Value::Timestamp(5)]]);
+        let (schema, expire) = (fixture.table.version, |schema| Command::Expire { before: 9, schema, most: 9 });
+        assert_eq!(fixture.apply(&expire(SchemaVersion(99))), Applied::OtherSchema(schema));
+        assert_eq!(fixture.shard.view().next_expiry(), Ok(Some(5)));
+        fixture.apply(&last);
+        assert_eq!(fixture.shard.view().next_expiry(), Ok(None));
+        assert_eq!(fixture.apply(&expire(schema)), answer);
+    }
 }
 
 #[test]
