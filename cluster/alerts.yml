@@ -68,6 +68,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Compaction on {{ $labels.instance }} is {{ $value | humanize1024 }}B behind."
+      - alert: LockstepFeedBehind
+        expr: max by (table, feed) (lockstep_feed_lag_seconds) > 3600
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Feed {{ $labels.feed }} of table {{ $labels.table }} is {{ $value | humanizeDuration }} behind, and keeps all history since."
       - alert: LockstepRecallLow
         expr: min(lockstep_vector_recall) < 0.95
         for: 30m

@@ -24,7 +24,7 @@ impl State {
     /// do not expire a consumer that waits on an idle table.
     pub fn check_followable(&self, place: &FeedPlace) -> Result<(), Error> {
         let from = place.needs_deletes_after();
-        if from >= self.retention.oldest() || self.last_change.is_some_and(|change| change.position <= from) {
+        if from >= self.retention.oldest() || self.is_unchanged_since(from) {
             return Ok(());
         }
         Err(Error::snapshot_expired(
@@ -66,10 +66,14 @@ impl State {
         }
     }
 
+    fn is_unchanged_since(&self, position: Position) -> bool {
+        self.last_change.map_or(Position(self.base), |change| change.position) <= position
+    }
+
     /// About when the first change after `position` was made. The timeline goes back only `history_seconds`. Before
     /// that, entries are taken to have come at an even pace since the feed's `earlier` place.
     fn first_change_after(&self, position: Position, earlier: Option<&Feed>) -> Option<ShardTime> {
-        if self.last_change.is_some_and(|change| change.position <= position) || self.position.0 <= position.0 + 1 {
+        if self.is_unchanged_since(position) {
             return None;
         }
         let time = ShardTime(self.clock.0.saturating_sub(self.history_millis()));

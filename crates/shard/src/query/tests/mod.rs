@@ -1,6 +1,9 @@
 //! Reads against a real shard: what they answer, in `model` and `aggregates`, and what they cost, in `work`.
+//! `changes` and `feeds` have the change feed, and the history that named feeds keep.
 
 mod aggregates;
+mod changes;
+mod feeds;
 mod model;
 mod work;
 
