@@ -39,7 +39,7 @@ pub const BATCH_QUERIES: usize = 64;
 /// The changes in a page of the feed: by default, and at most.
 pub const DEFAULT_CHANGES: usize = 1000;
 pub const CHANGES: usize = 100_000;
-/// The most row data in a page of the feed, unless it has one change only.
+/// The row data in a page of the feed, which it may pass by one row.
 pub const CHANGES_BYTES: usize = 8 << 20;
 /// The named feeds of one table.
 pub const FEEDS: usize = 64;

@@ -5,7 +5,8 @@
 //! delete its key's columns.
 //!
 //! Invariant: a write moves its key to the end of the order, past every place that was given out. So pages need no
-//! common snapshot: whichever position each is read at, the last one leaves the copy equal to the shard there.
+//! common snapshot, and the last one leaves the copy equal to the shard. But none may be read at an earlier position
+//! than the page before, which passed over the rows that were hidden by then.
 
 mod order;
 mod tombstone;

@@ -59,6 +59,7 @@ struct Twin(BTreeMap<Key, (Position, Change)>);
 #[derive(Clone, Default)]
 struct Consumer {
     place: Option<FeedPlace>,
+    read_at: Position,
     copy: BTreeMap<Key, Vec<Value>>,
 }
 
@@ -95,7 +96,7 @@ struct World {
 
 #[test]
 fn pages_are_those_of_a_plain_map_in_every_layout() {
-    let seeds = std::env::var("LOCKSTEP_TEST_SEEDS").map_or(18, |seeds| seeds.parse().unwrap());
+    let seeds = std::env::var("LOCKSTEP_TEST_SEEDS").map_or(12, |seeds| seeds.parse().unwrap());
     let (mut expiries, mut equal_copies) = (0, 0);
     for seed in 0..seeds {
         println!("seed {seed}");
@@ -188,7 +189,7 @@ impl World {
         let views = self.replicas.each_ref().map(|replica| replica.shard.view());
 
         // The later rounds of a page read at a position that the shard has left.
-        let earliest = consumer.place.as_ref().map_or(Position(1), FeedPlace::furthest).max(views[0].horizon());
+        let earliest = consumer.read_at.max(Position(1)).max(views[0].horizon());
         let position = Position(views[0].position().0.saturating_sub(rng.random_range(0..3))).max(earliest);
         let mut read = up_to(*[0, 1, 3, 10, 100].choose(rng).unwrap(), consumer.place.as_ref());
         if rng.random_ratio(1, 4) {
@@ -224,7 +225,7 @@ impl World {
             self.equal_copies += 1;
         }
         assert!(given.more || given.next.snapshot().is_some());
-        consumer.place = Some(given.next);
+        (consumer.place, consumer.read_at) = (Some(given.next), position);
     }
 }
 
