@@ -106,11 +106,12 @@ async fn tell_shards(session: &Session, name: &str, place: impl Fn(ShardId) -> O
     let commands = table.shard_ids().map(|shard| (shard, Command::SetFeed { name: name.into(), place: place(shard) }));
     let told = commands.map(|(shard, command)| async move { router.tell_shard(table.id, shard, &command).await });
     let told: Vec<_> = told.collect();
-    join_all(told).await.into_iter().try_for_each(|applied| match applied? {
-        Applied::Split => Err(Failure::unavailable("a shard is being split")),
-        Applied::Dropped => Err(Error::not_found("the table was dropped").into()),
-        _ => Ok(()),
-    })
+    for answers in join_all(told).await {
+        if answers?.iter().any(|(_, applied)| *applied == Applied::Dropped) {
+            return Err(Error::not_found("the table was dropped").into());
+        }
+    }
+    Ok(())
 }
 
 fn names(shards: &ShardFeeds) -> BTreeSet<&str> {

@@ -4,7 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use lockstep_env::{Env, Fault, FileSystem, MemoryFiles};
+use lockstep_env::Env;
+use lockstep_env::files::{Fault, FileSystem, MemoryFiles};
 use lockstep_model::{
     Applied, ColumnType, Command, Key, Op, OpResult, Position, ShardId, SnapshotId, Table, TableSpec, Value,
 };
