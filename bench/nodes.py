@@ -25,7 +25,7 @@ def free_port() -> int:
                 return port
 
 
-def wait_until(done: Callable[[], object], what: str, seconds: float = 120) -> None:
+def wait_until(done: Callable[[], object], what: str, seconds: float = 120, pause: float = 0.01) -> None:
     """Polls through refused connections."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
@@ -34,7 +34,7 @@ def wait_until(done: Callable[[], object], what: str, seconds: float = 120) -> N
                 return
         except OSError:
             pass
-        time.sleep(0.01)
+        time.sleep(pause)
     raise SystemExit(f"gave up after {seconds} s waiting for {what}")
 
 

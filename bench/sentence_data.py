@@ -24,10 +24,15 @@ BATCH = 32
 def load() -> DataSet:
     path = CACHE / "sentences.npy"
     if not path.exists():
-        np.save(partial := CACHE / "sentences.partial.npy", _embed([text for _, text in _sentences()]))
+        np.save(partial := CACHE / "sentences.partial.npy", _embed(texts()))
         partial.rename(path)
     vectors = np.load(path)
     return DataSet("sentences", "cosine", vectors[:ROWS], vectors[ROWS:])
+
+
+def texts() -> list[str]:
+    """The rows' sentences, and then the queries'."""
+    return [text for _, text in _sentences()]
 
 
 def sources() -> NDArray[np.int64]:

@@ -26,7 +26,7 @@ def node(tmp_path):
         running.kill()
 
 
-@pytest.mark.parametrize("page", ["api.md", "querying.md", "expressions.md", "recipes.md", "consistency.md", "loading.md", "command-line.md"])
+@pytest.mark.parametrize("page", ["api.md", "querying.md", "expressions.md", "recipes.md", "growing.md", "consistency.md", "loading.md", "command-line.md"])
 def test_examples_print_what_the_page_shows(node, page, tmp_path):
     examples = EXAMPLE.findall((DOCS / page).read_text())
     assert examples

@@ -78,5 +78,5 @@ def test_replicas_count_as_stated_in_format_1_only(stored):
         cluster.join()
         eventually(lambda: new.describe()["replicas"] == 2)
         settle(node)
-        copies = 1 if expected["format"] == "format-1" else 2
-        assert [len(nodes) for name in ("things", "restored") for nodes in holders(Table(node, name))] == [copies] * 4
+        copies, shards = (1, 2) if expected["format"] == "format-1" else (2, 3)
+        assert [len(nodes) for name in ("things", "restored") for nodes in holders(Table(node, name))] == [copies] * 2 * shards

@@ -109,6 +109,35 @@ class Expressions(Gate):
         assert self.found(self.cluster.nodes[0]) == {(1,)}
 
 
+class LiveTables(Gate):
+    """Splits, clones, renames, feeds, updates and expiry wait for the level, and then work on a table of the old build."""
+
+    REQUESTS = (("POST", "/write", {"ops": [{"update_where": "id < 50", "set": {"n": "n + 1"}}]}), ("POST", "/changes", {}),
+                ("PUT", "/feeds/mirror", {}), ("PATCH", "", {"expires": "until"}), ("PATCH", "", {"max_shard_bytes": 1 << 30}),
+                ("PATCH", "", {"shards": 3}), ("POST", "/clone", {"table": "cloned"}), ("POST", "/rename", {"table": "renamed"}))
+
+    def __init__(self, cluster: MixedCluster) -> None:
+        super().__init__(cluster)
+        self.table = cluster.create({"id": "int64", "n": "int64", "until": "timestamp"}, name="live", shards=1)
+        self.table.upsert({"id": key, "n": 0} for key in range(100))
+        self.table.flush()
+        self.token = self.table.call("PUT", "/snapshots/old", {})["token"]
+
+    def while_mixed(self) -> None:
+        _, new = self.cluster.one_of_each_build()
+        for request in self.REQUESTS:
+            assert "feature level" in refusal(self.table.via(new).call, *request).message, request
+
+    def once_upgraded(self) -> None:
+        for request in self.REQUESTS:
+            self.table.call(*request)
+        renamed = Table(self.table.node, "renamed")
+        eventually(lambda: renamed.describe()["shards"] == 3)
+        assert renamed.ids(filter="n = 1") == Table(renamed.node, "cloned").ids(filter="n = 1") == list(range(50))
+        assert renamed.ids(filter="n = 0", snapshot=self.token) == list(range(100))
+        assert len(renamed.call("POST", "/changes", {"since": self.token})["changes"]) == 50
+
+
 class NaturalAnalyzer(Gate):
     """An old node could not read such an index from the catalog, in a new table or in one that it already holds."""
 
