@@ -130,7 +130,7 @@ class Bench:
             pages = other.table(NAME).changes(self.table.query(limit=0).snapshot, follow=True)
 
             def arrival() -> float:
-                while key not in next(pages).to_numpy("id"):
+                while key not in next(pages).rows.to_numpy("id"):
                     pass
                 return time.perf_counter()
 

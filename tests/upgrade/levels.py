@@ -260,4 +260,4 @@ def contents(folder: Path) -> dict[Path, bytes | None]:
     return {path: path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}
 
 
-GATES = [Level, NewBackups, NaturalAnalyzer, JsonPaths, TextQueries, Expressions, Vectors, OldBinary]
+GATES = [Level, NewBackups, NaturalAnalyzer, JsonPaths, TextQueries, Expressions, Vectors, LiveTables, OldBinary]
