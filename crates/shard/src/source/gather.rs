@@ -117,10 +117,14 @@ impl Gather {
             return cells.iter().any(Option::is_some).then(|| vectors::collect(ty, self.form, &cells)).transpose();
         }
         const UNSEEN: usize = usize::MAX;
-        let (mut arrays, mut numbers) = (Vec::<&dyn Array>::new(), vec![UNSEEN; self.chunks.len()]);
+        // Each op of a request may add a chunk and ask for a row, which a slot for every chunk would make quadratic.
+        let slots = self.chunks.len().min(1024 + 4 * origins.size_hint().0);
+        let (mut arrays, mut numbers, mut further) =
+            (Vec::<&dyn Array>::new(), vec![UNSEEN; slots], HashMap::default());
         let pick = |origin: Origin| {
             let Some(array) = self.array(origin, column) else { return (UNSEEN, 0) };
-            let number = &mut numbers[origin.chunk as usize];
+            let number =
+                numbers.get_mut(origin.chunk as usize).unwrap_or_else(|| further.entry(origin.chunk).or_insert(UNSEEN));
             if *number == UNSEEN {
                 *number = arrays.len();
                 arrays.push(array.as_ref());

@@ -88,6 +88,15 @@ fn an_update_of_many_blocks_is_whole_or_names_its_first_bad_row() {
 }
 
 #[test]
+fn each_of_many_updates_of_a_row_sees_the_one_before() {
+    let mut fixture = Fixture::new(&Fixture::spec(&[("id", ColumnType::Int64), ("n", ColumnType::Int64)]), 16);
+    fixture.upsert(&[vec![Value::Int(0); 2], vec![Value::Int(1); 2]]);
+    let add = Op::Update { set: [("n".into(), "n + 2".into())].into(), if_version: None, sequence: None };
+    fixture.write((0..1500).map(|op| (add.clone(), vec![Value::Int(op % 2)])).collect());
+    assert_eq!(ids(&fixture.reader(), Some("n = 1500 + id")), [0, 1]);
+}
+
+#[test]
 fn updates_past_the_limits_on_a_row_and_on_a_request_are_refused() {
     let columns = [("id", ColumnType::Int64), ("a", ColumnType::Binary), ("b", ColumnType::Binary)];
     let mut fixture = Fixture::new(&Fixture::spec(&columns), 16);
