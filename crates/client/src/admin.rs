@@ -31,7 +31,7 @@ impl Client {
         Ok(reply.tables.into_iter().map(Into::into).collect())
     }
 
-    /// Adds or drops a column or an index, or changes settings.
+    /// Adds or drops a column or an index, or changes settings. More `shards` are made in the background.
     pub async fn alter_table(&self, table: &str, change: TableChange) -> Result<()> {
         let removes = matches!(change, TableChange::DropColumn(_) | TableChange::DropIndex(_));
         let request = v1::AlterTableRequest::new(table, change);
@@ -44,6 +44,19 @@ impl Client {
     /// Drops a table and its rows.
     pub async fn drop_table(&self, table: &str) -> Result<()> {
         self.remove(v1::DropTableRequest { table: table.into() }, method!(drop_table)).await
+    }
+
+    /// Makes an independent table of the same rows and indexes, which shares files until it differs.
+    pub async fn clone_table(&self, table: &str, new_name: &str) -> Result<()> {
+        let request = v1::CloneTableRequest { table: table.into(), new_name: new_name.into() };
+        self.take_name(request, method!(clone_table), &[Code::AlreadyExists], "made this clone").await.map(drop)
+    }
+
+    /// Changes a table's name.
+    pub async fn rename_table(&self, table: &str, new_name: &str) -> Result<()> {
+        let request = v1::RenameTableRequest { table: table.into(), new_name: new_name.into() };
+        let codes = [Code::NotFound, Code::AlreadyExists];
+        self.take_name(request, method!(rename_table), &codes, "renamed the table").await.map(drop)
     }
 
     /// Points a second name at a table, atomically.
@@ -77,14 +90,9 @@ impl Client {
     /// Keeps the table's present state readable under a name.
     pub async fn create_snapshot(&self, table: &str, name: &str) -> Result<SnapshotInfo> {
         let request = v1::CreateSnapshotRequest { table: table.into(), name: name.into() };
-        let mut attempts = Attempts::new(self);
-        match attempts.run(&request, method!(create_snapshot)).await {
-            Ok(reply) => reply.snapshot.map(Into::into).ok_or_else(|| Error::internal("the reply has no snapshot")),
-            Err(error) if error.code == Code::AlreadyExists && attempts.earlier_may_have_applied => {
-                Err(error.at("an earlier attempt, whose reply was lost, may have made this snapshot"))
-            }
-            Err(error) => Err(error),
-        }
+        let reply =
+            self.take_name(request, method!(create_snapshot), &[Code::AlreadyExists], "made this snapshot").await?;
+        reply.snapshot.map(Into::into).ok_or_else(|| Error::internal("the reply has no snapshot"))
     }
 
     /// A table's named snapshots.
@@ -149,17 +157,32 @@ impl Client {
     /// Makes a new table of a backup.
     pub async fn restore_backup(&self, backup: &str, table: &str) -> Result<()> {
         let request = v1::RestoreBackupRequest { backup: backup.into(), table: table.into() };
+        self.take_name(request, method!(restore_backup), &[Code::AlreadyExists], "restored this table").await.map(drop)
+    }
+
+    /// A request that takes a name, and whose reply was lost, fails with one of `codes` when it is repeated. So would
+    /// it if somebody else had the name, so that is no success, and the error says what it may have `done`.
+    async fn take_name<Q: Clone, R, F>(
+        &self,
+        request: Q,
+        send: impl Fn(Stub, Q) -> F,
+        codes: &[Code],
+        done: &str,
+    ) -> Result<R>
+    where
+        F: Future<Output = Result<Response<R>, Status>>,
+    {
         let mut attempts = Attempts::new(self);
-        match attempts.run(&request, method!(restore_backup)).await {
-            Err(error) if error.code == Code::AlreadyExists && attempts.earlier_may_have_applied => {
-                Err(error.at("an earlier attempt, whose reply was lost, may have restored this table"))
+        match attempts.run(&request, send).await {
+            Err(error) if codes.contains(&error.code) && attempts.earlier_may_have_applied => {
+                Err(error.at(format_args!("an earlier attempt, whose reply was lost, may have {done}")))
             }
-            result => result.map(drop),
+            result => result,
         }
     }
 
     /// A removal whose reply was lost finds nothing when it is repeated, and has done what was asked.
-    async fn remove<Q: Clone, R, F>(&self, request: Q, send: impl Fn(Stub, Q) -> F) -> Result<()>
+    pub(crate) async fn remove<Q: Clone, R, F>(&self, request: Q, send: impl Fn(Stub, Q) -> F) -> Result<()>
     where
         F: Future<Output = Result<Response<R>, Status>>,
     {

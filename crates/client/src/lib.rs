@@ -31,20 +31,23 @@
 //! ```
 
 mod admin;
+mod changes;
 mod connection;
 mod retry;
 mod rows;
 
 /// The version of Arrow in which rows are passed.
 pub use arrow_array as arrow;
+pub use changes::{ChangeOptions, ChangePages};
 pub use connection::{Client, Options};
 pub use lockstep_model::{
-    AggregateReply, AggregateRequest, Analyzer, BackupInfo, ClusterStatus, Code, CodebookInfo, Collapse, ColumnSpec,
-    ColumnType, Consistency, ContainsRequest, Error, Event, Facet, FacetCounts, FacetQuery, Fusion, FusionMethod,
-    GetReply, GetRequest, Highlight, IndexKindSpec, IndexSpec, IndexStatus, Language, Metric, NodeState, NodeStatus,
-    Op, OpResult, Operator, OrderBy, Outcome, Params, Position, QueryBatch, QueryReply, QueryRequest, RangeCount,
-    ReadOptions, Recall, ReplicaDigest, ReplicaLayout, Result, ScanChunk, ScanRequest, ShardId, ShardPlan,
-    ShardVerdict, SnapshotInfo, TableChange, TableDescription, TableSpec, TableSummary, TableWarning, TextMode,
-    TextQuery, Value, ValueType, VectorQuery, Verdict, VerifyReport, Work, WriteReply, WriteRequest,
+    AggregateReply, AggregateRequest, Analyzer, BackupInfo, ChangesReply, ChangesRequest, ClusterStatus, Code,
+    CodebookInfo, Collapse, ColumnSpec, ColumnType, Consistency, ContainsRequest, Error, Event, Facet, FacetCounts,
+    FacetQuery, FeedInfo, Fusion, FusionMethod, GetReply, GetRequest, Highlight, IndexKindSpec, IndexSpec, IndexStatus,
+    Language, Metric, NodeState, NodeStatus, Op, OpResult, Operator, OrderBy, Outcome, Params, Position, QueryBatch,
+    QueryReply, QueryRequest, RangeCount, ReadOptions, Recall, ReplicaDigest, ReplicaLayout, Result, ScanChunk,
+    ScanRequest, ShardId, ShardPlan, ShardVerdict, SnapshotInfo, TableChange, TableDescription, TableSettings,
+    TableSpec, TableSummary, TableWarning, TextMode, TextQuery, Value, ValueType, VectorQuery, Verdict, VerifyReport,
+    Work, WriteReply, WriteRequest,
 };
 pub use rows::{Pages, Scan};

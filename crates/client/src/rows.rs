@@ -49,6 +49,16 @@ impl Client {
         }
     }
 
+    /// Sets columns to SQL expressions in the rows that match a filter, and gives their number.
+    pub async fn update_where(&self, table: &str, filter: &str, set: &[(&str, &str)], params: Params) -> Result<u64> {
+        let set = set.iter().map(|&(column, sql)| (column.to_owned(), sql.to_owned())).collect();
+        let op = Op::UpdateWhere { filter: filter.to_owned(), set, sequence: None };
+        match self.write(table, WriteRequest { params, ..plain(vec![op], ipc::no_rows()) }).await?.results[..] {
+            [OpResult::Updated(rows)] => Ok(rows),
+            _ => Err(Error::internal("the reply does not say how many rows were updated")),
+        }
+    }
+
     /// Reads rows by key.
     pub async fn get(&self, table: &str, request: GetRequest) -> Result<GetReply> {
         Attempts::new(self).run(&v1::GetRequest::new(table, request)?, method!(get)).await?.try_into()

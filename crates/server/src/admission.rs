@@ -2,6 +2,8 @@
 //!
 //! Invariant: bytes count as they arrive, and a request takes its place only once it is whole, so a slow
 //! sender holds no more than it has sent. A request that is alone always fits.
+//!
+//! Requests that wait for changes have as many places again, so that they keep out only each other.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -24,6 +26,7 @@ pub struct Admission {
     max_requests: usize,
     max_bytes: usize,
     requests: AtomicUsize,
+    waiting: AtomicUsize,
     request_bytes: AtomicUsize,
     /// The rows of large replies until they are encoded, and then their bytes until they are written.
     reply_bytes: AtomicUsize,
@@ -35,6 +38,7 @@ impl Admission {
             max_requests: max_requests as usize,
             max_bytes: usize::try_from(max_bytes).unwrap_or(usize::MAX),
             requests: AtomicUsize::new(0),
+            waiting: AtomicUsize::new(0),
             request_bytes: AtomicUsize::new(0),
             reply_bytes: AtomicUsize::new(0),
         })
@@ -42,6 +46,18 @@ impl Admission {
 
     pub fn ticket(self: &Arc<Self>) -> Ticket {
         Ticket { admission: self.clone(), bytes: 0, placed: false }
+    }
+
+    /// Moves a request that has its place to one among those that wait, until the result is dropped.
+    pub fn step_aside(self: &Arc<Self>) -> Result<Waiting> {
+        let most = self.max_requests;
+        if self.waiting.try_update(Relaxed, Relaxed, |count| (count < most).then_some(count + 1)).is_err() {
+            return Err(Error::overloaded(format!(
+                "{most} requests wait for changes on this node already; retry later"
+            )));
+        }
+        self.requests.fetch_sub(1, Relaxed);
+        Ok(Waiting(self.clone()))
     }
 
     /// Makes room for the rows of a reply. Their size is known only once they are read, so they may be read in vain.
@@ -114,6 +130,17 @@ impl Drop for Ticket {
     }
 }
 
+/// A place among the requests that wait. It must not outlive its request's [`Ticket`].
+pub struct Waiting(Arc<Admission>);
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        // The request has its answer, so it gets its place back even if that is one too many.
+        self.0.requests.fetch_add(1, Relaxed);
+        self.0.waiting.fetch_sub(1, Relaxed);
+    }
+}
+
 /// A share of the replies' bytes, given back on drop.
 pub struct Claim {
     admission: Arc<Admission>,
@@ -127,6 +154,7 @@ impl Drop for Claim {
 }
 
 struct Reply {
+    /// Dropped before the ticket, since a stream may hold a [`Waiting`].
     body: Body,
     ticket: Ticket,
     /// gRPC encodes them only when the connection asks for the first frame.
@@ -194,6 +222,18 @@ mod tests {
         third.take_place().unwrap();
         drop(third);
         assert_eq!((admission.requests.load(Relaxed), admission.request_bytes.load(Relaxed)), (0, 0));
+    }
+
+    #[test]
+    fn requests_that_wait_keep_out_only_each_other() {
+        let admission = Admission::new(1, 1 << 20);
+        let [mut first, mut second] = [(); 2].map(|()| admission.ticket());
+        first.take_place().unwrap();
+        let waiting = admission.step_aside().unwrap();
+        second.take_place().unwrap();
+        assert!(admission.step_aside().is_err());
+        drop((waiting, first, second));
+        assert_eq!((admission.requests.load(Relaxed), admission.waiting.load(Relaxed)), (0, 0));
     }
 
     #[test]

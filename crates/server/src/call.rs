@@ -5,19 +5,23 @@
 
 use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use arrow_array::RecordBatch;
 use lockstep_env::Cost;
 use lockstep_model::{
-    AggregateReply, AggregateRequest, BackupInfo, ClusterStatus, Code, ContainsRequest, Error, Event, EventKind,
-    GetReply, GetRequest, QueryBatch, QueryReply, QueryRequest, Result, ScanRequest, SnapshotInfo, Table, TableChange,
-    TableDescription, TableSpec, TableSummary, VerifyReport, WriteReply, WriteRequest, quoted,
+    AggregateReply, AggregateRequest, BackupInfo, ChangesReply, ChangesRequest, ClusterStatus, Code, ContainsRequest,
+    Error, Event, EventKind, FeedInfo, GetReply, GetRequest, QueryBatch, QueryReply, QueryRequest, Result, ScanRequest,
+    SnapshotInfo, Table, TableChange, TableDescription, TableSpec, TableSummary, VerifyReport, WriteReply,
+    WriteRequest, quoted,
 };
 use lockstep_node::{Node, Scan};
+use lockstep_proto::FOLLOW_WAIT;
 use parking_lot::Mutex;
 
-use crate::admission::{Admission, Claim, SMALL_BYTES};
+use crate::admission::{Admission, Claim, SMALL_BYTES, Waiting};
 use crate::tokens::Grant;
+use crate::waiting::WaitLimit;
 
 const NOTE_BYTES: usize = 256;
 
@@ -31,6 +35,7 @@ pub struct Call {
     grant: Grant,
     admission: Arc<Admission>,
     claim: Mutex<Option<Claim>>,
+    wait_limit: WaitLimit,
     pub notes: Notes,
 }
 
@@ -41,6 +46,8 @@ pub struct Notes {
     pub table: OnceLock<String>,
     pub search: OnceLock<&'static str>,
     pub filter: OnceLock<String>,
+    /// How long it asked to wait for changes, which does not make it slow.
+    pub wait: OnceLock<Duration>,
 }
 
 fn note(slot: &OnceLock<String>, text: Option<&str>) {
@@ -54,8 +61,8 @@ fn denied(name: &str) -> Error {
 }
 
 impl Call {
-    pub fn new(node: Node, grant: Grant, admission: Arc<Admission>) -> Self {
-        Self { node, grant, admission, claim: Mutex::default(), notes: Notes::default() }
+    pub fn new(node: Node, grant: Grant, admission: Arc<Admission>, wait_limit: WaitLimit) -> Self {
+        Self { node, grant, admission, claim: Mutex::default(), wait_limit, notes: Notes::default() }
     }
 
     /// Counts the rows of a large reply against the node's bounds, before encoding doubles them.
@@ -161,6 +168,56 @@ impl Call {
         self.node.scan(&self.table(table).await?, request).await
     }
 
+    /// A wait that is cut short gives what there is, as one that ran out does.
+    pub async fn changes(&self, table: &str, request: ChangesRequest) -> Result<ChangesReply> {
+        if request.wait.is_zero() {
+            return self.read_changes(table, request).await;
+        }
+        self.notes.wait.get_or_init(|| request.wait);
+        let _waiting = self.admission.step_aside()?;
+        tokio::select! {
+            biased;
+            reply = self.read_changes(table, request.clone()) => reply,
+            () = self.wait_limit.cuts(request.wait) => {
+                self.read_changes(table, ChangesRequest { wait: Duration::ZERO, ..request }).await
+            }
+        }
+    }
+
+    async fn read_changes(&self, table: &str, request: ChangesRequest) -> Result<ChangesReply> {
+        let reply = self.node.changes(&self.table(table).await?, request).await?;
+        self.claim(&[&reply.rows]).map(|()| reply)
+    }
+
+    /// The first page, which does not wait, and the rest.
+    pub async fn stream_changes(
+        self: &Arc<Self>,
+        table: String,
+        since: Option<String>,
+        limit: Option<u64>,
+    ) -> Result<(ChangesReply, ChangeStream)> {
+        let waiting = self.admission.step_aside()?;
+        let first = self.read_changes(&table, ChangesRequest { since, limit, wait: Duration::ZERO }).await?;
+        let request = ChangesRequest { since: Some(first.next.clone()), limit, wait: FOLLOW_WAIT };
+        Ok((first, ChangeStream { call: self.clone(), table, request, _waiting: waiting }))
+    }
+
+    pub async fn set_feed(&self, table: &str, name: &str, since: Option<&str>) -> Result<FeedInfo> {
+        self.node.set_feed(&self.table(table).await?, name, since).await
+    }
+
+    pub async fn get_feed(&self, table: &str, name: &str) -> Result<FeedInfo> {
+        self.node.get_feed(&self.table(table).await?, name).await
+    }
+
+    pub async fn list_feeds(&self, table: &str) -> Result<Vec<FeedInfo>> {
+        self.node.list_feeds(&self.table(table).await?).await
+    }
+
+    pub async fn drop_feed(&self, table: &str, name: &str) -> Result<()> {
+        self.node.drop_feed(&self.table(table).await?, name).await
+    }
+
     pub async fn create_table(&self, name: &str, spec: TableSpec) -> Result<()> {
         self.own_name(name).await?;
         self.node.create_table(name, spec).await
@@ -183,6 +240,18 @@ impl Call {
     pub async fn drop_table(&self, name: &str) -> Result<()> {
         self.own_name(name).await?;
         self.node.drop_table(name).await
+    }
+
+    pub async fn clone_table(&self, table: &str, new_name: &str) -> Result<()> {
+        let table = self.table(table).await?;
+        self.own_name(new_name).await?;
+        self.node.clone_table(&table, new_name).await
+    }
+
+    pub async fn rename_table(&self, name: &str, new_name: &str) -> Result<()> {
+        self.own_name(name).await?;
+        self.own_name(new_name).await?;
+        self.node.rename_table(name, new_name).await
     }
 
     pub async fn set_alias(&self, alias: &str, table: &str) -> Result<()> {
@@ -240,7 +309,7 @@ impl Call {
 
     /// Puts this request in the node's journal. `summary` says what it was and how it ended.
     pub fn record_as_slow(&self, summary: String) {
-        let Notes { table, search, filter } = &self.notes;
+        let Notes { table, search, filter, .. } = &self.notes;
         let details = [
             ("table", table.get().map(String::as_str)),
             ("search", search.get().copied()),
@@ -275,5 +344,29 @@ impl Call {
         self.own_name(table).await?;
         self.own_backup(id).await?;
         self.node.restore_backup(id, table).await
+    }
+}
+
+/// The pages of a stream of changes after its first.
+pub struct ChangeStream {
+    call: Arc<Call>,
+    table: String,
+    request: ChangesRequest,
+    _waiting: Waiting,
+}
+
+impl ChangeStream {
+    /// The next page, and the claim on its bytes.
+    pub async fn next(&mut self) -> Result<(ChangesReply, Option<Claim>)> {
+        let page = tokio::select! {
+            biased;
+            () = self.call.wait_limit.ended() => Err(Error::unavailable(
+                "the node is stopping or has reloaded its tokens; go on from the last message's next",
+            )),
+            page = self.call.read_changes(&self.table, self.request.clone()) => page,
+        };
+        let page = page.map_err(|error| self.call.redact(error))?;
+        self.request.since = Some(page.next.clone());
+        Ok((page, self.call.take_claim()))
     }
 }

@@ -9,21 +9,23 @@ use lockstep_proto::v1::{self, lockstep_server::Lockstep};
 use tonic::{Request, Response, Status};
 use tracing::{Instrument, Span};
 
-use crate::call::{Call, compute};
+use crate::call::{Call, ChangeStream, compute};
 
 /// Holds nothing: the gate puts a [`Call`] in each request's extensions.
 pub struct Service;
 
 type Chunks = BoxStream<'static, Result<v1::ScanResponse, Status>>;
+type ChangePages = BoxStream<'static, Result<v1::ChangesResponse, Status>>;
 
 macro_rules! methods {
     ($($name:ident($call:ident, $request:tt: $input:ident) -> $output:ty $body:block)*) => {
         #[tonic::async_trait]
         impl Lockstep for Service {
             type ScanStream = Chunks;
+            type StreamChangesStream = ChangePages;
 
             $(async fn $name(&self, request: Request<v1::$input>) -> Result<Response<$output>, Status> {
-                async fn run($call: &Call, #[allow(unused_mut)] mut $request: v1::$input) -> Result<$output> $body
+                async fn run($call: &Arc<Call>, #[allow(unused_mut)] mut $request: v1::$input) -> Result<$output> $body
 
                 let (_, mut extensions, message) = request.into_parts();
                 let call: Arc<Call> = extensions.remove().ok_or_else(|| Status::internal("the gate was bypassed"))?;
@@ -81,6 +83,33 @@ methods! {
         Ok(chunks(call.scan(&table, scan).await?))
     }
 
+    changes(call, request: ChangesRequest) -> v1::ChangesResponse {
+        let (table, changes) = split!(request => ChangesRequest);
+        encode_changes(call.changes(&table, changes).await?)
+    }
+
+    stream_changes(call, request: StreamChangesRequest) -> ChangePages {
+        let (first, rest) = call.stream_changes(request.table, request.since, request.limit).await?;
+        Ok(change_pages(encode_changes(first)?, rest))
+    }
+
+    set_feed(call, request: SetFeedRequest) -> v1::SetFeedResponse {
+        let feed = call.set_feed(&request.table, &request.name, request.since.as_deref()).await?;
+        Ok(v1::SetFeedResponse { feed: Some(feed.into()) })
+    }
+
+    get_feed(call, request: GetFeedRequest) -> v1::GetFeedResponse {
+        Ok(v1::GetFeedResponse { feed: Some(call.get_feed(&request.table, &request.name).await?.into()) })
+    }
+
+    list_feeds(call, request: ListFeedsRequest) -> v1::ListFeedsResponse {
+        Ok(v1::ListFeedsResponse { feeds: all(call.list_feeds(&request.table).await?) })
+    }
+
+    drop_feed(call, request: DropFeedRequest) -> v1::DropFeedResponse {
+        call.drop_feed(&request.table, &request.name).await.map(empty)
+    }
+
     create_table(call, request: CreateTableRequest) -> v1::CreateTableResponse {
         let (table, spec) = split!(request => TableSpec);
         call.create_table(&table, spec).await.map(empty)
@@ -101,6 +130,14 @@ methods! {
 
     drop_table(call, request: DropTableRequest) -> v1::DropTableResponse {
         call.drop_table(&request.table).await.map(empty)
+    }
+
+    clone_table(call, request: CloneTableRequest) -> v1::CloneTableResponse {
+        call.clone_table(&request.table, &request.new_name).await.map(empty)
+    }
+
+    rename_table(call, request: RenameTableRequest) -> v1::RenameTableResponse {
+        call.rename_table(&request.table, &request.new_name).await.map(empty)
     }
 
     set_alias(call, request: SetAliasRequest) -> v1::SetAliasResponse {
@@ -184,4 +221,17 @@ fn chunks(scan: lockstep_node::Scan) -> Chunks {
         step.instrument(span.clone())
     };
     stream::try_unfold(scan, next).map(|chunk| chunk.map_err(to_status)).boxed()
+}
+
+fn encode_changes(page: model::ChangesReply) -> Result<v1::ChangesResponse> {
+    compute(page.rows.get_array_memory_size(), || page.try_into())
+}
+
+/// Reads a page only when the client has room for it.
+fn change_pages(first: v1::ChangesResponse, rest: ChangeStream) -> ChangePages {
+    let next = async |mut rest: ChangeStream| {
+        let (page, _claim) = rest.next().await?;
+        Ok(Some((encode_changes(page)?, rest)))
+    };
+    stream::iter([Ok(first)]).chain(stream::try_unfold(rest, next)).map(|page| page.map_err(to_status)).boxed()
 }

@@ -22,7 +22,8 @@ mod repoll;
 mod telemetry;
 mod tls;
 mod tokens;
+mod waiting;
 
 pub use lockstep_node::{Recovery, RecoveryPlan, ShardLoss, ShardRecovery, recover};
-pub use options::ServeOptions;
+pub use options::{ServeOptions, size};
 pub use process::serve;

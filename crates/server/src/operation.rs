@@ -49,11 +49,20 @@ operations! {
     QUERIES "queries" READER, Search, "Queries";
     AGGREGATE "aggregate" READER, Search, "Aggregate";
     SCAN "scan" READER, Search, "Scan";
+    CHANGES "changes" READER, Search, "Changes";
+    STREAM_CHANGES "stream_changes" READER, Search, "StreamChanges";
+    // A feed can fill the disks with history, as a writer can with rows. A consumer moves its own, so needs no admin.
+    SET_FEED "set_feed" WRITER, Control, "SetFeed";
+    GET_FEED "get_feed" READER, Control, "GetFeed";
+    LIST_FEEDS "list_feeds" READER, Control, "ListFeeds";
+    DROP_FEED "drop_feed" WRITER, Control, "DropFeed";
     CREATE_TABLE "create_table" ADMIN, Control, "CreateTable";
     DESCRIBE_TABLE "describe_table" READER, Control, "DescribeTable";
     LIST_TABLES "list_tables" READER, Control, "ListTables";
     ALTER_TABLE "alter_table" ADMIN, Control, "AlterTable";
     DROP_TABLE "drop_table" ADMIN, Control, "DropTable";
+    CLONE_TABLE "clone_table" ADMIN, Control, "CloneTable";
+    RENAME_TABLE "rename_table" ADMIN, Control, "RenameTable";
     SET_ALIAS "set_alias" ADMIN, Control, "SetAlias";
     DROP_ALIAS "drop_alias" ADMIN, Control, "DropAlias";
     FLUSH "flush" ADMIN, Control, "Flush";

@@ -97,7 +97,7 @@ pub(crate) struct SecurityOptions {
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Resources")]
 pub(crate) struct ResourceOptions {
-    /// Requests served at once; more are refused as overloaded
+    /// Requests served at once, and as many that wait for changes; more are refused as overloaded
     #[arg(long, env = "LOCKSTEP_MAX_REQUESTS", value_name = "N", default_value_t = 512)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub max_requests: u32,
@@ -205,7 +205,8 @@ fn resolve(address: &str) -> Result<SocketAddr, String> {
     found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the host has no address".to_owned())
 }
 
-fn size(text: &str) -> Result<u64, String> {
+/// Reads a flag's number of bytes.
+pub fn size(text: &str) -> Result<u64, String> {
     let units = [("KiB", 10), ("MiB", 20), ("GiB", 30), ("TiB", 40), ("", 0)];
     let bytes =
         units.iter().find_map(|(unit, bits)| text.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(1 << bits));

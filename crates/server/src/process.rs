@@ -53,12 +53,12 @@ async fn run(options: &ServeOptions, telemetry: &Telemetry) -> Result<()> {
     let tls = tls.map(|(certificate, key)| Tls::load(certificate, key).map(Arc::new)).transpose()?;
     let mut health = HealthReporter::new();
     report_health(&health, false).await;
-    let gate = Arc::new(Gate::new(options, telemetry.metrics(), HealthService::from_health_reporter(health.clone()))?);
+    let (stop, health_service) = (CancellationToken::new(), HealthService::from_health_reporter(health.clone()));
+    let gate = Arc::new(Gate::new(options, telemetry.metrics(), health_service, stop.clone())?);
 
     let cannot_listen = |error| Error::unavailable(format!("cannot listen on {}: {error}", options.listen));
     let socket = listener::bind(options.listen).map_err(cannot_listen)?;
     let address = socket.local_addr().map_err(cannot_listen)?;
-    let stop = CancellationToken::new();
     let listener = Listener::new(gate.clone(), tls.clone(), stop.clone());
     let connections = tokio::spawn(listener.run(socket, options.resources.max_connections));
 

@@ -50,6 +50,7 @@ pub fn print_definition(spec: &TableSpec, output: Output) -> Result<()> {
         let place = spec.key.iter().position(|key| *key == column.name);
         let key = place.map(|place| if spec.key.len() > 1 { format!("key {}", place + 1) } else { "key".into() });
         let sequence = (spec.sequence.as_ref() == Some(&column.name)).then(|| "sequence".to_owned());
+        let expires = (spec.expires.as_ref() == Some(&column.name)).then(|| "expires".to_owned());
         let indexes = spec.indexes.iter().filter(|index| index.column == column.name).map(|index| {
             format!(
                 "{} index{}",
@@ -60,7 +61,10 @@ pub fn print_definition(spec: &TableSpec, output: Output) -> Result<()> {
         grid.add_row();
         grid.set_text("column", &column.name);
         grid.set_text("type", &column.ty.to_string());
-        grid.set_text("role", &key.into_iter().chain(sequence).chain(indexes).collect::<Vec<_>>().join(", "));
+        grid.set_text(
+            "role",
+            &key.into_iter().chain(sequence).chain(expires).chain(indexes).collect::<Vec<_>>().join(", "),
+        );
     }
     print(&grid.render())
 }
@@ -71,7 +75,11 @@ struct Definition<'a> {
     key: &'a [String],
     shard_by: &'a Option<Vec<String>>,
     sequence: &'a Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expires: Option<&'a str>,
     shards: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_shard_bytes: Option<u64>,
     replicas: Option<u32>,
     indexes: Vec<Index<'a>>,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
@@ -107,7 +115,9 @@ impl<'a> Definition<'a> {
             key,
             shard_by,
             sequence,
+            expires: spec.expires.as_deref(),
             shards: *shards,
+            max_shard_bytes: spec.max_shard_bytes,
             replicas: *replicas,
             indexes,
             synonyms: &spec.synonyms,

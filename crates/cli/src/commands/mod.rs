@@ -1,6 +1,7 @@
 //! The command line's grammar, and the way from a parsed command to the module that runs it.
 
 mod backup;
+mod changes;
 mod cluster;
 pub mod definition;
 mod export;
@@ -65,13 +66,19 @@ enum Command {
     Get(Remote<keyed::GetArgs>),
     /// Tell whether keys exist, or have changed since a snapshot
     Contains(Remote<keyed::ContainsArgs>),
+    /// Set columns to expressions, by key or by filter
+    Update(Remote<keyed::UpdateArgs>),
     /// Delete rows by key or by filter
     Delete(Remote<keyed::DeleteArgs>),
     /// Send mixed or conditional ops as one request
     Write(Remote<write::WriteArgs>),
     /// Write a table to a Parquet, Arrow or JSON Lines file
     Export(Remote<export::ExportArgs>),
-    /// Create, list, describe, change and drop tables
+    /// Print a table's changes as JSON Lines
+    Changes(Remote<changes::ChangesArgs>),
+    /// Record, list and drop the places of those who follow a table's changes
+    Feed(Remote<Group<changes::FeedCommand>>),
+    /// Create, list, describe, change, clone, rename and drop tables
     Table(Box<Remote<Group<table::TableCommand>>>),
     /// Add and drop columns
     Column(Remote<Group<table::ColumnCommand>>),
@@ -151,9 +158,12 @@ impl Cli {
             Command::Aggregate(remote) => remote.run(query::aggregate),
             Command::Get(remote) => remote.run(keyed::get),
             Command::Contains(remote) => remote.run(keyed::contains),
+            Command::Update(remote) => remote.run(keyed::update),
             Command::Delete(remote) => remote.run(keyed::delete),
             Command::Write(remote) => remote.run(write::run),
             Command::Export(remote) => remote.run(export::run),
+            Command::Changes(remote) => remote.run(changes::changes),
+            Command::Feed(remote) => remote.run(changes::feed),
             Command::Table(remote) => remote.run(table::table),
             Command::Column(remote) => remote.run(table::column),
             Command::Index(remote) => remote.run(table::index),

@@ -7,7 +7,8 @@ use anyhow::{Context, Result, bail};
 use clap::{Args, Subcommand, ValueEnum};
 use lockstep_client::Client;
 use lockstep_model::{
-    Analyzer, ColumnSpec, IndexKindSpec, IndexSpec, Language, Metric, TableChange, TableSpec, ValueType, analyzer_in,
+    Analyzer, ColumnSpec, IndexKindSpec, IndexSpec, Language, Metric, TableChange, TableSettings, TableSpec, ValueType,
+    analyzer_in,
 };
 use lockstep_proto::json;
 
@@ -15,13 +16,17 @@ use super::Group;
 use super::definition::{default_index_name, is_alike, parse_column, print_definition};
 use crate::output::{Format, Output, count, note};
 
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+
 #[derive(Subcommand)]
 #[command(after_help = "\
 Examples:
   lockstep table create notes id=int64 body=string 'emb=vector(384)' --key id
   lockstep table create notes --file notes.json
   lockstep table describe notes
-  lockstep table alter notes --history-seconds 3600")]
+  lockstep table alter notes --history-seconds 3600
+  lockstep table alter notes --shards 8 --wait
+  lockstep table clone notes notes_trial")]
 pub enum TableCommand {
     /// Create a table from its columns, or from a JSON definition
     Create(CreateArgs),
@@ -29,12 +34,12 @@ pub enum TableCommand {
     List,
     /// Show a table's columns, indexes and replicas
     Describe { table: String },
-    /// Change a table's settings
-    Alter {
-        table: String,
-        #[command(flatten)]
-        settings: Settings,
-    },
+    /// Change a table's settings, or split it into more shards
+    Alter(AlterArgs),
+    /// Make an independent table of the same rows and indexes, which shares files until it differs
+    Clone { table: String, new_name: String },
+    /// Change a table's name
+    Rename { table: String, new_name: String },
     /// Drop a table and its rows
     Drop { table: String },
 }
@@ -57,15 +62,34 @@ pub struct CreateArgs {
     /// The int64 or timestamp column that orders the writes to a key
     #[arg(long, value_name = "COL")]
     sequence: Option<String>,
-    /// The number of shards, which cannot change later
-    #[arg(long, value_name = "N")]
-    shards: Option<u32>,
     #[command(flatten)]
     settings: Settings,
 }
 
 #[derive(Args)]
+pub struct AlterArgs {
+    table: String,
+    #[command(flatten)]
+    settings: Settings,
+    /// Let rows expire no longer
+    #[arg(long, conflicts_with = "expires")]
+    no_expires: bool,
+    /// Return only when the table has that many shards. Reads and writes do not need that
+    #[arg(long, requires = "shards")]
+    wait: bool,
+}
+
+#[derive(Args)]
 pub struct Settings {
+    /// The number of shards, which can only grow
+    #[arg(long, value_name = "N")]
+    shards: Option<u32>,
+    /// Split a shard once it is larger than this, such as 8GiB; 0 for never
+    #[arg(long, value_name = "BYTES", value_parser = lockstep_server::size)]
+    max_shard_bytes: Option<u64>,
+    /// A timestamp column: a row is deleted once that time has passed
+    #[arg(long, value_name = "COL")]
+    expires: Option<String>,
     /// The copies of each shard
     #[arg(long, value_name = "N")]
     replicas: Option<u32>,
@@ -82,23 +106,33 @@ pub(super) async fn table(client: &Client, group: Group<TableCommand>, output: O
         TableCommand::Create(args) => client.create_table(&args.table.clone(), args.into_spec()?).await?,
         TableCommand::List => output.list(&json::TableList::from(client.list_tables().await?), "tables")?,
         TableCommand::Describe { table } => describe(client, &table, output).await?,
-        TableCommand::Alter {
-            settings: Settings { replicas: None, history_seconds: None, auto_compact: None },
-            ..
-        } => {
-            bail!("name a setting to change: --replicas, --history-seconds or --auto-compact")
-        }
-        TableCommand::Alter { table, settings: Settings { replicas, history_seconds, auto_compact } } => {
-            client.alter_table(&table, TableChange::Settings { replicas, history_seconds, auto_compact }).await?
-        }
+        TableCommand::Alter(args) => alter(client, args).await?,
+        TableCommand::Clone { table, new_name } => client.clone_table(&table, &new_name).await?,
+        TableCommand::Rename { table, new_name } => client.rename_table(&table, &new_name).await?,
         TableCommand::Drop { table } => client.drop_table(&table).await?,
+    }
+    Ok(())
+}
+
+async fn alter(client: &Client, AlterArgs { table, settings, no_expires, wait }: AlterArgs) -> Result<()> {
+    let Settings { shards, max_shard_bytes, expires, replicas, history_seconds, auto_compact } = settings;
+    let expires = (no_expires || expires.is_some()).then_some(expires);
+    let settings = TableSettings { replicas, history_seconds, auto_compact, shards, max_shard_bytes, expires };
+    if settings == TableSettings::default() {
+        bail!(
+            "name a setting to change: --shards, --max-shard-bytes, --expires, --replicas, --history-seconds or --auto-compact"
+        );
+    }
+    client.alter_table(&table, settings.into_change()).await?;
+    while wait && client.describe_table(&table).await?.definition.shards < shards {
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
     Ok(())
 }
 
 impl CreateArgs {
     fn into_spec(self) -> Result<TableSpec> {
-        let Self { columns, key, shard_by, sequence, shards, settings, file, .. } = self;
+        let Self { columns, key, shard_by, sequence, settings, file, .. } = self;
         let base = match file {
             Some(path) => {
                 let read = || -> Result<TableSpec> {
@@ -109,7 +143,9 @@ impl CreateArgs {
             None => TableSpec { columns, key, shard_by, sequence, ..TableSpec::default() },
         };
         Ok(TableSpec {
-            shards: shards.or(base.shards),
+            shards: settings.shards.or(base.shards),
+            max_shard_bytes: settings.max_shard_bytes.or(base.max_shard_bytes),
+            expires: settings.expires.or(base.expires),
             replicas: settings.replicas.or(base.replicas),
             history_seconds: settings.history_seconds.or(base.history_seconds),
             auto_compact: settings.auto_compact.or(base.auto_compact),
@@ -240,7 +276,7 @@ async fn create_index(client: &Client, args: IndexArgs) -> Result<()> {
     client.alter_table(&table, TableChange::AddIndex(IndexSpec { name: name.clone(), column, path, kind })).await?;
     note(format!("created index {name}"));
     while args.wait && is_building(client, &table, &name).await? {
-        tokio::time::sleep(Duration::from_millis(200)).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
     Ok(())
 }

@@ -68,6 +68,12 @@ pub struct LoadArgs {
     /// A new table's number of shards
     #[arg(long, value_name = "N", help_heading = "The table")]
     pub shards: Option<u32>,
+    /// Split a new table's shards once they are larger than this, such as 8GiB
+    #[arg(long, value_name = "BYTES", value_parser = lockstep_server::size, help_heading = "The table")]
+    pub max_shard_bytes: Option<u64>,
+    /// The timestamp column after which a new table's rows are deleted
+    #[arg(long, value_name = "COL", help_heading = "The table")]
+    pub expires: Option<String>,
     /// A new table's number of replicas
     #[arg(long, value_name = "N", help_heading = "The table")]
     pub replicas: Option<u32>,

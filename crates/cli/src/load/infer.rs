@@ -40,6 +40,9 @@ pub fn new_table(args: &LoadArgs, surveys: &[Survey], exported: Option<TableSpec
     spec.replicas = args.replicas;
     spec.indexes.retain(|index| names().any(|name| name == index.column));
     spec.shards = args.shards.or(spec.shards);
+    spec.max_shard_bytes = args.max_shard_bytes.or(spec.max_shard_bytes);
+    spec.expires.take_if(|expires| names().all(|name| name != expires));
+    spec.expires = args.expires.as_ref().map(|name| resolve("--expires", name, names())).transpose()?.or(spec.expires);
     if !args.key.is_empty() {
         (spec.key, spec.shard_by) = (resolve_all("--key", &args.key, names())?, None);
     } else if spec.key.is_empty() {
@@ -73,6 +76,7 @@ pub fn new_table(args: &LoadArgs, surveys: &[Survey], exported: Option<TableSpec
                 };
                 ColumnType::Vector { dimensions: dimensions.with_context(advice)? }
             }
+            None if spec.expires.as_deref() == Some(name) => ColumnType::Timestamp,
             None if is_sequence && inferred == ColumnType::String => ColumnType::Timestamp,
             None if texts.iter().any(|text| text == name) && inferred != ColumnType::StringList => ColumnType::String,
             None => {
@@ -106,6 +110,13 @@ pub fn check_existing(args: &LoadArgs, spec: &TableSpec) -> Result<()> {
     {
         return Err(differs(
             spec.sequence.as_ref().map_or("has no sequence".into(), |name| format!("its sequence is {name}")),
+        ));
+    }
+    if let Some(name) = &args.expires
+        && Some(resolve("--expires", name, names())?) != spec.expires
+    {
+        return Err(differs(
+            spec.expires.as_ref().map_or("its rows do not expire".into(), |name| format!("its rows expire by {name}")),
         ));
     }
     for stated in &args.types {

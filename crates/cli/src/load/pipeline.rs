@@ -29,7 +29,7 @@ impl Tally {
             OpResult::Applied(_) if is_delete => self.deleted += 1,
             OpResult::Applied(_) => self.written += 1,
             OpResult::Deleted(rows) => self.deleted += rows,
-            OpResult::Updated(_) => unimplemented!("SKELETON"),
+            OpResult::Updated(rows) => self.written += rows,
             OpResult::Stale => self.stale += 1,
             OpResult::NotFound | OpResult::Aborted | OpResult::Conflict => {}
         }

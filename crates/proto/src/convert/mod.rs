@@ -3,6 +3,7 @@
 //! Invariant: a round trip changes no meaning. A request is made with `new(table, request)`, since the model's
 //! requests do not name their table; whatever can be malformed on the wire converts by `TryFrom`.
 
+mod changes;
 mod read;
 mod status;
 mod table;

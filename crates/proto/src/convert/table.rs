@@ -2,7 +2,7 @@
 
 use lockstep_model::{
     Analyzer, ColumnSpec, ColumnType, Error, IndexKindSpec, IndexSpec, IndexStatus, ReplicaLayout, Result, ShardId,
-    TableChange, TableDescription, TableSpec, ValueType, analyzer_in, quoted,
+    TableChange, TableDescription, TableSettings, TableSpec, ValueType, analyzer_in, quoted,
 };
 
 use super::{all, enum_pair, known, missing, struct_pair, try_all};
@@ -130,6 +130,8 @@ impl From<TableSpec> for v1::TableDefinition {
             shard_by: spec.shard_by.unwrap_or_default(),
             sequence: spec.sequence,
             shards: spec.shards,
+            expires: spec.expires,
+            max_shard_bytes: spec.max_shard_bytes,
             replicas: spec.replicas,
             history_seconds: spec.history_seconds,
             auto_compact: spec.auto_compact,
@@ -149,8 +151,8 @@ impl TryFrom<v1::TableDefinition> for TableSpec {
             shard_by: Some(definition.shard_by).filter(|columns| !columns.is_empty()),
             sequence: definition.sequence,
             shards: definition.shards,
-            expires: None,
-            max_shard_bytes: None, // SKELETON
+            expires: definition.expires,
+            max_shard_bytes: definition.max_shard_bytes,
             replicas: definition.replicas,
             history_seconds: definition.history_seconds,
             auto_compact: definition.auto_compact,
@@ -176,6 +178,22 @@ impl TryFrom<v1::CreateTableRequest> for TableSpec {
     }
 }
 
+impl From<TableSettings> for v1::TableSettings {
+    fn from(settings: TableSettings) -> Self {
+        let TableSettings { replicas, history_seconds, auto_compact, shards, max_shard_bytes, expires } = settings;
+        let expires = expires.map(Option::unwrap_or_default);
+        Self { replicas, history_seconds, auto_compact, shards, max_shard_bytes, expires }
+    }
+}
+
+impl From<v1::TableSettings> for TableSettings {
+    fn from(settings: v1::TableSettings) -> Self {
+        let v1::TableSettings { replicas, history_seconds, auto_compact, shards, max_shard_bytes, expires } = settings;
+        let expires = expires.map(|column| Some(column).filter(|column| !column.is_empty()));
+        Self { replicas, history_seconds, auto_compact, shards, max_shard_bytes, expires }
+    }
+}
+
 impl v1::AlterTableRequest {
     pub fn new(table: &str, change: TableChange) -> Self {
         let change = match change {
@@ -184,9 +202,9 @@ impl v1::AlterTableRequest {
             TableChange::AddIndex(index) => Change::AddIndex(index.into()),
             TableChange::DropIndex(name) => Change::DropIndex(name),
             TableChange::SetSynonyms(groups) => Change::SetSynonyms(wire_synonyms(groups)),
-            TableChange::Configure(_) => unimplemented!("SKELETON"),
+            TableChange::Configure(settings) => Change::Configure(settings.into()),
             TableChange::Settings { replicas, history_seconds, auto_compact } => {
-                Change::Settings(v1::TableSettings { replicas, history_seconds, auto_compact })
+                Change::Settings(v1::TableSettings { replicas, history_seconds, auto_compact, ..Default::default() })
             }
         };
         Self { table: table.to_owned(), change: Some(change) }
@@ -206,9 +224,7 @@ impl TryFrom<v1::AlterTableRequest> for TableChange {
             }
             Change::DropIndex(name) => Self::DropIndex(name),
             Change::SetSynonyms(synonyms) => Self::SetSynonyms(model_synonyms(synonyms)),
-            Change::Settings(v1::TableSettings { replicas, history_seconds, auto_compact }) => {
-                Self::Settings { replicas, history_seconds, auto_compact }
-            }
+            Change::Settings(settings) | Change::Configure(settings) => TableSettings::from(settings).into_change(),
         })
     }
 }

@@ -66,8 +66,13 @@ impl From<Op> for v1::Op {
                 op::Kind::Patch(v1::Patch { if_version: number(if_version), columns, create })
             }
             Op::Delete { if_version } => op::Kind::Delete(v1::Delete { if_version: number(if_version) }),
-            Op::Update { .. } | Op::UpdateWhere { .. } => unimplemented!("SKELETON"),
             Op::DeleteWhere { filter, sequence } => op::Kind::DeleteWhere(v1::DeleteWhere { filter, sequence }),
+            Op::Update { set, if_version, sequence } => {
+                op::Kind::Update(v1::Update { if_version: number(if_version), set, sequence })
+            }
+            Op::UpdateWhere { filter, set, sequence } => {
+                op::Kind::UpdateWhere(v1::UpdateWhere { filter, set, sequence })
+            }
         };
         Self { kind: Some(kind) }
     }
@@ -82,6 +87,12 @@ impl From<op::Kind> for Op {
             }
             op::Kind::Delete(delete) => Self::Delete { if_version: delete.if_version.map(Position) },
             op::Kind::DeleteWhere(v1::DeleteWhere { filter, sequence }) => Self::DeleteWhere { filter, sequence },
+            op::Kind::Update(v1::Update { if_version, set, sequence }) => {
+                Self::Update { set, if_version: if_version.map(Position), sequence }
+            }
+            op::Kind::UpdateWhere(v1::UpdateWhere { filter, set, sequence }) => {
+                Self::UpdateWhere { filter, set, sequence }
+            }
         }
     }
 }
@@ -122,16 +133,16 @@ impl TryFrom<v1::WriteRequest> for WriteRequest {
 
 impl From<OpResult> for v1::OpResult {
     fn from(result: OpResult) -> Self {
-        let (status, version, deleted) = match result {
-            OpResult::Applied(version) => (OpStatus::Applied, version.0, None),
-            OpResult::Updated(_) => unimplemented!("SKELETON"),
-            OpResult::Deleted(rows) => (OpStatus::Applied, 0, Some(rows)),
-            OpResult::Aborted => (OpStatus::Aborted, 0, None),
-            OpResult::Conflict => (OpStatus::Conflict, 0, None),
-            OpResult::NotFound => (OpStatus::NotFound, 0, None),
-            OpResult::Stale => (OpStatus::Stale, 0, None),
-        };
-        Self { status: status.into(), version, deleted }
+        let plain = |status: OpStatus| Self { status: status.into(), ..Self::default() };
+        match result {
+            OpResult::Applied(version) => Self { version: version.0, ..plain(OpStatus::Applied) },
+            OpResult::Deleted(rows) => Self { deleted: Some(rows), ..plain(OpStatus::Applied) },
+            OpResult::Updated(rows) => Self { updated: Some(rows), ..plain(OpStatus::Applied) },
+            OpResult::Aborted => plain(OpStatus::Aborted),
+            OpResult::Conflict => plain(OpStatus::Conflict),
+            OpResult::NotFound => plain(OpStatus::NotFound),
+            OpResult::Stale => plain(OpStatus::Stale),
+        }
     }
 }
 
@@ -141,7 +152,11 @@ impl TryFrom<v1::OpResult> for OpResult {
     fn try_from(result: v1::OpResult) -> Result<Self> {
         Ok(match known("status", result.status)? {
             OpStatus::Unspecified => return Err(missing("status")),
-            OpStatus::Applied => result.deleted.map_or(Self::Applied(Position(result.version)), Self::Deleted),
+            OpStatus::Applied => match (result.deleted, result.updated) {
+                (Some(rows), _) => Self::Deleted(rows),
+                (_, Some(rows)) => Self::Updated(rows),
+                _ => Self::Applied(Position(result.version)),
+            },
             OpStatus::Aborted => Self::Aborted,
             OpStatus::Conflict => Self::Conflict,
             OpStatus::NotFound => Self::NotFound,

@@ -4,6 +4,7 @@
 //! far beyond its own size. The OpenAPI document is generated from the types here.
 
 mod cells;
+mod changes;
 mod parse;
 mod read;
 mod reader;
@@ -14,6 +15,7 @@ mod table;
 mod text;
 mod write;
 
+pub use changes::*;
 use parse::{List, Object, Small};
 pub use parse::{Param, parse};
 pub use read::*;

@@ -33,7 +33,7 @@ impl<'a> Rows<'a> {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Row<'_>> {
-        (0..self.len).map(|index| Row { rows: self, index, highlights: None })
+        (0..self.len).map(|index| Row { rows: self, index, highlights: None, key: None })
     }
 }
 
@@ -42,6 +42,8 @@ pub struct Row<'a> {
     rows: &'a Rows<'a>,
     index: usize,
     highlights: Option<&'a BTreeMap<String, Highlight>>,
+    /// If set, only these columns and `_version` are written.
+    key: Option<&'a [String]>,
 }
 
 super::schema!(Row<'_>, "Row", {
@@ -71,12 +73,20 @@ impl<'a> Row<'a> {
     pub fn with_highlights(self, highlights: Option<&'a BTreeMap<String, Highlight>>) -> Self {
         Self { highlights, ..self }
     }
+
+    /// Leaves out all but the columns of `key`, and `_version`.
+    pub(super) fn only_key(self, key: &'a [String]) -> Self {
+        Self { key: Some(key), ..self }
+    }
 }
 
 impl Serialize for Row<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut object = serializer.serialize_map(None)?;
-        self.cells().try_for_each(|(name, cell)| object.serialize_entry(name, &cell))?;
+        let is_shown = |name| self.key.is_none_or(|key| name == "_version" || key.iter().any(|column| column == name));
+        self.cells()
+            .filter(|&(name, _)| is_shown(name))
+            .try_for_each(|(name, cell)| object.serialize_entry(name, &cell))?;
         if let Some(highlights) = self.highlights {
             object.serialize_entry("_highlights", highlights)?;
         }

@@ -4,7 +4,7 @@ use lockstep_model::{
     self as model, ColumnSpec, ColumnType, Error, IndexKindSpec, IndexSpec, Result, TableChange, TableSpec, quoted,
 };
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Object;
 
@@ -18,7 +18,11 @@ pub struct TableDefinition {
     shard_by: Option<Vec<String>>,
     /// An `int64` or `timestamp` column that orders the writes to a key.
     sequence: Option<String>,
+    /// A `timestamp` column. A row is deleted once that time has passed.
+    expires: Option<String>,
     shards: Option<u32>,
+    /// A shard that grows larger than this is split.
+    max_shard_bytes: Option<u64>,
     /// Default: 3, or the number of nodes if that is lower.
     replicas: Option<u32>,
     /// How long a snapshot token or cursor stays readable, at least. Default: 600.
@@ -42,8 +46,8 @@ impl TryFrom<TableDefinition> for TableSpec {
             shard_by: table.shard_by,
             sequence: table.sequence,
             shards: table.shards,
-            expires: None,
-            max_shard_bytes: None, // SKELETON
+            expires: table.expires,
+            max_shard_bytes: table.max_shard_bytes,
             replicas: table.replicas,
             history_seconds: table.history_seconds,
             auto_compact: table.auto_compact,
@@ -160,11 +164,33 @@ pub struct TableSettings {
     replicas: Option<u32>,
     history_seconds: Option<u64>,
     auto_compact: Option<bool>,
+    /// It can only grow. The call returns at once, and the description has the new number when the split is done.
+    shards: Option<u32>,
+    /// A shard that grows larger than this is split. Null turns that off.
+    #[serde(default, deserialize_with = "stated")]
+    #[schemars(with = "Option<u64>", transform = without_default)]
+    max_shard_bytes: Option<Option<u64>>,
+    /// A `timestamp` column by which rows expire. Null turns that off.
+    #[serde(default, deserialize_with = "stated")]
+    #[schemars(with = "Option<String>", transform = without_default)]
+    expires: Option<Option<String>>,
+}
+
+/// Tells a field that is null from one that is left out.
+fn stated<'de, T: Deserialize<'de>, D: Deserializer<'de>>(field: D) -> Result<Option<Option<T>>, D::Error> {
+    Option::deserialize(field).map(Some)
+}
+
+/// A generated client would send the default, null, which is not the same as leaving the field out.
+fn without_default(schema: &mut schemars::Schema) {
+    schema.remove("default");
 }
 
 impl From<TableSettings> for TableChange {
-    fn from(TableSettings { replicas, history_seconds, auto_compact }: TableSettings) -> Self {
-        Self::Settings { replicas, history_seconds, auto_compact }
+    fn from(settings: TableSettings) -> Self {
+        let TableSettings { replicas, history_seconds, auto_compact, shards, max_shard_bytes, expires } = settings;
+        let max_shard_bytes = max_shard_bytes.map(Option::unwrap_or_default);
+        model::TableSettings { replicas, history_seconds, auto_compact, shards, max_shard_bytes, expires }.into_change()
     }
 }
 
@@ -182,7 +208,7 @@ impl From<model::TableDescription> for Synonyms {
     }
 }
 
-/// The table that an alias points at, or that a restore makes.
+/// The table that an alias points at, or the name that a restore, a clone or a rename gives.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TableName {
@@ -198,7 +224,9 @@ pub struct TableDescription {
     key: Vec<String>,
     shard_by: Option<Vec<String>>,
     sequence: Option<String>,
+    expires: Option<String>,
     shards: Option<u32>,
+    max_shard_bytes: Option<u64>,
     replicas: Option<u32>,
     history_seconds: Option<u64>,
     auto_compact: Option<bool>,
@@ -319,7 +347,9 @@ impl From<model::TableDescription> for TableDescription {
             key: definition.key,
             shard_by: definition.shard_by,
             sequence: definition.sequence,
+            expires: definition.expires,
             shards: definition.shards,
+            max_shard_bytes: definition.max_shard_bytes,
             replicas: definition.replicas,
             history_seconds: definition.history_seconds,
             auto_compact: definition.auto_compact,

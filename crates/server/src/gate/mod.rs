@@ -27,6 +27,7 @@ use hyper::body::Incoming;
 use lockstep_model::{Code, Error, Outcome, Result, quoted};
 use lockstep_node::Node;
 use lockstep_proto::v1::lockstep_server::LockstepServer;
+use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::body::Body;
 use tonic::service::Routes;
@@ -44,6 +45,7 @@ use crate::operation::Kind;
 use crate::options::ServeOptions;
 use crate::telemetry::{Metrics, Observation};
 use crate::tokens::{Grant, Tokens};
+use crate::waiting::{WaitLimit, Waits};
 use crate::{grpc, http as rest};
 
 pub struct Gate {
@@ -53,6 +55,7 @@ pub struct Gate {
     tokens: ArcSwapOption<Tokens>,
     browsers: BrowserGuard,
     admission: Arc<Admission>,
+    waits: Waits,
     slow_query: Duration,
     metrics: Metrics,
     api: LockstepServer<grpc::Service>,
@@ -61,7 +64,12 @@ pub struct Gate {
 }
 
 impl Gate {
-    pub fn new(options: &ServeOptions, metrics: Metrics, health: HealthService) -> Result<Self> {
+    pub fn new(
+        options: &ServeOptions,
+        metrics: Metrics,
+        health: HealthService,
+        stop: CancellationToken,
+    ) -> Result<Self> {
         let reflection = || {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(lockstep_proto::DESCRIPTORS)
@@ -79,6 +87,7 @@ impl Gate {
             tokens: ArcSwapOption::empty(),
             browsers: BrowserGuard::new(options),
             admission: Admission::new(options.resources.max_requests, options.resources.max_inflight_bytes),
+            waits: Waits::new(stop),
             slow_query: Duration::from_millis(options.logs.slow_query_ms),
             metrics,
             api: LockstepServer::new(grpc::Service).max_decoding_message_size(usize::MAX),
@@ -92,6 +101,7 @@ impl Gate {
     pub fn load_tokens(&self) -> Result<()> {
         if let Some(path) = &self.token_file {
             self.tokens.store(Some(Arc::new(Tokens::load(path)?)));
+            self.waits.end_all();
         }
         Ok(())
     }
@@ -129,9 +139,13 @@ impl Gate {
         observation: &mut Observation,
     ) -> Result<Response<Body>> {
         self.browsers.check(&head, target)?;
+        // Before the token is checked, so that a reload in between ends this request's waits too.
+        let wait_limit = self.waits.limit();
         let grant = self.authorize(&head, target)?;
         match target {
-            Target::Rest(_) | Target::Rpc(_) => self.serve_api(target, head, upload, grant, observation).await,
+            Target::Rest(_) | Target::Rpc(_) => {
+                self.serve_api(target, head, upload, grant, wait_limit, observation).await
+            }
             Target::GrpcHealth | Target::Reflection => {
                 let Ok(response) = self.standard.clone().oneshot(Request::from_parts(head, upload.take())).await;
                 Ok(response)
@@ -176,10 +190,11 @@ impl Gate {
         head: Parts,
         upload: &mut Upload,
         grant: Grant,
+        wait_limit: WaitLimit,
         observation: &mut Observation,
     ) -> Result<Response<Body>> {
         let timeout = target.timeout(&head.headers)?;
-        let call = Arc::new(Call::new(self.node()?.clone(), grant, self.admission.clone()));
+        let call = Arc::new(Call::new(self.node()?.clone(), grant, self.admission.clone(), wait_limit.within(timeout)));
         observation.call = Some(call.clone());
         let mut ticket = self.admission.ticket();
         let work = async {

@@ -102,6 +102,26 @@ routes! {
     delete_where: POST "/v1/tables/{table}/delete", WRITE, DeleteRequest => DeleteReply,
     |call, [table], body| call.write(table, body.request_id.as_deref(), |schema| body.to_model(schema)).await?;
 
+    /// Gives one page of the changes since a snapshot.
+    changes: POST "/v1/tables/{table}/changes", CHANGES, ChangesRequest => ChangesReply with rows,
+    |call, [table], body| call.changes(table, body.try_into()?).await?;
+
+    /// Lists a table's named feeds.
+    list_feeds: GET "/v1/tables/{table}/feeds", LIST_FEEDS, Empty => FeedList,
+    |call, [table], _| call.list_feeds(table).await?;
+
+    /// Records a consumer's place, and keeps the table's history from there on.
+    set_feed: PUT "/v1/tables/{table}/feeds/{feed}", SET_FEED, FeedPlace => Feed,
+    |call, [table, name], body| call.set_feed(table, name, body.since.as_deref()).await?;
+
+    /// Gives a consumer's place.
+    get_feed: GET "/v1/tables/{table}/feeds/{feed}", GET_FEED, Empty => Feed,
+    |call, [table, name], _| call.get_feed(table, name).await?;
+
+    /// Forgets a consumer, and releases the history that it held.
+    drop_feed: DELETE "/v1/tables/{table}/feeds/{feed}", DROP_FEED, Empty => Empty,
+    |call, [table, name], _| call.drop_feed(table, name).await.map(done)?;
+
     /// Lists the tables that the caller may read.
     list_tables: GET "/v1/tables", LIST_TABLES, Empty => TableList,
     |call, [], _| call.list_tables().await?;
@@ -114,13 +134,21 @@ routes! {
     describe_table: GET "/v1/tables/{table}", DESCRIBE_TABLE, Empty => TableDescription,
     |call, [table], _| call.describe_table(table).await?;
 
-    /// Changes a table's settings.
+    /// Changes a table's settings, or begins to split it into more shards.
     configure_table: PATCH "/v1/tables/{table}", ALTER_TABLE, TableSettings => Empty,
     |call, [table], body| call.alter_table(table, body.into()).await.map(done)?;
 
     /// Drops a table. One created later under the same name inherits nothing.
     drop_table: DELETE "/v1/tables/{table}", DROP_TABLE, Empty => Empty,
     |call, [table], _| call.drop_table(table).await.map(done)?;
+
+    /// Makes an independent table of the same rows and indexes, which shares files until it differs.
+    clone_table: POST "/v1/tables/{table}/clone", CLONE_TABLE, TableName => Empty,
+    |call, [table], body| call.clone_table(table, &body.table).await.map(done)?;
+
+    /// Changes a table's name.
+    rename_table: POST "/v1/tables/{table}/rename", RENAME_TABLE, TableName => Empty,
+    |call, [table], body| call.rename_table(table, &body.table).await.map(done)?;
 
     /// Adds a column, which is NULL in the existing rows.
     add_column: POST "/v1/tables/{table}/columns", ALTER_TABLE, Column => Empty,

@@ -64,11 +64,15 @@ impl Drop for Observation {
         self.span.record("code", code);
         // Probes and requests that were turned away would only dilute the latencies.
         let Some(call) = self.call.as_ref().filter(|_| code != Code::Overloaded.name()) else { return };
-        metrics::histogram!("lockstep_request_seconds", "operation" => operation, "protocol" => protocol)
-            .record(elapsed);
+        let wait = call.notes.wait.get().copied().unwrap_or_default();
+        // So would those that asked to wait for changes.
+        if wait.is_zero() {
+            metrics::histogram!("lockstep_request_seconds", "operation" => operation, "protocol" => protocol)
+                .record(elapsed);
+        }
         let table = call.notes.table.get();
         self.span.record("table", table);
-        if elapsed >= self.slow && self.operation.kind != Kind::Control {
+        if elapsed.saturating_sub(wait) >= self.slow && self.operation.kind != Kind::Control {
             metrics::counter!("lockstep_slow_queries_total").increment(1);
             tracing::warn!(
                 target: "lockstep::slow_query",
