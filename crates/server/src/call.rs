@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 
 use crate::admission::{Admission, Claim, SMALL_BYTES, Waiting};
 use crate::tokens::Grant;
-use crate::waiting::WaitLimit;
+use crate::waiting::{TIME_TO_ANSWER, WaitLimit};
 
 const NOTE_BYTES: usize = 256;
 
@@ -179,7 +179,9 @@ impl Call {
             biased;
             reply = self.read_changes(table, request.clone()) => reply,
             () = self.wait_limit.cuts(request.wait) => {
-                self.read_changes(table, ChangesRequest { wait: Duration::ZERO, ..request }).await
+                let read = self.read_changes(table, ChangesRequest { wait: Duration::ZERO, ..request });
+                let late = |_| Err(Error::unavailable("the wait was cut short, and a shard did not answer in time"));
+                tokio::time::timeout(TIME_TO_ANSWER, read).await.unwrap_or_else(late)
             }
         }
     }

@@ -11,8 +11,8 @@ use arc_swap::ArcSwap;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-/// How much of a request's time is kept for answering: a quarter, and at most this.
-const TIME_TO_ANSWER: Duration = Duration::from_secs(2);
+/// For the answer to a wait that was cut short. A request with a deadline keeps a quarter of its time, up to this.
+pub const TIME_TO_ANSWER: Duration = Duration::from_secs(2);
 
 /// Ends the waits of all requests at once.
 pub struct Waits {
