@@ -12,7 +12,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from harness import Cluster, columns_of, free_address
+from harness import Cluster, columns_of, eventually, free_address
 
 COLUMNS = {"id": "int64", "n": "int64", "s": "string", "raw": "binary", "at": "timestamp", "tags": "string_list",
            "meta": "json", "emb": lockstep.Vector(2)}  # fmt: skip
@@ -208,6 +208,73 @@ def test_tables_snapshots_and_backups(client):
     client.drop_alias("live")
     table.drop()
     assert client.backups() == [] and table.name not in client.tables()
+
+
+def test_updates_by_key_and_by_filter(client):
+    table = create(client, {"id": "int64", "n": "int64", "seq": "timestamp"}, sequence="seq")
+    early, late = (datetime(year, 1, 1, tzinfo=UTC) for year in (2020, 2021))
+    table.upsert([{"id": key, "n": key, "seq": early} for key in range(4)])
+    version = table.get([{"id": 1}])[0]["_version"]
+    ops = [lockstep.UpdateWhere("id >= 2", {"n": "n * $by"}, sequence=late), lockstep.Update({"id": 1}, {"n": "-n"}, if_version=version),
+           lockstep.Update({"id": 9}, {"n": "0"}, sequence=late)]  # fmt: skip
+    result = table.write(ops, params={"by": 10})
+    assert (result.statuses, result.updated) == (["applied", "applied", "not_found"], 2)
+    assert table.update_where("true", {"n": "n + 1"}, sequence=early) == 2
+    assert [(row["n"], row["seq"]) for row in table.query()] == [(1, early), (0, early), (20, late), (30, late)]
+    for op, named in [(lockstep.Update({"id": 1, "n": 5}, {"n": "1"}), "'n' is not"), (lockstep.UpdateWhere("true", {"n": 5}), "in a string")]:
+        with pytest.raises(lockstep.InvalidArgument, match=named):
+            table.write([op])
+
+
+def test_settings_clones_and_names(client):
+    table = create(client, {"id": "int64", "until": "timestamp"}, shards=1, expires="until", max_shard_bytes=1 << 30)
+    table.upsert([{"id": 1}])
+    table.configure(shards=2)
+    eventually(lambda: table.describe()["shards"] == 2)
+    assert (table.describe()["expires"], table.describe()["max_shard_bytes"]) == ("until", 1 << 30)
+    table.configure(expires=None, max_shard_bytes=None)
+    assert not table.describe().keys() & {"expires", "max_shard_bytes"}
+    table.clone("branch")
+    with pytest.raises(lockstep.AlreadyExists):
+        table.rename("branch")
+    client.table("branch").rename("trunk")
+    assert len(client.table("trunk").query()) == 1 and "branch" not in client.tables()
+
+
+def changed(pages):
+    return sorted((kind, row["id"]) for page in pages for kind, row in page)
+
+
+def test_a_feed_moves_only_past_the_pages_that_were_consumed(client):
+    table = create(client)
+    table.upsert(ROWS)
+    assert sorted(columns_of(row for page in table.changes(feed="mirror", limit=1) for _, row in page), key=lambda row: row["id"]) == ROWS
+    table.delete([{"id": 1}])
+    for page in table.changes(feed="mirror"):
+        assert [(kind, list(row)) for kind, row in page] == [("delete", ["id", "_version"])]
+        break
+    assert changed(table.changes(feed="mirror")) == [("delete", 1)]
+    assert changed(table.changes(feed="mirror")) == changed(table.changes(page.next)) == []
+    assert [feed["since"] for feed in table.feeds()] == [table.get_feed("mirror")["since"]]
+    table.drop_feed("mirror")
+    assert table.feeds() == []
+
+
+def test_following_goes_on_when_its_node_dies(tmp_path):
+    async def main(cluster):
+        async with lockstep.AsyncClient(urls(cluster)) as client:
+            table = client.table("followed")
+            await table.create({"id": "int64"}, key="id")
+            pages = table.changes(follow=True)
+            assert len(await anext(pages)) == 0
+            waiting = asyncio.ensure_future(anext(pages))
+            await asyncio.sleep(0.3)
+            cluster.nodes[0].kill()
+            await table.upsert([{"id": 7}])
+            return changed([await waiting])
+
+    with Cluster(tmp_path) as cluster:
+        assert asyncio.run(main(cluster)) == [("upsert", 7)]
 
 
 def test_asyncio(cluster):

@@ -17,14 +17,16 @@ from ._errors import (
     Unavailable,
 )
 from ._reads import Facet, Fusion, Near, Text
-from ._results import Page, Rows, WriteResult
+from ._results import Change, Changes, Page, Rows, WriteResult
 from ._sync import Client, Table
-from ._writes import Delete, DeleteWhere, Patch, Upsert
+from ._writes import Delete, DeleteWhere, Patch, Update, UpdateWhere, Upsert
 
 __all__ = [
     "AlreadyExists",
     "AsyncClient",
     "AsyncTable",
+    "Change",
+    "Changes",
     "Client",
     "Delete",
     "DeleteWhere",
@@ -48,6 +50,8 @@ __all__ = [
     "TooLarge",
     "Unauthenticated",
     "Unavailable",
+    "Update",
+    "UpdateWhere",
     "Upsert",
     "ValueIndex",
     "Vector",

@@ -17,6 +17,12 @@ class Settings(TypedDict, total=False):
     history_seconds: int
     """How long a snapshot token or cursor stays readable."""
     auto_compact: bool
+    shards: int | None
+    """It can only grow. A live table is split in the background."""
+    max_shard_bytes: int | None
+    """A shard that grows larger is split. None turns that off."""
+    expires: str | None
+    """A timestamp column: a row is deleted once that time has passed. None turns that off."""
 
 
 def create(
@@ -27,7 +33,6 @@ def create(
     indexes: Sequence[Index] = (),
     shard_by: Sequence[str] = (),
     sequence: str | None = None,
-    shards: int | None = None,
     **settings: Unpack[Settings],
 ) -> Steps[None]:
     """Creates the table. If it exists, this succeeds as long as all that is stated is true of it."""
@@ -37,7 +42,6 @@ def create(
         indexes=[index_message(index) for index in indexes],
         shard_by=listed(shard_by),
         sequence=sequence,
-        shards=shards,
         **settings,
     )
     table._columns = None
@@ -46,6 +50,17 @@ def create(
 
 def drop(table: TableHandle) -> Steps[None]:
     yield from call(table._nodes, "DropTable", pb.DropTableRequest(table=table.name), removes=True)
+
+
+def clone(table: TableHandle, new_name: str) -> Steps[None]:
+    """Makes an independent table of the same rows and indexes, which shares files until it differs."""
+    yield from call_once(table._nodes, "CloneTable", pb.CloneTableRequest(table=table.name, new_name=new_name))
+
+
+def rename(table: TableHandle, new_name: str) -> Steps[None]:
+    """Changes the table's name. This handle keeps the old one."""
+    table._columns = None
+    yield from call_once(table._nodes, "RenameTable", pb.RenameTableRequest(table=table.name, new_name=new_name))
 
 
 def describe(table: TableHandle) -> Steps[dict[str, Any]]:
@@ -81,7 +96,15 @@ def synonyms(table: TableHandle) -> Steps[list[list[str]]]:
 
 
 def configure(table: TableHandle, **settings: Unpack[Settings]) -> Steps[None]:
-    return _alter(table, pb.AlterTableRequest(settings=pb.TableSettings(**settings)))
+    """Changes the settings that are given. It does not wait for more `shards`: `describe` has the new number when they are there."""
+    message = pb.TableSettings(**settings)
+    if "max_shard_bytes" in settings:
+        message.max_shard_bytes = settings["max_shard_bytes"] or 0
+    if "expires" in settings:
+        message.expires = settings["expires"] or ""
+    # A server of the first level would pass over these in `settings`, and refuses `configure`.
+    is_new = settings.keys() & {"shards", "max_shard_bytes", "expires"}
+    return _alter(table, pb.AlterTableRequest(configure=message) if is_new else pb.AlterTableRequest(settings=message))
 
 
 def _alter(table: TableHandle, request: pb.AlterTableRequest, removes: bool = False) -> Steps[None]:

@@ -8,11 +8,11 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import grpc
 
-from . import _admin, _reads, _writes
+from . import _admin, _changes, _reads, _writes
 from ._calls import DEFAULT_URL, IN_FLIGHT, Emit, Nodes, Receive, Send, Sleep, Steps, T, Together
 from ._errors import from_rpc
 from ._handles import ClientHandle, TableHandle
-from ._results import Page, Rows
+from ._results import Changes, Page, Rows
 
 P = ParamSpec("P")
 Handle = TypeVar("Handle", bound=ClientHandle | TableHandle)
@@ -87,9 +87,11 @@ class AsyncTable(TableHandle):
 
     pages = _iterating(_reads.pages, Page)
     scan = _iterating(_reads.scan, Rows)
+    changes = _iterating(_changes.changes, Changes)
     write = _awaitable(_writes.write)
     upsert = _awaitable(_writes.upsert)
     patch = _awaitable(_writes.patch)
+    update_where = _awaitable(_writes.update_where)
     delete = _awaitable(_writes.delete)
     delete_where = _awaitable(_writes.delete_where)
     get = _awaitable(_reads.get)
@@ -99,6 +101,8 @@ class AsyncTable(TableHandle):
     aggregate = _awaitable(_reads.aggregate)
     create = _awaitable(_admin.create)
     drop = _awaitable(_admin.drop)
+    clone = _awaitable(_admin.clone)
+    rename = _awaitable(_admin.rename)
     describe = _awaitable(_admin.describe)
     add_column = _awaitable(_admin.add_column)
     drop_column = _awaitable(_admin.drop_column)
@@ -114,6 +118,10 @@ class AsyncTable(TableHandle):
     create_snapshot = _awaitable(_admin.create_snapshot)
     snapshots = _awaitable(_admin.snapshots)
     drop_snapshot = _awaitable(_admin.drop_snapshot)
+    set_feed = _awaitable(_changes.set_feed)
+    get_feed = _awaitable(_changes.get_feed)
+    feeds = _awaitable(_changes.feeds)
+    drop_feed = _awaitable(_changes.drop_feed)
     backup = _awaitable(_admin.backup)
     restore = _awaitable(_admin.restore)
 

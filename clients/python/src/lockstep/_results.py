@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -117,6 +117,37 @@ class Page(Rows):
         """What each shard did, if `explain` was set."""
 
 
+class Change(NamedTuple):
+    kind: Literal["upsert", "delete"]
+    row: dict[str, Any]
+    """Every column, or for a delete only the key; and `_version`."""
+
+
+class Changes:
+    """One page of the change feed. It iterates as a `Change` for each, in the order in which to apply them."""
+
+    def __init__(self, reply: pb.ChangesResponse) -> None:
+        self.next: str = reply.next
+        """The `since` from which to go on after this page."""
+        self.more: bool = reply.more
+        """If False, a copy now equals the table at the snapshot whose token is `next`."""
+        self.rows = Rows(decode(reply.rows), reply.next)
+        """One for each change, to convert to a frame. A delete is NULL outside its key."""
+        self.deleted = list(reply.deleted)
+        """For each of `rows`, whether it is a delete."""
+        self._delete_fields = [*reply.key, "_version"]
+
+    def __len__(self) -> int:
+        return len(self.deleted)
+
+    def __iter__(self) -> Iterator[Change]:
+        for row, is_delete in zip(self.rows, self.deleted, strict=True):
+            yield Change("delete", {name: row[name] for name in self._delete_fields}) if is_delete else Change("upsert", row)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} changes>"
+
+
 @dataclass
 class WriteResult:
     statuses: list[str] = field(default_factory=list)
@@ -127,3 +158,5 @@ class WriteResult:
     """The rows that `DeleteWhere` ops deleted."""
     after: str | None = None
     """A token for a read's `after`. None if the rows took several requests, which no one token covers."""
+    updated: int = 0
+    """The rows that `UpdateWhere` ops updated."""

@@ -9,11 +9,11 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import grpc
 
-from . import _admin, _reads, _writes
+from . import _admin, _changes, _reads, _writes
 from ._calls import DEFAULT_URL, IN_FLIGHT, Emit, Nodes, Receive, Send, Sleep, Steps, T, Together
 from ._errors import from_rpc
 from ._handles import ClientHandle, TableHandle
-from ._results import Page, Rows
+from ._results import Changes, Page, Rows
 
 P = ParamSpec("P")
 Handle = TypeVar("Handle", bound=ClientHandle | TableHandle)
@@ -79,9 +79,11 @@ class Table(TableHandle):
 
     pages = _iterating(_reads.pages, Page)
     scan = _iterating(_reads.scan, Rows)
+    changes = _iterating(_changes.changes, Changes)
     write = _blocking(_writes.write)
     upsert = _blocking(_writes.upsert)
     patch = _blocking(_writes.patch)
+    update_where = _blocking(_writes.update_where)
     delete = _blocking(_writes.delete)
     delete_where = _blocking(_writes.delete_where)
     get = _blocking(_reads.get)
@@ -91,6 +93,8 @@ class Table(TableHandle):
     aggregate = _blocking(_reads.aggregate)
     create = _blocking(_admin.create)
     drop = _blocking(_admin.drop)
+    clone = _blocking(_admin.clone)
+    rename = _blocking(_admin.rename)
     describe = _blocking(_admin.describe)
     add_column = _blocking(_admin.add_column)
     drop_column = _blocking(_admin.drop_column)
@@ -106,6 +110,10 @@ class Table(TableHandle):
     create_snapshot = _blocking(_admin.create_snapshot)
     snapshots = _blocking(_admin.snapshots)
     drop_snapshot = _blocking(_admin.drop_snapshot)
+    set_feed = _blocking(_changes.set_feed)
+    get_feed = _blocking(_changes.get_feed)
+    feeds = _blocking(_changes.feeds)
+    drop_feed = _blocking(_changes.drop_feed)
     backup = _blocking(_admin.backup)
     restore = _blocking(_admin.restore)
 

@@ -5,14 +5,14 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeAlias
 
 import pyarrow as pa
 
 from ._arrow import Data, by_column, encode, has_distinct_keys, is_columnar, serialise_with_rows, to_table
 from ._calls import Steps, Together, call
 from ._definitions import enum_names
-from ._errors import LockstepError
+from ._errors import InvalidArgument, LockstepError
 from ._handles import TableHandle, with_columns
 from ._results import WriteResult
 from ._values import micros, parameters
@@ -60,9 +60,33 @@ class DeleteWhere:
     sequence: int | datetime | None = None
 
 
+@dataclass(frozen=True)
+class Update:
+    """Sets columns to SQL expressions over the row as it was. A table with a sequence column needs `sequence` or `if_version`."""
+
+    key: Mapping[str, Any]
+    set: Mapping[str, str]
+    _: KW_ONLY
+    if_version: int | None = None
+    sequence: int | datetime | None = None
+
+
+@dataclass(frozen=True)
+class UpdateWhere:
+    """As `Update`, for what matches at this point of the request. A table with a sequence column needs `sequence`."""
+
+    filter: str
+    set: Mapping[str, str]
+    _: KW_ONLY
+    sequence: int | datetime | None = None
+
+
+Op: TypeAlias = Upsert | Patch | Update | Delete | UpdateWhere | DeleteWhere
+
+
 def write(
     table: TableHandle,
-    ops: Iterable[Upsert | Patch | Delete | DeleteWhere],
+    ops: Iterable[Op],
     *,
     params: Mapping[str, Any] | None = None,
     all_or_nothing: bool = False,
@@ -70,7 +94,7 @@ def write(
 ) -> Steps[WriteResult]:
     """Applies `ops` in order, as one request. The ops that fall in one shard become visible together."""
     ops = list(ops)
-    data = by_column([op.row for op in ops if not isinstance(op, DeleteWhere)])
+    data = by_column([op.key if isinstance(op, Update) else op.row for op in ops if not isinstance(op, UpdateWhere | DeleteWhere)])
     request = pb.WriteRequest(
         table=table.name,
         ops=[_op_message(op, data) for op in ops],
@@ -80,6 +104,9 @@ def write(
     )
 
     def send(columns: Mapping[str, pb.Column]) -> Steps[WriteResult]:
+        for number, op in enumerate(ops):
+            if isinstance(op, Update) and (others := op.key.keys() - table._key):
+                raise InvalidArgument(f"op {number}: {min(others)!r} is not a column of the key", "not_applied")
         request.rows = encode(to_table(data, columns))
         reply = yield from call(table._nodes, "Write", request)
         return _add_reply(WriteResult(after=reply.after), reply)
@@ -115,6 +142,14 @@ def delete_where(
     """Deletes the rows that match, and gives their number."""
     result = yield from write(table, [DeleteWhere(filter, sequence=sequence)], params=params)
     return result.deleted
+
+
+def update_where(
+    table: TableHandle, filter: str, set: Mapping[str, str], *, params: Mapping[str, Any] | None = None, sequence: int | datetime | None = None
+) -> Steps[int]:
+    """Sets columns to SQL expressions in the rows that match, and gives their number."""
+    result = yield from write(table, [UpdateWhere(filter, set, sequence=sequence)], params=params)
+    return result.updated
 
 
 def _in_batches(table: TableHandle, rows: Data, ops: Callable[[range], Sequence[pb.Op]]) -> Steps[WriteResult]:
@@ -175,7 +210,7 @@ def _batches(arrow: pa.Table, numbers: range) -> Iterable[range]:
         yield from _batches(arrow, numbers[first : first + rows])
 
 
-def _op_message(op: Upsert | Patch | Delete | DeleteWhere, sent: Mapping[str, Any]) -> pb.Op:
+def _op_message(op: Op, sent: Mapping[str, Any]) -> pb.Op:
     match op:
         case Upsert():
             return pb.Op(upsert=pb.Upsert(if_version=op.if_version))
@@ -184,8 +219,22 @@ def _op_message(op: Upsert | Patch | Delete | DeleteWhere, sent: Mapping[str, An
         case Delete():
             return pb.Op(delete=pb.Delete(if_version=op.if_version))
         case DeleteWhere():
-            sequence = micros(op.sequence) if isinstance(op.sequence, datetime) else op.sequence
-            return pb.Op(delete_where=pb.DeleteWhere(filter=op.filter, sequence=sequence))
+            return pb.Op(delete_where=pb.DeleteWhere(filter=op.filter, sequence=_sequence(op.sequence)))
+        case Update():
+            return pb.Op(update=pb.Update(if_version=op.if_version, set=_expressions(op.set), sequence=_sequence(op.sequence)))
+        case UpdateWhere():
+            return pb.Op(update_where=pb.UpdateWhere(filter=op.filter, set=_expressions(op.set), sequence=_sequence(op.sequence)))
+
+
+def _sequence(value: int | datetime | None) -> int | None:
+    return micros(value) if isinstance(value, datetime) else value
+
+
+def _expressions(assignments: Mapping[str, str]) -> Mapping[str, str]:
+    for column, sql in assignments.items():
+        if not isinstance(sql, str):
+            raise InvalidArgument(f'set: column {column!r}: expected an expression in a string, such as "5" or "n + $by"', "not_applied")
+    return assignments
 
 
 def _add_reply(result: WriteResult, reply: pb.WriteResponse) -> WriteResult:
@@ -193,4 +242,5 @@ def _add_reply(result: WriteResult, reply: pb.WriteResponse) -> WriteResult:
     result.statuses += [_STATUSES.get(op.status, "unknown") for op in ops]
     result.versions += [op.version or None for op in ops]
     result.deleted += sum(op.deleted for op in ops)
+    result.updated += sum(op.updated for op in ops)
     return result
