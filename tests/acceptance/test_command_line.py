@@ -127,6 +127,67 @@ def test_write_replaces_a_documents_chunks_in_one_step(cli, cluster, tmp_path):
     assert replace() == (0, ["applied", "applied"], [7])
 
 
+def test_update_by_key_and_by_filter(cli, cluster):
+    table = cluster.create({"id": "int64", "n": "int64", "s": "string"})
+    table.upsert({"id": key, "n": key} for key in range(4))
+    assert cli("update", table.name, 0, 1, 9, "--set", "n=n + $by", "--set", "s='a=b'", "--param", "by=10")[0]["updated"] == 2
+    assert cli("update", table.name, "--filter", "s IS NULL", "--set", "n = -n")[0]["updated"] == 2
+    version = table.get(0)["_version"]
+    assert [table.node.cli("update", table.name, 0, "--set", "n=n * 2", "--if-version", version).returncode for _ in range(2)] == [0, 1]
+    assert [(row["n"], row["s"]) for row in table.rows()] == [(20, "a=b"), (11, "a=b"), (-2, None), (-3, None)]
+
+
+def test_changes_go_on_from_a_token_or_a_feed(cli, cluster):
+    table = cluster.create({"id": "int64", "s": "string"})
+    table.upsert({"id": key} for key in range(5))
+    first = table.node.cli("changes", table.name, "--feed", "mirror", "--page-size", 2)
+    assert sorted((json.loads(line)["upsert"] for line in first.stdout.splitlines()), key=lambda row: row["id"]) == table.rows()
+    token, version = re.search(r"--since (\S+)", first.stderr)[1], table.write([{"delete": {"id": 3}}])["results"][0]["version"]
+    deleted = [{"delete": {"id": 3, "_version": version}}]
+    assert [page["changes"] for page in cli("changes", table.name, "--since", token, "--format", "json")] == [deleted]
+    assert [cli("changes", table.name, "--feed", "mirror") for _ in range(2)] == [deleted, []]
+    cli("feed", "set", table.name, "other")
+    cli("feed", "drop", table.name, "mirror")
+    assert [feed["since"] for feed in cli("feed", "list", table.name)] == [cli("feed", "get", table.name, "other")[0]["since"]]
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
+def test_following_records_what_was_printed_and_no_more(cli, cluster, ending):
+    table = cluster.create({"id": "int64"})
+    cli("feed", "set", table.name, "mirror")
+    command = [BINARY, "changes", table.name, "--follow", "--feed", "mirror", "--url", f"http://{table.node.address}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            for key in range(3):
+                table.upsert([{"id": key}])
+                assert json.loads(process.stdout.readline())["upsert"]["id"] == key
+            if ending == "interrupt":
+                process.send_signal(signal.SIGINT)
+                assert b"--since" in process.stderr.read()
+            process.stdout.close()
+            table.upsert([{"id": 3}])
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+    unread = sorted(change["upsert"]["id"] for change in cli("changes", table.name, "--feed", "mirror"))
+    assert unread == [3] if ending == "interrupt" else 3 in unread
+
+
+def test_a_table_is_split_cloned_and_renamed(cli, cluster, tmp_path):
+    def settings(name):
+        return [cli("table", "describe", name)[0][field] for field in ("shards", "max_shard_bytes", "expires", "rows")]
+
+    (tmp_path / "rows.csv").write_text("id,until\n1,\n2,\n")
+    cli("load", "leases", tmp_path / "rows.csv", "--shards", 1, "--expires", "until", "--max-shard-bytes", "1GiB")
+    cli("table", "alter", "leases", "--shards", 3, "--wait")
+    assert settings("leases") == [3, 1 << 30, "until", 2]
+    cli("table", "clone", "leases", "branch")
+    cli("table", "rename", "branch", "kept")
+    cli("table", "alter", "kept", "--no-expires", "--max-shard-bytes", 0)
+    assert settings("kept") == [3, None, None, 2]
+    assert "do not expire" in cluster.nodes[0].cli("load", "kept", tmp_path / "rows.csv", "--expires", "until").stderr
+
+
 def test_a_live_table_changes_its_columns_indexes_and_alias(cli, cluster):
     cli("table", "create", "live", "id=int64", "--key", "id", "--shards", 1, "--history-seconds", 60)
     cli("column", "add", "live", "meta=json")
@@ -185,6 +246,9 @@ def test_a_closed_pipe_ends_a_command_quietly(notes, command):
     (["load", "notes", "absent.csv"], "absent.csv"),
     (["load", "notes.csv"], "TABLE FILE"),
     (["table", "alter", "notes"], "--replicas"),
+    (["table", "alter", "notes", "--expires", "year"], "timestamp"),
+    (["update", "notes", "1", "--set", "year=1", "--set", "year=2"], "twice"),
+    (["changes", "absent", "--feed", "mirror"], "lockstep table list"),
 ])
 def test_an_error_says_what_to_do_next(notes, command, advice):
     result = notes.node.cli(*command)

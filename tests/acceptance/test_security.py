@@ -19,15 +19,16 @@ READ, WRITE, ADMIN, LIMITED = (f"{name}-token-0123456789abcdef" for name in ("re
 TOKENS = f"# Who may do what.\n{READ} read\n{WRITE} write\n{ADMIN} admin\n{LIMITED} admin mine,mine2,secrets,shared\n"
 DEFINITION = {"columns": [{"name": "id", "type": "int64"}], "key": ["id"], "shards": 1}
 READS = {"get", "contains", "query", "aggregate", "scan", "list_tables", "describe_table", "list_snapshots", "describe_cluster",
-         "list_synonyms", "queries"}
-WRITES = {"write", "delete_where"}
+         "list_synonyms", "queries", "changes", "stream_changes", "get_feed", "list_feeds"}
+WRITES = {"write", "delete_where", "set_feed", "drop_feed"}
 # The least that gets past parsing, and so reaches the check of the table.
 BODIES = {"write": {"ops": []}, "delete_where": {"filter": "id = 1"}, "get": {"keys": []}, "contains": {"keys": []},
           "queries": {"queries": []},
           "create_table": DEFINITION, "add_column": {"name": "c", "type": "bool"}, "set_alias": {"table": "secret"},
           "add_index": {"name": "i", "kind": "value", "column": "id"}, "restore_backup": {"table": "secret"},
-          "set_synonyms": {"synonyms": []}}
-FIELDS = {"CreateTable": {"definition": {}}, "AlterTable": {"drop_index": "i"}}
+          "set_synonyms": {"synonyms": []}, "clone_table": {"table": "mine2"}, "rename_table": {"table": "mine2"}}
+FIELDS = {"CreateTable": {"definition": {}}, "AlterTable": {"drop_index": "i"}, "CloneTable": {"new_name": "mine2"},
+          "RenameTable": {"new_name": "mine2"}}
 FOR_ANY_TABLE = {"list_tables", "list_backups", "describe_cluster"}
 
 
@@ -127,6 +128,34 @@ def test_a_limited_token_has_its_own_tables_and_learns_of_no_other(node):
         assert refusal(limited, *attempt).code == "permission_denied", attempt
     limited("POST", f"/v1/backups/{own}/restore", {"table": "mine2"})
     assert limited("GET", "/v1/tables/mine2")["rows"] == 1
+
+
+def test_a_limited_token_clones_and_renames_only_to_its_own_names(tmp_path):
+    (tmp_path / "tokens").write_text(TOKENS)
+    with lone_node(tmp_path, "--token-file", tmp_path / "tokens") as node, Rpc(node, LIMITED) as rpc:
+        for name in ("mine", "secret"):
+            fetch(node, "PUT", f"/v1/tables/{name}", DEFINITION, token=ADMIN)
+        fetch(node, "PUT", "/v1/aliases/shared", {"table": "secret"}, token=ADMIN)
+        for name in ("unlisted", "secret", "shared"):
+            for route, method in [("clone", "CloneTable"), ("rename", "RenameTable")]:
+                assert code_of(fetch, node, "POST", f"/v1/tables/mine/{route}", {"table": name}, token=LIMITED) == "permission_denied"
+                assert code_of(rpc, method, table="mine", new_name=name) == "permission_denied"
+        rpc("CloneTable", table="mine", new_name="mine2")
+        rpc("RenameTable", table="mine", new_name="secrets")
+        assert [table["name"] for table in fetch(node, "GET", "/v1/tables", token=ADMIN)["tables"]] == ["mine2", "secret", "secrets"]
+
+
+def test_a_stream_of_changes_does_not_outlive_its_token(tmp_path):
+    file = tmp_path / "tokens"
+    file.write_text(TOKENS)
+    with lone_node(tmp_path, "--token-file", file) as node, Rpc(node, READ) as rpc:
+        fetch(node, "PUT", "/v1/tables/mine", DEFINITION, token=ADMIN)
+        pages = rpc.stream("StreamChanges", table="mine")
+        next(pages)
+        file.write_text(f"{ADMIN} admin\n")
+        node.process.send_signal(signal.SIGHUP)
+        assert code_of(next, pages) == "unavailable"
+        assert code_of(next, rpc.stream("StreamChanges", table="mine")) == "unauthenticated"
 
 
 def test_the_clusters_status_names_only_a_limited_tokens_own_tables(tmp_path):

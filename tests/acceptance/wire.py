@@ -71,17 +71,23 @@ class Rpc(contextlib.AbstractContextManager):
 
     def send(self, method, payload, timeout=60, **options):
         """A streaming method gives a list."""
-        described = service().methods_by_name[method]
+        replies = list(self._replies(method, payload, timeout, **options))
+        return replies if service().methods_by_name[method].server_streaming else replies[0]
+
+    def stream(self, method, /, **fields):
+        """The replies as they come, for a stream that has no end."""
+        return self._replies(method, self.encode(method, **fields), 60)
+
+    def _replies(self, method, payload, timeout, **options):
+        parse = message_factory.GetMessageClass(service().methods_by_name[method].output_type).FromString
         call = self.channel.unary_stream(f"/lockstep.v1.Lockstep/{method}")
         try:
-            replies = list(call(payload, timeout, self.metadata, **options))
+            for reply in call(payload, timeout, self.metadata, **options):
+                yield json_format.MessageToDict(parse(reply), preserving_proto_field_name=True)
         except grpc.RpcError as error:
             trailers = dict(error.trailing_metadata())
             raise ApiError(error.code(), {"code": trailers.get("lockstep-code"), "message": error.details(),
                                           "outcome": trailers.get("lockstep-outcome")}) from None
-        parse = message_factory.GetMessageClass(described.output_type).FromString
-        replies = [json_format.MessageToDict(parse(reply), preserving_proto_field_name=True) for reply in replies]
-        return replies if described.server_streaming else replies[0]
 
 
 def fetch(node, method, path, body=None, headers=(), token=None, tls=None):

@@ -1,4 +1,4 @@
-use lockstep_model::{Code, Error, Op, Outcome, Position, QueryRequest, TableSpec, Value, WriteRequest};
+use lockstep_model::{Code, Error, Op, Outcome, Position, QueryRequest, TableChange, TableSpec, Value, WriteRequest};
 use lockstep_proto::{from_status, json, to_status, v1};
 
 use crate::{batch, every_type};
@@ -7,6 +7,22 @@ use crate::{batch, every_type};
 fn a_definition_round_trips() {
     let spec = every_type().spec();
     assert_eq!(TableSpec::try_from(v1::CreateTableRequest::new("t", spec.clone())).unwrap(), spec);
+}
+
+#[test]
+fn settings_round_trip_and_only_the_first_releases_travel_in_its_field() {
+    for (body, is_old) in [
+        (r#"{"replicas": 3, "auto_compact": false}"#, true),
+        (r#"{"shards": 4, "history_seconds": 1}"#, false),
+        (r#"{"expires": "at", "max_shard_bytes": 9}"#, false),
+        (r#"{"expires": null}"#, false),
+        (r#"{"max_shard_bytes": null}"#, false),
+    ] {
+        let change = TableChange::from(json::parse::<json::TableSettings>(body.as_bytes()).unwrap());
+        let message = v1::AlterTableRequest::new("t", change.clone());
+        assert_eq!(matches!(message.change, Some(v1::alter_table_request::Change::Settings(_))), is_old, "{body}");
+        assert_eq!(TableChange::try_from(message), Ok(change));
+    }
 }
 
 #[test]
@@ -33,10 +49,13 @@ fn only_plain_upserts_travel_without_ops() {
     let upsert = Op::Upsert { if_version: None };
     let patch = Op::Patch { columns: vec!["s".into()], create: true, if_version: Some(Position(7)) };
     let sweep = Op::DeleteWhere { filter: "b".into(), sequence: Some(-1) };
+    let set = std::collections::BTreeMap::from([("f".to_owned(), "f + 1".to_owned())]);
+    let update = Op::Update { set: set.clone(), if_version: Some(Position(7)), sequence: Some(2) };
     for (ops, on_the_wire) in [
         (vec![upsert.clone(), upsert.clone()], 0),
         (vec![upsert, Op::Upsert { if_version: Some(Position::ABSENT) }], 2),
         (vec![patch, sweep, Op::Delete { if_version: None }], 3),
+        (vec![update.clone(), Op::UpdateWhere { filter: "b".into(), set, sequence: Some(3) }, update], 3),
     ] {
         let params = Default::default();
         let request =
