@@ -19,7 +19,7 @@ use super::attempt::{Attempt, TableRef};
 use super::changes::open_for_feed;
 use super::session::{Session, expecting};
 use super::token::{Places, places_at};
-use crate::peers::{Failure, Step};
+use crate::peers::Step;
 
 /// What each shard has.
 type ShardFeeds = BTreeMap<ShardId, Feeds>;

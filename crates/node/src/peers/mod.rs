@@ -110,11 +110,6 @@ impl Peers {
         self.ask(peer, ControlRequest::WallClock).await
     }
 
-    /// The time of each of `nodes` that answers.
-    pub async fn wall_clocks(&self, nodes: impl Iterator<Item = NodeId>) -> BTreeMap<NodeId, i64> {
-        self.ask_those_up(nodes, || ControlRequest::WallClock).await
-    }
-
     /// Where a shard's rows can be halved, if they can.
     pub async fn middle_hash(&self, peer: NodeId, table: TableId, shard: ShardId) -> Result<Option<u64>> {
         self.ask(peer, ControlRequest::MiddleHash { table, shard }).await

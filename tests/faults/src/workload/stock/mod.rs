@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use arrow_array::{ArrayRef, Int64Array, RecordBatch, TimestampMicrosecondArray};
+use lockstep_client::arrow::{ArrayRef, Int64Array, RecordBatch, TimestampMicrosecondArray};
 use lockstep_client::{ColumnType, Error, Op, OpResult, QueryRequest, ReadOptions, TableSpec, Value, WriteRequest};
 use parking_lot::Mutex;
 use rand::prelude::*;
