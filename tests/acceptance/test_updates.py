@@ -1,5 +1,7 @@
 """`update` and `update_where`: every column type, refusals, sequences and repeats."""
 
+import json
+
 import pytest
 
 from harness import ApiError, columns_of, vector_index
@@ -19,7 +21,8 @@ def test_every_type_is_set_from_a_parameter_and_from_a_column(cluster):
     types = {name: name for name in values} | {"f32": 2, "f16": (2, "f16")}
     table = cluster.create({"id": "int64"} | {f"{side}_{name}": kind for side in "ab" for name, kind in types.items()})
     table.upsert([{"id": 1}])
-    table.write([{"update": {"id": 1}, "set": {f"a_{name}": f"${name}" for name in values}}], params=values)
+    from_params = {f"a_{name}": f"${name}" for name in values} | {"a_json": "$json::json"}
+    table.write([{"update": {"id": 1}, "set": from_params}], params=values | {"json": json.dumps(values["json"])})
     table.flush()
     swap = {f"{to}_{name}": f"{source}_{name}" for to, source in ("ab", "ba") for name in values}
     table.write([{"update_where": "true", "set": swap}])

@@ -30,6 +30,13 @@ impl Binder<'_> {
             Syntax::Call(name, choices) if name.eq_ignore_ascii_case("coalesce") && !choices.is_empty() => {
                 choices.iter().map(|choice| self.formula(choice, target)).collect::<Result<_>>().map(Formula::Coalesce)
             }
+            Syntax::Cast(subject, name) if name.eq_ignore_ascii_case("json") => {
+                match self.operand(subject)?.expect(&[Type::String])? {
+                    Operand { expr: Expr::Literal(Value::String(text)), .. } => constant(Value::Json(text)),
+                    Operand { expr, ty: Type::String, .. } => Ok(Formula::Parsed(expr)),
+                    Operand { expr, ty, .. } => self.computed(expr, ty, target, place),
+                }
+            }
             Syntax::Case(subject, branches, otherwise) => {
                 let subject = subject.as_deref().map(|subject| self.operand(subject)).transpose()?;
                 let mut bound = Vec::with_capacity(branches.len());

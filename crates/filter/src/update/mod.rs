@@ -41,6 +41,8 @@ pub(crate) enum Formula {
     Vector(usize),
     /// JSON as it is written, so that its numbers keep their digits.
     JsonText(Field),
+    /// A string that is cast to JSON.
+    Parsed(Expr),
     List(Vec<Expr>),
     Coalesce(Vec<Formula>),
     /// As [`Expr::Case`].
@@ -158,6 +160,7 @@ impl<'a> NewCells<'a> {
                 }
                 _ => Value::Null,
             },
+            Formula::Parsed(expr) => scalar(expr)?.as_str().map_or(Value::Null, |text| Value::Json(text.into())),
             Formula::List(elements) => {
                 let (mut values, mut bytes) = (Vec::with_capacity(elements.len()), 0);
                 for element in elements {

@@ -109,6 +109,9 @@ fn every_type_is_set_from_constants_parameters_and_columns() {
         ("tags", "meta.l[*]", strings(&["p"])),
         ("meta", "$doc", json(r#"{"k": 1.0}"#)),
         ("meta", "$point", json("[1,0.1]")),
+        ("meta", "'[{}, 1.0]'::json", json("[{}, 1.0]")),
+        ("meta", "CAST('[' || n || ']' AS json)", json("[10]")),
+        ("meta", "'null'::json", Value::Null),
         ("meta", "meta.f", json("1.50")),
         ("meta", "coalesce(meta.z, meta.missing, s)", json(r#""a\"b""#)),
         ("meta", "[at, raw, tags, none]", json(r#"["2024-05-31T12:00:00Z","AP8=",["a","b"],null]"#)),
@@ -143,6 +146,7 @@ fn what_can_never_fit_is_refused_before_any_row() {
         ("tags", "$point", "a list of strings"),
         ("tags", "s", "found a string"),
         ("meta", "$broken", "not usable JSON"),
+        ("meta", "n::json", "expected a string"),
         ("meta", "emb", "found a vector"),
         ("emb", "wide", "expected vector"),
         ("emb", "[1]", "expected 2 dimensions, found 1"),
@@ -175,6 +179,7 @@ fn a_row_without_a_fitting_value_is_refused_where_a_query_would_give_null() {
         ("x", "ln(n - 10)", "no result"),
         ("s", "$long || s || $long", "overflows"),
         ("at", "at + interval '9000 years'", "overflow"),
+        ("meta", "s::json", "not usable JSON"),
         ("seq", "NULL", "a sequence cannot be NULL"),
         ("tags", "[s, meta.z]", "a list of strings"),
         ("tags", "[$long, s, $long]", "8 MiB"),
@@ -185,6 +190,13 @@ fn a_row_without_a_fitting_value_is_refused_where_a_query_would_give_null() {
         let error = evaluate(&compile(column, sql).unwrap()).unwrap_err();
         assert!(error.message.starts_with(&format!("column {column:?}: ")) && error.message.contains(cause), "{error}");
     }
+}
+
+#[test]
+fn the_deepest_formula_fits_the_stack_of_a_thread() {
+    let nested = |depth| format!("{}tags{}", "coalesce(NULL, ".repeat(depth), ")".repeat(depth));
+    assert_eq!(evaluate(&compile("tags", &nested(limits::FILTER_DEPTH - 2)).unwrap()), Ok(strings(&["a", "b"])));
+    assert!(compile("tags", &nested(10_000)).unwrap_err().message.contains("64"));
 }
 
 #[test]
