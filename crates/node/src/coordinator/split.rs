@@ -303,7 +303,8 @@ mod tests {
 
     #[test]
     fn an_update_carries_the_parameters_that_it_uses_and_its_digest_leaves_out_the_time() {
-        let table = Table { level: FeatureLevel::SECOND, ..table() };
+        let mut table = table();
+        table.level = FeatureLevel::SECOND;
         let part = |sql, now| split_one(&table, update(sql, None, None), now).unwrap();
         let sql = "stock + $by + extract(year FROM now())";
         let (_, Command::Write(write)) = Command::decode(&part(sql, 5).entry.into()).unwrap() else { panic!() };
