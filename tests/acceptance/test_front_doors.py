@@ -198,7 +198,7 @@ def test_a_node_without_its_cluster_is_up_but_not_ready(tmp_path):
     ("POST", "/get", {"keys": [{"id": 1}, {"id": 2, "body": "a"}]}, 400, "key 1"),
     ("POST", "/get", {"keys": [{}]}, 400, "id"),
     ("POST", "/verify", {"deep": True}, 400, "deep"),
-    ("PATCH", "", {"shards": 9}, 400, "shards"),
+    ("PATCH", "", {"shards": 1}, 400, "shards"),
     ("POST", "/indexes", {**text_index(), "metric": "l2"}, 400, "metric"),
     ("POST", "/write", b"{", 400, "JSON"),
     ("POST", "/write", {"ops": [{"upsert": {"id": 1}, "delete": {"id": 1}}]}, 400, "op 0"),

@@ -145,7 +145,12 @@ def delete_where(
 
 
 def update_where(
-    table: TableHandle, filter: str, set: Mapping[str, str], *, params: Mapping[str, Any] | None = None, sequence: int | datetime | None = None
+    table: TableHandle,
+    filter: str,
+    set: Mapping[str, str],
+    *,
+    params: Mapping[str, Any] | None = None,
+    sequence: int | datetime | None = None,
 ) -> Steps[int]:
     """Sets columns to SQL expressions in the rows that match, and gives their number."""
     result = yield from write(table, [UpdateWhere(filter, set, sequence=sequence)], params=params)
