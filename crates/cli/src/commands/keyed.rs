@@ -106,7 +106,7 @@ pub async fn delete(client: &Client, args: DeleteArgs, output: Output) -> Result
 #[command(after_help = "\
 Examples:
   lockstep update products 1 2 --set 'stock=stock - $n' --param n=2
-  lockstep update products --filter 'stock > 100' --set 'price=price * 0.9' --set sale=true")]
+  lockstep update products --filter 'stock >= 100' --set 'price=price * 0.9' --set sale=true")]
 pub struct UpdateArgs {
     table: String,
     #[arg(value_name = "KEY", allow_negative_numbers = true, help = KEY_HELP)]

@@ -25,7 +25,8 @@ export function tablePage(view, name) {
 }
 
 function columns(table) {
-  const roles = ({ name }) => [table.key.includes(name) && "key", table.sequence === name && "sequence"].filter(Boolean).join(", ");
+  const roles = ({ name }) =>
+    [table.key.includes(name) && "key", table.sequence === name && "sequence", table.expires === name && "expires"].filter(Boolean).join(", ");
   return grid("Columns", [
     ["Name", (column) => column.name],
     ["Type", (column) => (column.dimensions ? `vector(${[column.dimensions, column.element].filter(Boolean).join(", ")})` : column.type)],
