@@ -18,7 +18,7 @@ from operating import filled, holders, refused_start, restart, settle
 from wire import metric
 
 SHARD_FILES = ["MANIFEST", "*.arrow", "*.tombstones", "*.keys", "*.hides", "*.zones", "*.values", "*.text", "*.codes",
-               "*.codebook", "*.requests"]
+               "*.codebook", "*.requests", "*.versions"]
 
 
 def written(path):

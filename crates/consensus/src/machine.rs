@@ -53,7 +53,7 @@ pub struct Checkpoint {
     pub guard: Box<dyn Any + Send + Sync>,
 }
 
-/// Every method but `durable`, `is_quick` and `request_flush` may block, and runs off the async threads. `apply`
+/// Every method but `durable`, `is_quick`, `ends_batch` and `request_flush` may block, and runs off the async threads. `apply`
 /// and `install` never overlap; the others may be called at any time.
 pub trait StateMachine: Send + Sync + 'static {
     /// The mark of the state that would survive a power loss, if any. Polled, so it must be cheap.
@@ -65,6 +65,11 @@ pub trait StateMachine: Send + Sync + 'static {
 
     /// Whether applying these costs less than a hand-over to another thread, so that an async thread should do it.
     fn is_quick(&self, _entries: &[Entry]) -> bool {
+        false
+    }
+
+    /// Whether this entry may take far more memory than its size suggests, so that no other should follow it in a batch.
+    fn ends_batch(&self, _entry: &Entry) -> bool {
         false
     }
 

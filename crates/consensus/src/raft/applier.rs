@@ -134,7 +134,11 @@ impl RaftStateMachine<Types> for Applier {
                 batch.entries.push(Entry { is_own: proposer.is_some(), ..super::for_machine(entry) });
                 batch.proposers.push(proposer);
             }
-            if batch.bytes >= BATCH_BYTES || batch.entries.len() as u64 >= BATCH_ENTRIES {
+            let ends_batch = |last| self.machine.peek(|machine| machine.ends_batch(last)) == Some(true);
+            if batch.bytes >= BATCH_BYTES
+                || batch.entries.len() as u64 >= BATCH_ENTRIES
+                || batch.entries.last().is_some_and(ends_batch)
+            {
                 self.apply_batch(std::mem::take(&mut batch)).await?;
             }
         }

@@ -90,6 +90,10 @@ impl StateMachine for ShardMachine {
             && payloads().all(|entry| Command::ops_of(entry).is_some_and(|ops| ops.iter().all(is_bounded)))
     }
 
+    fn ends_batch(&self, entry: &Entry) -> bool {
+        updates_by_filter(entry)
+    }
+
     fn request_flush(&self) {
         self.shard.request_flush();
     }

@@ -21,7 +21,7 @@ pub const DROPPED: u32 = u32::MAX;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct SideKey {
     pub kind: SideKind,
-    /// The default for zone maps, which belong to no index.
+    /// The default for zone maps and the order of versions, which belong to no index.
     pub index: IndexId,
     /// The codebook's epoch for codes; otherwise a value type, a format version, or 0.
     pub variant: u64,
@@ -33,6 +33,7 @@ pub enum SideKind {
     Value,
     Text,
     Codes,
+    Versions,
 }
 
 /// The recipe for one side index. The store decides when to build, merge, save and remove it.

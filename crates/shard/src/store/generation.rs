@@ -125,6 +125,7 @@ impl Generation {
         let extension = match key.kind {
             SideKind::Zones => "zones",
             SideKind::Value => "values",
+            SideKind::Versions => "versions",
             SideKind::Text => "text",
             SideKind::Codes => "codes",
         };

@@ -21,9 +21,8 @@ pub struct VersionOrder;
 impl SideIndex for VersionOrder {
     type Open = Blob;
 
-    /// Like zone maps it belongs to no index of the table, so it is filed with them, under an id that none has.
     fn key(&self) -> SideKey {
-        SideKey { kind: SideKind::Zones, index: IndexId(u32::MAX), variant: FORMAT }
+        SideKey { kind: SideKind::Versions, index: IndexId::default(), variant: FORMAT }
     }
 
     fn build(&self, source: &Source) -> Result<Vec<u8>, ReadError> {

@@ -74,7 +74,7 @@ impl Workload for Stock {
             ..Default::default()
         };
         session.create(TABLE, spec).await?;
-        let (session, node) = (&*session, session.node());
+        let node = session.node();
         let mut counters = upserts(&Vec::from_iter((0..COUNTERS).map(|id| (id, Some(FUTURE)))));
         counters.request_id = Some("counters".into());
         eventually("the counters are made", || async { Ok(node.client.write(TABLE, counters.clone()).await?) }).await?;
