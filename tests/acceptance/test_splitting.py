@@ -98,6 +98,16 @@ def test_a_request_id_from_before_two_splits_is_recalled_whole(cluster):
         assert "other ops" in refusal(table.write, ops[:-1], request_id="once").message
 
 
+def test_a_repeat_of_a_batch_that_a_split_has_divided_gets_its_first_results(cluster):
+    table = cluster.create({"id": "int64"}, shards=1)
+    ops = [{"upsert": {"id": key}, "if_version": 0} for key in range(20)]
+    first = table.write(ops, all_or_nothing=True, request_id="once")["results"]
+    split(table, 3)
+    assert table.write(ops, all_or_nothing=True, request_id="once")["results"] == first
+    refused = refusal(table.write, ops, all_or_nothing=True, request_id="new")
+    assert (refused.code, refused.outcome) == ("invalid_argument", "not_applied")
+
+
 def test_a_named_snapshot_and_a_running_scan_outlive_a_split_without_history(cluster):
     table = cluster.create(SCHEMA, shards=1, history_seconds=0)
     table.upsert({"id": key, "body": "x" * 2000} for key in range(12_000))

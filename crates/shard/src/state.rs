@@ -158,7 +158,8 @@ impl State {
 
     /// Starts a new log whose entry `index` is `gap` positions past the old ones, none of which stays readable.
     pub fn rebase(&mut self, gap: u64, index: u64) {
-        (self.is_split, self.ancestors) = (false, Arc::default());
+        // What ended the old shard does not end the new one.
+        (self.dropped, self.is_split, self.ancestors) = (false, false, Arc::default());
         self.base = self.position.0 + gap;
         self.position = Position(self.base + index);
         self.retention = Retention { horizon: self.position, ..Retention::default() };

@@ -85,23 +85,45 @@ impl Splitter {
         notes.splitting_since = None;
         let report = |shard| survey.shard(table, shard, record.placement(shard));
         let is_ready = |shard| record.can_split(shard) && report(shard).leader().is_some();
-        if let Some((shard, cuts)) = wanted_splits(&record.table).into_iter().find(|&(shard, _)| is_ready(shard)) {
-            return self.begin(record, shard, cuts, survey).await;
-        }
-        let has_room = record.table.shard_goal() < limits::SHARDS;
-        let Some(most_bytes) = record.table.max_shard_bytes.filter(|_| has_room) else { return Ok(()) };
-        for shard in record.table.shard_ids().filter(|&shard| is_ready(shard)) {
-            let Some((leader, furthest)) = report(shard).leader().zip(report(shard).furthest()) else { continue };
-            let bytes = furthest.stats.visible_bytes;
-            if bytes > most_bytes && notes.indivisible.get(&shard).is_none_or(|&then| bytes.abs_diff(then) > then / 4) {
-                match self.peers.middle_hash(leader, table, shard).await? {
-                    Some(cut) => return self.begin(record, shard, vec![cut], survey).await,
-                    None => notes.indivisible.insert(shard, bytes),
-                };
-                tracing::warn!(table = record.table.name, %shard, bytes, "one value of shard_by is over max_shard_bytes");
+        // One shard that cannot be split now must not hold up the others.
+        let mut first_failure = None;
+        for (shard, cuts) in wanted_splits(&record.table).into_iter().filter(|&(shard, _)| is_ready(shard)) {
+            match self.begin(record, shard, cuts, survey).await {
+                Ok(()) => return Ok(()),
+                Err(error) => first_failure = first_failure.or(Some(error)),
             }
         }
-        Ok(())
+        for shard in record.table.shard_ids().filter(|&shard| is_ready(shard)) {
+            match self.halve_if_too_large(record, shard, survey, notes).await {
+                Ok(true) => return Ok(()),
+                halved => first_failure = first_failure.or(halved.err()),
+            }
+        }
+        first_failure.map_or(Ok(()), Err)
+    }
+
+    /// Tells whether it began a split.
+    async fn halve_if_too_large(
+        &self,
+        record: &TableRecord,
+        shard: ShardId,
+        survey: &Survey,
+        notes: &mut Notes,
+    ) -> Result<bool> {
+        let (table, reports) = (&record.table, survey.shard(record.table.id, shard, record.placement(shard)));
+        let Some((leader, furthest)) = reports.leader().zip(reports.furthest()) else { return Ok(false) };
+        let bytes = furthest.stats.visible_bytes;
+        let is_too_large = table.max_shard_bytes.is_some_and(|most| bytes > most);
+        let was_tried = notes.indivisible.get(&shard).is_some_and(|&then| bytes.abs_diff(then) <= then / 4);
+        if !is_too_large || was_tried || table.shard_goal() >= limits::SHARDS {
+            return Ok(false);
+        }
+        let Some(cut) = self.peers.middle_hash(leader, table.id, shard).await? else {
+            tracing::warn!(table = table.name, %shard, bytes, "one value of shard_by is over max_shard_bytes");
+            notes.indivisible.insert(shard, bytes);
+            return Ok(false);
+        };
+        self.begin(record, shard, vec![cut], survey).await.map(|()| true)
     }
 
     async fn begin(&self, record: &TableRecord, shard: ShardId, cuts: Vec<u64>, survey: &Survey) -> Result<()> {

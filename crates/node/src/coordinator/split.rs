@@ -9,8 +9,8 @@ use arrow_select::take::take_record_batch;
 use lockstep_filter::{Bound, Filter, NOW, Update};
 use lockstep_model::rows::{conform, hash_cell};
 use lockstep_model::{
-    Command, Error, KeyEncoder, Op, Params, RequestId, Result, ShardId, ShardWrite, Table, WriteRequest, codec, ipc,
-    limits, quoted,
+    Command, Error, KeyEncoder, Op, Params, RequestId, Result, SchemaVersion, ShardId, ShardWrite, Table, WriteRequest,
+    codec, ipc, limits, quoted,
 };
 use lockstep_shard::query::bind_params;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128};
@@ -106,6 +106,21 @@ pub(super) fn split(
         Ok(Part { shard, op_numbers, digest: write.digest, entry: Command::Write(write).encode()? })
     });
     parts.collect()
+}
+
+/// An entry that a shard answers if it remembers the id, and that it can never apply.
+pub(super) fn recall_entry(request_id: &str) -> Result<Vec<u8>> {
+    let (id, schema, rows) = (hash_request_id(request_id)?, SchemaVersion(u64::MAX), ipc::no_rows());
+    Command::Write(ShardWrite {
+        id,
+        digest: 0,
+        schema,
+        ops: Vec::new(),
+        rows,
+        params: Params::new(),
+        all_or_nothing: false,
+    })
+    .encode()
 }
 
 fn hash_request_id(id: &str) -> Result<RequestId> {

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 
 use super::Coordinator;
 use super::attempt::{Attempt, TableRef};
-use super::split::{Part, split};
+use super::split::{Part, recall_entry, split};
 use crate::peers::{Failure, Step};
 use crate::replica::SchemaPublisher;
 use crate::routing::Growth;
@@ -95,8 +95,17 @@ impl WriteProgress {
             true => shard,
             false => attempt.table.shards.lineage(shard).find(|other| done.contains(other)).unwrap_or(shard),
         };
-        let mut parts =
-            attempt.env().compute(cost, || split(&attempt.table, request, self.own_id, self.now, &share_of))?;
+        let has_grown = attempt.table.shards.count() > attempt.table.shards.first_count();
+        let (request_id, all_or_nothing) = (request.request_id.clone().filter(|_| has_grown), request.all_or_nothing);
+        let parts = attempt.env().compute(cost, || split(&attempt.table, request, self.own_id, self.now, &share_of));
+        // These two refusals depend on how many shards the ops span.
+        if let (Err(error), Some(id)) = (&parts, request_id)
+            && done.is_empty()
+            && (all_or_nothing || error.code == Code::TooLarge)
+        {
+            self.recall_from_ancestors(&attempt, &id).await?;
+        }
+        let mut parts = parts?;
         self.check_inherited(&parts)?;
         // Validation is progress, and uses up none of the time that the shards have.
         attempt.deadline += attempt.coordinator.env.elapsed(started);
@@ -124,6 +133,28 @@ impl WriteProgress {
         }
         let positions = written.iter().map(|(&shard, written)| (shard, written.position)).collect();
         Ok(WriteReply { results, after: attempt.issuer().token(&positions) })
+    }
+
+    /// Succeeds if no shard had the request before a split. If one had, the next attempt finds it among `written`.
+    async fn recall_from_ancestors(&self, attempt: &Attempt, request_id: &str) -> Step<()> {
+        let (Attempt { coordinator, table, deadline, .. }, entry) = (attempt, recall_entry(request_id)?);
+        let ask = |shard| coordinator.router.propose(table.id, shard, entry.clone(), Growth::Frees, *deadline);
+        for answer in join_all(Vec::from_iter(table.shard_ids().map(ask))).await {
+            match answer.map_err(Failure::Passing)? {
+                Applied::Inherited { ancestor, digest, first } => {
+                    if let Applied::Written { position, results } = *first {
+                        self.note_written(
+                            table.id,
+                            ancestor,
+                            Written { position, results, unchecked_digest: Some(digest) },
+                        );
+                    }
+                }
+                Applied::Split => return Err(Failure::unavailable("a shard is being split")),
+                _ => {}
+            }
+        }
+        if self.written.lock().is_empty() { Ok(()) } else { Err(Failure::unavailable("the table has been split")) }
     }
 
     fn check_inherited(&self, parts: &[Part]) -> Result<()> {

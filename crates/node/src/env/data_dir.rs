@@ -170,8 +170,13 @@ impl DataDir {
 
     /// Makes the files in `fresh` a replica's, in place of any that it has.
     pub fn replace_shard(&self, group: GroupId, fresh: Scratch) -> Result<()> {
+        self.discard(&self.shard(group))?;
+        self.add_shard(group, fresh)
+    }
+
+    /// As [`Self::replace_shard`], but it fails if the replica has files, which may be in use.
+    pub fn add_shard(&self, group: GroupId, fresh: Scratch) -> Result<()> {
         let path = self.shard(group);
-        self.discard(&path)?;
         self.files().rename(fresh.path(), &path).map_err(|error| io_error(&path, &error))?;
         sync_parent(self.files(), &path)
     }

@@ -47,9 +47,7 @@ impl Replicas {
         let (dir, table, placement) = (self.process.dir.clone(), record.table.clone(), record.placement(child));
         let (group, mark) = (placement.group, seeded_mark(&placement.first_voters));
         let write = move |parent: &lockstep_shard::Shard| match dir.scratch() {
-            Ok(fresh) => {
-                parent.write_child(fresh.path(), &table, child, mark).map(|()| dir.replace_shard(group, fresh))
-            }
+            Ok(fresh) => parent.write_child(fresh.path(), &table, child, mark).map(|()| dir.add_shard(group, fresh)),
             Err(error) => Ok(Err(error)),
         };
         parent.work(write).await?
@@ -66,9 +64,7 @@ impl Replicas {
         let (dir, table, placement) = (self.process.dir.clone(), record.table.clone(), record.placement(shard));
         let (group, mark) = (placement.group, seeded_mark(&placement.first_voters));
         let write = move |source: &lockstep_shard::Shard| match dir.scratch() {
-            Ok(fresh) if source.write_clone(fresh.path(), &table, position, mark)? => {
-                Ok(dir.replace_shard(group, fresh))
-            }
+            Ok(fresh) if source.write_clone(fresh.path(), &table, position, mark)? => Ok(dir.add_shard(group, fresh)),
             Ok(_) => Ok(Err(Error::unavailable("the table's definition changed, or its history was freed, meanwhile"))),
             Err(error) => Ok(Err(error)),
         };

@@ -168,6 +168,9 @@ fn replicas_that_have_gone_on_differently_make_the_same_clone() {
             churn(&mut source, &mut rng, &mut layout, 20);
             let then = source.reader();
             churn(&mut source, &mut rng, &mut layout, later);
+            if later > 10 {
+                source.apply(&Command::Drop);
+            }
             let dir = new_dir(&source.files, "/clone");
             assert!(source.shard.write_clone(dir, &source.table, then.position(), START).unwrap());
             let clone = open(&source.files.after_power_loss(&mut rng), "/clone");
