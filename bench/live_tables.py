@@ -117,7 +117,7 @@ class Bench:
             medians.append([statistics.median(each) for each in times.values()])
         medians.append([each[0] for each in times.values()])
         small.drop()
-        kinds = ("just written", "compacted into the other rows", "the first such read")
+        kinds = ("just written", "compacted into the other rows", "the first read of those files")
         return [
             (f"{CHANGES} changes from the feed, {kind}: all rows; a tenth", f"{large:.1f} ms; {tenth:.1f} ms: {large / tenth:.2f}×", "≤ 2×")
             for kind, (large, tenth) in zip(kinds, medians, strict=True)

@@ -165,7 +165,8 @@ impl Router {
             }
             if redirect.is_none() || attempt > 0 {
                 self.env.sleep(pause).await;
-                pause = LONGEST_PAUSE.min(pause * 2);
+                let is_about_to_start = record.unfinished_parent(shard).is_some();
+                pause = (pause * 2).min(if is_about_to_start { LONGEST_PAUSE / 4 } else { LONGEST_PAUSE });
             }
         }
         unreachable!("the deadline ends the attempts")

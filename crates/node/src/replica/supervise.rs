@@ -30,6 +30,10 @@ const REPAIR_PAUSE: Duration = Duration::from_secs(5);
 /// About how long a flush and the compaction after it take.
 const FLUSH_TURN: Duration = Duration::from_secs(3);
 
+/// A child waits this long to rewrite its rows. That would slow the table's next split, which writes wait for, and
+/// would be in vain if the child is the next to be split.
+const REST_AFTER_SPLIT: Duration = Duration::from_secs(5);
+
 struct Supervisor<'a> {
     env: &'a Env,
     process: &'a Process,
@@ -96,6 +100,9 @@ impl Supervisor<'_> {
             }
             let seeded = record.is_seeded(self.shard);
             let opened = self.open().await;
+            if let (Ok(shard), Some(_)) = (&opened, record.unfinished_parent(self.shard)) {
+                shard.put_off_compaction(REST_AFTER_SPLIT);
+            }
             let did_not_open = opened.is_err();
             let started = async { self.start(id, opened?, placement, seeded).await };
             let damage = match started.await {

@@ -91,6 +91,11 @@ impl Shard {
         self.flushing.lock().delay = delay;
     }
 
+    /// Starts no compaction, and builds no index, for this long.
+    pub fn put_off_compaction(&self, delay: Duration) {
+        self.compacting.lock().resting_until = Some(self.resources.env.now() + delay);
+    }
+
     fn is_flush_due(&self, lane: &mut Lane) -> bool {
         let replay_bytes = self.writer.lock().replay_bytes;
         if self.flush_requested.load(Ordering::Relaxed) {
