@@ -186,7 +186,10 @@ pub const STORED_FILE: Check = Check {
         let (mut files, dir) = (SAMPLE.files.clone(), tempfile::tempdir().unwrap());
         forge(&mut files, names[usize::from(file) % names.len()].0, &|bytes| {
             for &[low, high, bits] in flips.as_chunks().0 {
-                bytes[usize::from(u16::from_le_bytes([low, high])) % bytes.len()] ^= bits;
+                // The order of rows that all have one version is empty.
+                if let Some(place) = usize::from(u16::from_le_bytes([low, high])).checked_rem(bytes.len()) {
+                    bytes[place] ^= bits;
+                }
             }
         });
         files.iter().for_each(|(name, bytes)| fs::write(dir.path().join(name), bytes).unwrap());
