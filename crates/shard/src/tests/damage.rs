@@ -34,7 +34,7 @@ fn a_flipped_bit_a_cut_or_a_loss_is_named_for_every_kind_of_file() {
     let contents = fixture.files.contents();
     let kinds: BTreeSet<_> =
         contents.keys().map(|path| path.to_str().unwrap().rsplit(['.', '/']).next().unwrap()).collect();
-    let all = "MANIFEST arrow codebook codes hides keys requests text tombstones values zones";
+    let all = "MANIFEST arrow codebook codes hides keys requests text tombstones values versions zones";
     assert_eq!(Vec::from_iter(kinds).join(" "), all);
 
     for (path, bytes) in &contents {
