@@ -30,9 +30,9 @@ pub fn check(snapshot: &Snapshot, drift: f64, findings: &mut Findings) {
         };
         // Answers that are alike need the model only once.
         for (number, answer) in answers.iter().enumerate() {
-            if number > 0 {
-                let Err(what) = identical(&answer.rows, &answers[0].rows) else { continue };
-                report(Check::ReplicasAgree, answer, format!("{what} as on n{}", answers[0].replica));
+            if let Some(first) = answers[..number].iter().find(|earlier| earlier.shards == answer.shards) {
+                let Err(what) = identical(&answer.rows, &first.rows) else { continue };
+                report(Check::ReplicasAgree, answer, format!("{what} as on n{}", first.replica));
             }
             if let Err((check, what)) = judge(snapshot, question, &answer.rows) {
                 report(check, answer, what);
@@ -143,7 +143,8 @@ mod tests {
     }
 
     fn failed(subject: &Subject, answers: &[&Rows]) -> Vec<Check> {
-        let answer = |rows: &&Rows| Answer { replica: 1, calls: vec![Call::default()], rows: rows.to_vec() };
+        let answer =
+            |rows: &&Rows| Answer { replica: 1, calls: vec![Call::default()], rows: rows.to_vec(), shards: None };
         let question = Question { subject: subject.clone(), filter: Filter::None };
         let inquiries = vec![Inquiry { question, answers: answers.iter().map(answer).collect(), expired: Vec::new() }];
         let mut findings = Findings::default();

@@ -55,6 +55,8 @@ struct Answer {
     /// One for each page.
     calls: Vec<Call>,
     rows: Vec<Vec<Value>>,
+    /// For an approximate search, which other shards may answer otherwise: its reply's token, which names the shards.
+    shards: Option<String>,
 }
 
 #[derive(Default, Serialize)]
@@ -215,6 +217,7 @@ impl Documents {
         for outcome in outcomes {
             match outcome {
                 Ok(answer) => inquiry.answers.push(answer),
+                Err(call) if call.error.as_ref().is_some_and(|error| question.is_ended_by_a_split(error)) => {}
                 Err(call) if call.error.as_ref().is_some_and(|it| it.code == Code::SnapshotExpired) => {
                     inquiry.expired.push(call)
                 }

@@ -82,6 +82,15 @@ impl Question {
     }
 
     /// The answer of `replica` through `node`, or the call that failed.
+    /// Only the cursor of an approximate search may expire for that reason.
+    pub fn is_ended_by_a_split(&self, error: &lockstep_client::Error) -> bool {
+        self.is_approximate() && error.message.starts_with("the table has been split")
+    }
+
+    fn is_approximate(&self) -> bool {
+        matches!(self.subject, Subject::Nearest { exact: false, .. })
+    }
+
     pub async fn ask(
         &self,
         recorder: &Recorder,
@@ -116,19 +125,20 @@ impl Question {
                     AggregateRequest { filter, group_by: vec!["tag".into()], metrics, options, ..Default::default() };
                 let totals = async { cells(&node.client.aggregate(TABLE, request).await?.rows) };
                 return match recorder.call(TABLE, &node, totals).await {
-                    (call, Some(rows)) => Ok(Answer { replica, calls: vec![call], rows }),
+                    (call, Some(rows)) => Ok(Answer { replica, calls: vec![call], rows, shards: None }),
                     (call, None) => Err(call),
                 };
             }
         }
-        let mut answer = Answer { replica, calls: Vec::new(), rows: Vec::new() };
+        let mut answer = Answer { replica, calls: Vec::new(), rows: Vec::new(), shards: None };
         for _ in 0..DEPTH / page_size {
             let page = async {
                 let page = node.client.query(TABLE, query.clone()).await?;
-                Ok((cells(&page.rows)?, page.cursor))
+                Ok((cells(&page.rows)?, page.cursor, page.snapshot))
             };
             let (call, page) = recorder.call(TABLE, &node, page).await;
-            let Some((rows, cursor)) = page else { return Err(call) };
+            let Some((rows, cursor, token)) = page else { return Err(call) };
+            answer.shards = self.is_approximate().then_some(token);
             answer.calls.push(call);
             answer.rows.extend(rows);
             query.cursor = cursor;
