@@ -182,6 +182,11 @@ impl Catalog {
         record.table.shards.place_of(shard).map(|place| &record.shards[place]).or(record.splitting.get(&shard))
     }
 
+    /// Whether other shards have taken this one's place, or are about to.
+    pub fn is_split(&self, table: TableId, shard: ShardId) -> bool {
+        self.tables.get(&table).is_some_and(|record| record.table.shards.is_split(shard))
+    }
+
     /// As in `shard 0 of table "notes"`, for messages.
     pub fn shard_name(&self, table: TableId, shard: ShardId) -> String {
         match self.tables.get(&table) {

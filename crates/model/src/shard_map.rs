@@ -91,6 +91,10 @@ impl ShardMap {
         self.0.first_count
     }
 
+    pub fn has_grown(&self) -> bool {
+        self.count() > self.first_count()
+    }
+
     /// The current shards, in ascending order.
     pub fn ids(&self) -> &[ShardId] {
         &self.0.current

@@ -107,7 +107,7 @@ impl Router {
 
     /// Whether this node has heard that the shard was split.
     pub fn is_split(&self, table: TableId, shard: ShardId) -> bool {
-        self.metadata.catalog().tables.get(&table).is_some_and(|record| record.table.shards.is_split(shard))
+        self.metadata.catalog().is_split(table, shard)
     }
 
     /// Commits an encoded [`Command`] and gives what the leader's replica made of it.

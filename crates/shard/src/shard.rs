@@ -168,7 +168,7 @@ impl Shard {
         let (view, durable) = (self.view(), self.durable.load());
         let mut stats = Stats {
             bytes: durable.files().map(|file| file.bytes).sum(),
-            memtable_bytes: self.memtable_bytes.load(Ordering::Relaxed) as u64,
+            memtable_bytes: self.memtable_bytes(),
             compaction_debt: policy::debt(&durable, self.resources.settings.generation_bytes) as u64,
             durable_index: durable.mark.as_ref().map_or(0, |mark| mark.index),
             ..Stats::default()
@@ -188,6 +188,10 @@ impl Shard {
             }
         }
         stats
+    }
+
+    pub fn memtable_bytes(&self) -> u64 {
+        self.memtable_bytes.load(Ordering::Relaxed) as u64
     }
 
     /// Stops background work and waits for it. The directory is left alone from then on, and may be removed or

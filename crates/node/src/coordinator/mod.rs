@@ -2,7 +2,7 @@
 //!
 //! A request is planned against this node's copy of the catalog, which may be behind. Shards refuse a
 //! plan made for another schema version, and `attempt` then refreshes the catalog and starts over. A
-//! write is `split` into one log entry per shard. A read opens a `session`, which fixes one position
+//! write is cut by `divide` into one log entry per shard. A read opens a `session`, which fixes one position
 //! per shard at its first step, so that every later step sees the same rows on whichever replica.
 //! `changes` pages through the change feed in such sessions, and `feeds` records its named consumers.
 
@@ -11,6 +11,7 @@ mod attempt;
 mod batch;
 mod census;
 mod changes;
+mod divide;
 mod facets;
 mod feeds;
 mod fetch;
@@ -22,7 +23,6 @@ mod rerank;
 mod scan;
 mod selection;
 mod session;
-mod split;
 mod text;
 pub mod token;
 mod verify;

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 
 use super::Coordinator;
 use super::attempt::{Attempt, TableRef};
-use super::split::{Part, recall_entry, split};
+use super::divide::{Part, divide, recall_entry};
 use crate::peers::{Failure, Step};
 use crate::replica::SchemaPublisher;
 use crate::routing::Growth;
@@ -88,16 +88,13 @@ impl WriteProgress {
         let nothing =
             |op: &Op| if matches!(op, Op::UpdateWhere { .. }) { OpResult::Updated(0) } else { OpResult::Deleted(0) };
         let mut results = Vec::from_iter(request.ops.iter().map(nothing));
-        let has_expressions = request.ops.iter().any(|op| !op.takes_row() || matches!(op, Op::Update { .. }));
+        let has_expressions = request.ops.iter().any(Op::has_expressions);
         let cost = if has_expressions { Cost::Unbounded } else { Cost::Bytes(request.rows.get_array_memory_size()) };
         let done = BTreeSet::from_iter(self.written.lock().keys().copied());
-        let share_of = |shard| match done.is_empty() {
-            true => shard,
-            false => attempt.table.shards.lineage(shard).find(|other| done.contains(other)).unwrap_or(shard),
-        };
-        let has_grown = attempt.table.shards.count() > attempt.table.shards.first_count();
+        let share_of = |shard| attempt.table.shards.lineage(shard).find(|other| done.contains(other)).unwrap_or(shard);
+        let has_grown = attempt.table.shards.has_grown();
         let (request_id, all_or_nothing) = (request.request_id.clone().filter(|_| has_grown), request.all_or_nothing);
-        let parts = attempt.env().compute(cost, || split(&attempt.table, request, self.own_id, self.now, &share_of));
+        let parts = attempt.env().compute(cost, || divide(&attempt.table, request, self.own_id, self.now, &share_of));
         // These two refusals depend on how many shards the ops span.
         if let (Err(error), Some(id)) = (&parts, request_id)
             && done.is_empty()

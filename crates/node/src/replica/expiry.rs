@@ -62,10 +62,9 @@ impl Expirer<'_> {
         }
         let Some(before) = self.ask_the_time().await else { return Ok(()) };
         while let Some((_, schema)) = self.next_expiry().await?.filter(|&(next, _)| next <= before) {
-            let entry = Command::Expire { before, schema, most: ROWS_IN_AN_ENTRY }.encode()?;
-            let proposed = self.env.timeout(PATIENCE, self.replica.propose(entry)).await;
-            let reply = proposed.map_err(|_| Error::unavailable("the entry was not committed in time"))?;
-            let reply = reply.map_err(|error| Error::unavailable(error.to_string()))?;
+            let command = Command::Expire { before, schema, most: ROWS_IN_AN_ENTRY };
+            let committed = self.env.timeout(PATIENCE, self.replica.commit(&command)).await;
+            let reply = committed.map_err(|_| Error::unavailable("the entry was not committed in time"))??;
             if !matches!(codec::decode(&reply)?, Applied::Done(_)) {
                 break;
             }

@@ -67,6 +67,8 @@ impl Leader<'_> {
     }
 
     async fn round(&mut self) -> Result<Progress> {
+        // A command that was chosen before this wait could be logged long after another node had sent the same.
+        self.replica.take_over().await.map_err(|error| Error::unavailable(error.to_string()))?;
         // The view comes first, so that a pin in it is in the catalog too, unless the catalog here lags.
         let (view, catalog) = (self.replica.shard().view(), self.metadata.catalog());
         let (table, shard) = (self.replica.table, self.replica.shard_id);
@@ -76,7 +78,7 @@ impl Leader<'_> {
         // All else is left to its children. They are needed even to drop the table, since they are the ones told.
         if record.splitting.contains_key(&shard) {
             if !view.is_split() {
-                self.propose(&Command::Split).await?;
+                self.replica.commit(&Command::Split).await?;
             }
             return Ok(Progress::Done);
         } else if record.phase != Phase::Live {
@@ -98,7 +100,7 @@ impl Leader<'_> {
         }
         drop(view);
         for command in commands {
-            self.propose(&command).await?;
+            self.replica.commit(&command).await?;
         }
 
         let state = group_state(self.peers, self.replica.id, self.replica.group().status());
@@ -107,10 +109,6 @@ impl Leader<'_> {
         }
         self.yield_to_preferred(placement, &state).await?;
         Ok(Progress::Done)
-    }
-
-    async fn propose(&self, command: &Command) -> Result<()> {
-        self.replica.propose(command.encode()?).await.map(drop).map_err(|error| Error::unavailable(error.to_string()))
     }
 
     /// Acting on a stale goal could add a replica that has since been deleted. So this reads the newest catalog, and

@@ -52,9 +52,7 @@ impl ShardMachine {
     }
 
     fn make_room_for(&self, entries: &[Entry]) -> Result<(), StorageError> {
-        if !entries.iter().any(updates_by_filter)
-            || self.shard.stats().memtable_bytes <= MEMTABLE_BYTES_BEFORE_AN_UPDATE
-        {
+        if self.shard.memtable_bytes() <= MEMTABLE_BYTES_BEFORE_AN_UPDATE || !entries.iter().any(updates_by_filter) {
             return Ok(());
         }
         // A committed entry must be applied even while the disk is full.

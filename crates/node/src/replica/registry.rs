@@ -96,8 +96,7 @@ impl Replicas {
                     return Ok(replica);
                 }
                 let catalog = self.metadata.catalog();
-                let is_split = catalog.tables.get(&table).is_some_and(|record| record.table.shards.is_split(shard));
-                if is_split && catalog.placement(table, shard).is_none() {
+                if catalog.is_split(table, shard) && catalog.placement(table, shard).is_none() {
                     return Err(Error::unavailable(format!("shard {shard} has been split")));
                 }
                 self.env.sleep(Duration::from_millis(10)).await;

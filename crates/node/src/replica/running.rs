@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use bytes::Bytes;
 use lockstep_consensus::{Group, ProposeError};
 use lockstep_env::Env;
-use lockstep_model::{Command, Corrupt, Position, ReplicaId, Result, ShardId, TableId};
+use lockstep_model::{Command, Corrupt, Error, Position, ReplicaId, Result, ShardId, TableId};
 use lockstep_shard::{Shard, StorageError};
 use tokio::sync::SetOnce;
 
@@ -87,17 +87,28 @@ impl Replica {
         self.set_damage(corrupt.to_string());
     }
 
-    /// Stamps an encoded command and commits it. Leader only.
-    pub async fn propose(&self, mut entry: Vec<u8>) -> Result<Bytes, ProposeError> {
-        // The clock must have seen the entries of every earlier leader.
+    /// Waits, once in each term, until the entries of every earlier leader are applied. Leader only.
+    pub(super) async fn take_over(&self) -> Result<(), ProposeError> {
         while let term = self.group.term()
             && term != self.stamping_in.load(Ordering::Acquire)
         {
             self.group.read_barrier().await.map_err(|_| ProposeError::NotLeader { hint: None })?;
             self.stamping_in.store(term, Ordering::Release);
         }
+        Ok(())
+    }
+
+    /// Stamps an encoded command and commits it. Leader only.
+    pub async fn propose(&self, mut entry: Vec<u8>) -> Result<Bytes, ProposeError> {
+        // The clock must have seen the entries of every earlier leader.
+        self.take_over().await?;
         Command::stamp(&mut entry, self.machine.stamp());
         Ok(self.group.propose(entry.into()).await?.reply)
+    }
+
+    /// For a command of the leader's own, which its next round tries again if this fails.
+    pub(super) async fn commit(&self, command: &Command) -> Result<Bytes> {
+        self.propose(command.encode()?).await.map_err(|error| Error::unavailable(error.to_string()))
     }
 
     /// Runs storage work off the async threads, and acts on any damage that it finds.

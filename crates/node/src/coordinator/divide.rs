@@ -1,4 +1,4 @@
-//! Validates a write and splits it into one log entry for each shard.
+//! Validates a write and divides it into one log entry for each shard.
 //!
 //! Invariant: nothing is proposed unless the whole request is valid, and a shard's ops keep their order.
 
@@ -70,7 +70,7 @@ impl Expressions {
 pub(super) type ShareOf<'a> = &'a (dyn Fn(ShardId) -> ShardId + Sync);
 
 /// `own_id` stands in where the client chose none.
-pub(super) fn split(
+pub(super) fn divide(
     table: &Table,
     request: WriteRequest,
     own_id: RequestId,
@@ -278,7 +278,7 @@ mod tests {
             (_, Command::Write(write)) => (part.op_numbers, write),
             other => panic!("{other:?}"),
         };
-        Ok(split(&table(), request, RequestId(0), 0, &|shard| shard)?.into_iter().map(decode).collect())
+        Ok(divide(&table(), request, RequestId(0), 0, &|shard| shard)?.into_iter().map(decode).collect())
     }
 
     #[test]
@@ -312,15 +312,15 @@ mod tests {
         WriteRequest { ops, params, ..upserts(&["id"], &[1]) }
     }
 
-    fn split_one(table: &Table, request: WriteRequest, now: i64) -> Result<Part> {
-        Ok(split(table, request, RequestId(0), now, &|shard| shard)?.remove(0))
+    fn only_part(table: &Table, request: WriteRequest, now: i64) -> Result<Part> {
+        Ok(divide(table, request, RequestId(0), now, &|shard| shard)?.remove(0))
     }
 
     #[test]
     fn an_update_carries_the_parameters_that_it_uses_and_its_digest_leaves_out_the_time() {
         let mut table = table();
         table.level = FeatureLevel::SECOND;
-        let part = |sql, now| split_one(&table, update(sql, None, None), now).unwrap();
+        let part = |sql, now| only_part(&table, update(sql, None, None), now).unwrap();
         let sql = "stock + $by + extract(year FROM now())";
         let (_, Command::Write(write)) = Command::decode(&part(sql, 5).entry.into()).unwrap() else { panic!() };
         assert_eq!(write.params, [("by".into(), 2.into()), (NOW.into(), Value::Timestamp(5))].into());
@@ -330,7 +330,7 @@ mod tests {
 
     #[test]
     fn an_update_needs_the_second_level_and_follows_the_rules_of_a_sequence() {
-        let refusal = |table: &Table, request| split_one(table, request, 0).err().map(|error| error.message);
+        let refusal = |table: &Table, request| only_part(table, request, 0).err().map(|error| error.message);
         let mut table = table();
         assert!(refusal(&table, update("1", None, None)).unwrap().contains("needs feature level 2"));
         table.level = FeatureLevel::SECOND;
