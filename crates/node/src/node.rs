@@ -39,6 +39,13 @@ use crate::startup::{Started, Startup};
 #[derive(Clone)]
 pub struct Node(Arc<Layers>);
 
+/// An `async fn` is compiled anew, with all that it awaits, by each crate that calls it. Behind a box, the node is
+/// compiled once.
+type Reply<'a, T> = BoxFuture<'a, Result<T>>;
+
+/// Makes a request under a schema, and is called again if that schema was out of date.
+type Build<'a, T> = &'a (dyn Fn(&Table) -> Result<T> + Send + Sync);
+
 struct Layers {
     env: Env,
     process: Arc<Process>,
@@ -66,7 +73,17 @@ macro_rules! part {
 impl Node {
     /// Opens the data directory and listens for peers. The node then finds its cluster in the background:
     /// watch [`Node::is_ready`] and [`Node::failure`].
-    pub async fn start(config: NodeConfig) -> Result<Self> {
+    pub fn start(config: NodeConfig) -> Reply<'static, Self> {
+        Self::start_real(config).boxed()
+    }
+
+    /// As [`Node::start`], on a simulated machine. The addresses, TLS files and backup URL in `config` are not used.
+    pub fn start_simulated(config: NodeConfig, simulated: Simulated) -> Reply<'static, Self> {
+        let repository = Repository::on(simulated.env.clone(), simulated.backups.clone());
+        async move { Self::start_on(simulated.env.clone(), config, Some(repository), Some(&simulated)).await }.boxed()
+    }
+
+    async fn start_real(config: NodeConfig) -> Result<Self> {
         check_name("node", &config.name)?;
         if config.peer_listen.ip().is_unspecified() && config.peer_advertise.is_none() {
             let listen = config.peer_listen;
@@ -75,12 +92,6 @@ impl Node {
         let env = Env::real();
         let repository = config.backup_url.as_deref().map(|url| Repository::open(&env, url)).transpose()?;
         Self::start_on(env, config, repository, None).await
-    }
-
-    /// As [`Node::start`], on a simulated machine. The addresses, TLS files and backup URL in `config` are not used.
-    pub async fn start_simulated(config: NodeConfig, simulated: Simulated) -> Result<Self> {
-        let repository = Repository::on(simulated.env.clone(), simulated.backups.clone());
-        Self::start_on(simulated.env.clone(), config, Some(repository), Some(&simulated)).await
     }
 
     async fn start_on(
@@ -152,169 +163,158 @@ impl Node {
         process.dir.unlock();
     }
 
-    /// `build` makes the request under a schema, and is called again if that schema was out of date.
-    pub async fn write(
-        &self,
-        table: &str,
-        request_id: Option<&str>,
-        build: impl Fn(&Table) -> Result<WriteRequest> + Send + Sync,
-    ) -> Result<WriteReply> {
-        self.0.coordinator.write(table, request_id, build).await
+    pub fn write<'a>(
+        &'a self,
+        table: &'a str,
+        request_id: Option<&'a str>,
+        build: Build<'a, WriteRequest>,
+    ) -> Reply<'a, WriteReply> {
+        self.0.coordinator.write(table, request_id, build).boxed()
     }
 
-    /// `build` is as for [`Node::write`].
-    pub async fn get(
-        &self,
-        table: &str,
-        build: impl Fn(&Table) -> Result<GetRequest> + Send + Sync,
-    ) -> Result<GetReply> {
-        self.0.coordinator.get(table, build).await
+    pub fn get<'a>(&'a self, table: &'a str, build: Build<'a, GetRequest>) -> Reply<'a, GetReply> {
+        self.0.coordinator.get(table, build).boxed()
     }
 
-    /// `build` is as for [`Node::write`].
-    pub async fn contains(
-        &self,
-        table: &str,
-        build: impl Fn(&Table) -> Result<ContainsRequest> + Send + Sync,
-    ) -> Result<Vec<bool>> {
-        self.0.coordinator.contains(table, build).await
+    pub fn contains<'a>(&'a self, table: &'a str, build: Build<'a, ContainsRequest>) -> Reply<'a, Vec<bool>> {
+        self.0.coordinator.contains(table, build).boxed()
     }
 
-    pub async fn query(&self, table: &str, request: QueryRequest) -> Result<QueryReply> {
-        self.0.coordinator.query(table, request).await
+    pub fn query<'a>(&'a self, table: &'a str, request: QueryRequest) -> Reply<'a, QueryReply> {
+        self.0.coordinator.query(table, request).boxed()
     }
 
-    pub async fn queries(&self, table: &str, batch: QueryBatch) -> Result<Vec<QueryReply>> {
-        self.0.coordinator.queries(table, batch).await
+    pub fn queries<'a>(&'a self, table: &'a str, batch: QueryBatch) -> Reply<'a, Vec<QueryReply>> {
+        self.0.coordinator.queries(table, batch).boxed()
     }
 
-    pub async fn aggregate(&self, table: &str, request: AggregateRequest) -> Result<AggregateReply> {
-        self.0.coordinator.aggregate(table, request).await
+    pub fn aggregate<'a>(&'a self, table: &'a str, request: AggregateRequest) -> Reply<'a, AggregateReply> {
+        self.0.coordinator.aggregate(table, request).boxed()
     }
 
-    pub async fn scan(&self, table: &str, request: ScanRequest) -> Result<Scan> {
-        self.0.coordinator.scan(table, request).await
+    pub fn scan<'a>(&'a self, table: &'a str, request: ScanRequest) -> Reply<'a, Scan> {
+        self.0.coordinator.scan(table, request).boxed()
     }
 
-    pub async fn changes(&self, table: &str, request: ChangesRequest) -> Result<ChangesReply> {
-        self.0.coordinator.changes(table, request).await
+    pub fn changes<'a>(&'a self, table: &'a str, request: ChangesRequest) -> Reply<'a, ChangesReply> {
+        self.0.coordinator.changes(table, request).boxed()
     }
 
     /// Without `since`, the feed stands at the present.
-    pub async fn set_feed(&self, table: &str, name: &str, since: Option<&str>) -> Result<FeedInfo> {
-        self.0.coordinator.set_feed(table, name, since).await
+    pub fn set_feed<'a>(&'a self, table: &'a str, name: &'a str, since: Option<&'a str>) -> Reply<'a, FeedInfo> {
+        self.0.coordinator.set_feed(table, name, since).boxed()
     }
 
-    pub async fn get_feed(&self, table: &str, name: &str) -> Result<FeedInfo> {
-        self.0.coordinator.get_feed(table, name).await
+    pub fn get_feed<'a>(&'a self, table: &'a str, name: &'a str) -> Reply<'a, FeedInfo> {
+        self.0.coordinator.get_feed(table, name).boxed()
     }
 
-    pub async fn list_feeds(&self, table: &str) -> Result<Vec<FeedInfo>> {
-        self.0.coordinator.list_feeds(table).await
+    pub fn list_feeds<'a>(&'a self, table: &'a str) -> Reply<'a, Vec<FeedInfo>> {
+        self.0.coordinator.list_feeds(table).boxed()
     }
 
-    pub async fn drop_feed(&self, table: &str, name: &str) -> Result<()> {
-        self.0.coordinator.drop_feed(table, name).await
+    pub fn drop_feed<'a>(&'a self, table: &'a str, name: &'a str) -> Reply<'a, ()> {
+        self.0.coordinator.drop_feed(table, name).boxed()
     }
 
-    pub async fn verify(&self, table: &str) -> Result<VerifyReport> {
-        self.0.coordinator.verify(table).await
+    pub fn verify<'a>(&'a self, table: &'a str) -> Reply<'a, VerifyReport> {
+        self.0.coordinator.verify(table).boxed()
     }
 
-    pub async fn create_table(&self, name: &str, spec: TableSpec) -> Result<()> {
-        self.0.tables.create_table(name, spec).await
+    pub fn create_table<'a>(&'a self, name: &'a str, spec: TableSpec) -> Reply<'a, ()> {
+        self.0.tables.create_table(name, spec).boxed()
     }
 
-    pub async fn describe_table(&self, name: &str) -> Result<TableDescription> {
-        self.0.tables.describe_table(name).await
+    pub fn describe_table<'a>(&'a self, name: &'a str) -> Reply<'a, TableDescription> {
+        self.0.tables.describe_table(name).boxed()
     }
 
-    pub async fn list_tables(&self) -> Result<Vec<TableSummary>> {
-        self.0.tables.list_tables().await
+    pub fn list_tables(&self) -> Reply<'_, Vec<TableSummary>> {
+        self.0.tables.list_tables().boxed()
     }
 
-    pub async fn alter_table(&self, name: &str, change: TableChange) -> Result<()> {
-        self.0.tables.alter_table(name, change).await
+    pub fn alter_table<'a>(&'a self, name: &'a str, change: TableChange) -> Reply<'a, ()> {
+        self.0.tables.alter_table(name, change).boxed()
     }
 
-    pub async fn clone_table(&self, name: &str, new_name: &str) -> Result<()> {
-        self.0.tables.clone_table(name, new_name).await
+    pub fn clone_table<'a>(&'a self, name: &'a str, new_name: &'a str) -> Reply<'a, ()> {
+        self.0.tables.clone_table(name, new_name).boxed()
     }
 
-    pub async fn rename_table(&self, name: &str, new_name: &str) -> Result<()> {
-        self.0.tables.rename_table(name, new_name).await
+    pub fn rename_table<'a>(&'a self, name: &'a str, new_name: &'a str) -> Reply<'a, ()> {
+        self.0.tables.rename_table(name, new_name).boxed()
     }
 
-    pub async fn drop_table(&self, name: &str) -> Result<()> {
-        self.0.tables.drop_table(name).await
+    pub fn drop_table<'a>(&'a self, name: &'a str) -> Reply<'a, ()> {
+        self.0.tables.drop_table(name).boxed()
     }
 
-    pub async fn set_alias(&self, alias: &str, table: &str) -> Result<()> {
-        self.0.tables.set_alias(alias, table).await
+    pub fn set_alias<'a>(&'a self, alias: &'a str, table: &'a str) -> Reply<'a, ()> {
+        self.0.tables.set_alias(alias, table).boxed()
     }
 
-    pub async fn drop_alias(&self, alias: &str) -> Result<()> {
-        self.0.tables.drop_alias(alias).await
+    pub fn drop_alias<'a>(&'a self, alias: &'a str) -> Reply<'a, ()> {
+        self.0.tables.drop_alias(alias).boxed()
     }
 
     /// The table that an alias stands for. Any other name stands for itself.
-    pub async fn resolve_name(&self, name: &str) -> Result<String> {
-        self.0.tables.resolve_name(name).await
+    pub fn resolve_name<'a>(&'a self, name: &'a str) -> Reply<'a, String> {
+        self.0.tables.resolve_name(name).boxed()
     }
 
     /// On `node`, or on every node that is up.
-    pub async fn flush(&self, table: &str, node: Option<&str>) -> Result<()> {
-        self.0.tables.flush(table, node, false).await
+    pub fn flush<'a>(&'a self, table: &'a str, node: Option<&'a str>) -> Reply<'a, ()> {
+        self.0.tables.flush(table, node, false).boxed()
     }
 
     /// On `node`, or on every node that is up.
-    pub async fn compact(&self, table: &str, node: Option<&str>) -> Result<()> {
-        self.0.tables.flush(table, node, true).await
+    pub fn compact<'a>(&'a self, table: &'a str, node: Option<&'a str>) -> Reply<'a, ()> {
+        self.0.tables.flush(table, node, true).boxed()
     }
 
-    pub async fn create_snapshot(&self, table: &str, name: &str) -> Result<SnapshotInfo> {
-        self.0.tables.create_snapshot(table, name).await
+    pub fn create_snapshot<'a>(&'a self, table: &'a str, name: &'a str) -> Reply<'a, SnapshotInfo> {
+        self.0.tables.create_snapshot(table, name).boxed()
     }
 
-    pub async fn list_snapshots(&self, table: &str) -> Result<Vec<SnapshotInfo>> {
-        self.0.tables.list_snapshots(table).await
+    pub fn list_snapshots<'a>(&'a self, table: &'a str) -> Reply<'a, Vec<SnapshotInfo>> {
+        self.0.tables.list_snapshots(table).boxed()
     }
 
-    pub async fn drop_snapshot(&self, table: &str, name: &str) -> Result<()> {
-        self.0.tables.drop_snapshot(table, name).await
+    pub fn drop_snapshot<'a>(&'a self, table: &'a str, name: &'a str) -> Reply<'a, ()> {
+        self.0.tables.drop_snapshot(table, name).boxed()
     }
 
-    pub async fn create_backup(&self, table: &str) -> Result<BackupInfo> {
-        self.0.backups.create_backup(table).await
+    pub fn create_backup<'a>(&'a self, table: &'a str) -> Reply<'a, BackupInfo> {
+        self.0.backups.create_backup(table).boxed()
     }
 
-    pub async fn list_backups(&self) -> Result<Vec<BackupInfo>> {
-        self.0.backups.list_backups().await
+    pub fn list_backups(&self) -> Reply<'_, Vec<BackupInfo>> {
+        self.0.backups.list_backups().boxed()
     }
 
-    pub async fn delete_backup(&self, id: &str) -> Result<()> {
-        self.0.backups.delete_backup(id).await
+    pub fn delete_backup<'a>(&'a self, id: &'a str) -> Reply<'a, ()> {
+        self.0.backups.delete_backup(id).boxed()
     }
 
-    pub async fn restore_backup(&self, id: &str, table: &str) -> Result<()> {
-        self.0.backups.restore_backup(id, table).await
+    pub fn restore_backup<'a>(&'a self, id: &'a str, table: &'a str) -> Reply<'a, ()> {
+        self.0.backups.restore_backup(id, table).boxed()
     }
 
-    pub async fn cluster_status(&self) -> Result<ClusterStatus> {
-        self.0.cluster.status().await
+    pub fn cluster_status(&self) -> Reply<'_, ClusterStatus> {
+        self.0.cluster.status().boxed()
     }
 
     /// From every node that answers, newest first.
-    pub async fn events(&self, limit: usize) -> Result<Vec<Event>> {
-        Ok(self.0.cluster.events(limit).await)
+    pub fn events(&self, limit: usize) -> Reply<'_, Vec<Event>> {
+        self.0.cluster.events(limit).map(Ok).boxed()
     }
 
     pub fn record_event(&self, kind: EventKind, message: String) {
         self.0.process.record(kind, message);
     }
 
-    pub async fn remove_node(&self, name: &str) -> Result<()> {
-        self.0.cluster.remove_node(name).await
+    pub fn remove_node<'a>(&'a self, name: &'a str) -> Reply<'a, ()> {
+        self.0.cluster.remove_node(name).boxed()
     }
 }
 

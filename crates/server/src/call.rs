@@ -120,7 +120,7 @@ impl Call {
         request_id: Option<&str>,
         build: impl Fn(&Table) -> Result<WriteRequest> + Send + Sync,
     ) -> Result<WriteReply> {
-        self.node.write(&self.table(table).await?, request_id, build).await
+        self.node.write(&self.table(table).await?, request_id, &build).await
     }
 
     pub async fn get(
@@ -128,7 +128,7 @@ impl Call {
         table: &str,
         build: impl Fn(&Table) -> Result<GetRequest> + Send + Sync,
     ) -> Result<GetReply> {
-        let reply = self.node.get(&self.table(table).await?, build).await?;
+        let reply = self.node.get(&self.table(table).await?, &build).await?;
         self.claim(&[&reply.rows]).map(|()| reply)
     }
 
@@ -137,7 +137,7 @@ impl Call {
         table: &str,
         build: impl Fn(&Table) -> Result<ContainsRequest> + Send + Sync,
     ) -> Result<Vec<bool>> {
-        self.node.contains(&self.table(table).await?, build).await
+        self.node.contains(&self.table(table).await?, &build).await
     }
 
     pub async fn query(&self, table: &str, request: QueryRequest) -> Result<QueryReply> {

@@ -56,7 +56,7 @@ impl Client {
             Self::Grpc(client) => client.get(table, request).await,
             Self::Simulated(machine) => {
                 let table = table.to_owned();
-                machine.call(|node| async move { node.get(&table, |_| Ok(request.clone())).await }).await
+                machine.call(|node| async move { node.get(&table, &|_| Ok(request.clone())).await }).await
             }
         }
     }
@@ -67,7 +67,7 @@ impl Client {
             Self::Simulated(machine) => {
                 let table = table.to_owned();
                 let write = |node: lockstep_node::Node| async move {
-                    node.write(&table, request.request_id.as_deref(), |_| Ok(request.clone())).await
+                    node.write(&table, request.request_id.as_deref(), &|_| Ok(request.clone())).await
                 };
                 machine.call(write).await
             }
