@@ -64,8 +64,9 @@ def test_every_part_of_a_search_page_is_there_over_grpc(single, rpc):
     page = {"text": {"query": '"raft log" lo', "prefix": True, "weights": {"body": 2}}, "filter": "meta.shelf IN $shelves", "limit": 2,
             "order_by": [{"column": "id", "descending": True}], "offset": 1, "count": True, "facets": [{"column": "body"}], "explain": True}
     expected = table.query(**page, params={"shelves": [0]}, highlight={}, select=["id"])
+    # A cursor holds the shards' positions, which an entry that changes no row may move between two reads.
     reply = rpc("Query", table=table.name, **page, params={"shelves": {"list_value": {"values": [{"int_value": 0}]}}},
-                highlight={}, select={"names": ["id"]})
+                highlight={}, select={"names": ["id"]}, options={"snapshot": expected["snapshot"]})
     highlights = [row.pop("_highlights")["body"] for row in expected["rows"]]
     assert (rows_of(reply), reply["total"], reply["cursor"]) == (expected["rows"], "5", expected["cursor"])
     assert [[[match.get("start", 0), match["end"]] for match in row["columns"]["body"]["matches"]]
