@@ -11,19 +11,13 @@ import pyarrow as pa
 import pytest
 import zstandard
 
-from harness import Cluster, text_index, vector_index
+from harness import text_index, vector_index
 from wire import Rpc, cpu_seconds, fetch, half_sent, ipc, peak_mebibytes, refusal
 
 MIB = 1 << 20
 SCHEMA = {"id": "int64", "body": "string", "meta": "json", "emb": 2}
 # For the node's whole life, and for each test. An unguarded node would need gigabytes or minutes for these requests.
 MOST_MEBIBYTES, MOST_CPU_SECONDS = 1024, 10
-
-
-@pytest.fixture(scope="module")
-def single(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("single"), size=1) as running:
-        yield running
 
 
 @pytest.fixture(scope="module")

@@ -12,12 +12,6 @@ COLUMNS = {"id": "int64", "n": "int64", "until": "timestamp"}
 
 
 @pytest.fixture(scope="module")
-def single(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("single"), size=1) as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
 def table(single):
     """Stays empty: everything that is sent to it is refused."""
     return single.create(COLUMNS)
