@@ -72,8 +72,8 @@ impl RowMask {
     }
 
     pub fn intersect(&mut self, other: &Self) {
-        let others = other.words.iter().chain(std::iter::repeat(&0));
-        self.words.iter_mut().zip(others).for_each(|(word, other)| *word &= other);
+        self.words.iter_mut().zip(&other.words).for_each(|(word, other)| *word &= other);
+        self.words.iter_mut().skip(other.words.len()).for_each(|word| *word = 0);
     }
 
     pub fn subtract(&mut self, other: &Self) {

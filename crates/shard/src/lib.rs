@@ -13,6 +13,7 @@
 //! | `state` | what is replicated beside the rows: schema, clock, horizon, snapshots, codebooks |
 //! | `source` | rows, keys, visibility and side indexes of one source, and the merge |
 //! | `view`, `reader` | the shard at one instant, and at one position |
+//! | `parsed_text` | the text query that the steps of one read share |
 //! | `maintain` | when and how to flush, compact and build indexes |
 //! | `derive` | makes the children of a split, and clones, from a shard's files |
 //! | `store` | files, checksums, the manifest and checkpoints |
@@ -26,6 +27,7 @@ mod derive;
 mod error;
 mod expiry;
 mod maintain;
+mod parsed_text;
 pub mod query;
 mod reader;
 mod resources;

@@ -10,6 +10,7 @@ use arrow_schema::{DataType, Field, Schema};
 use lockstep_model::vectors::Form;
 use lockstep_model::{Column, Corrupt, Error, IndexId, Position, RowMask, Table, VERSION_COLUMN, limits};
 
+use crate::parsed_text::LastParsed;
 use crate::resources::Cache;
 use crate::source::Family;
 use crate::source::gather::{Gather, Origin};
@@ -41,6 +42,7 @@ pub struct Reader {
     parts: Arc<[Part]>,
     cancel: Cancel,
     hurried: bool,
+    pub(crate) last_parsed: LastParsed,
 }
 
 /// A row among a reader's parts. Replicas differ, so it never leaves the reader and never breaks a tie.
@@ -70,7 +72,15 @@ pub struct Changes {
 impl Reader {
     pub(crate) fn new(view: Arc<View>, table: Arc<Table>, position: Position) -> Result<Self, Corrupt> {
         let parts = Part::all(&view, Family::Rows, position)?.into();
-        Ok(Self { view, table, position, parts, cancel: Cancel::default(), hurried: false })
+        Ok(Self {
+            view,
+            table,
+            position,
+            parts,
+            cancel: Cancel::default(),
+            hurried: false,
+            last_parsed: LastParsed::default(),
+        })
     }
 
     #[must_use]

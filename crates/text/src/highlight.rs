@@ -3,11 +3,12 @@
 //! Invariant: a snippet is a plain substring, and each of its ranges is one whole matching token or, under `natural`,
 //! a run of them with nothing in between.
 
-use std::cell::LazyCell;
+use std::cell::RefCell;
 use std::ops::Range;
 
+use foldhash::HashMap;
 use lockstep_model::{Analyzer, Result, Synonyms, TextQuery};
-use smallvec::smallvec;
+use smallvec::SmallVec;
 
 use crate::analysis::{Splitter, is_natural, is_stacked, keeps_its_initial, natural, term_of};
 use crate::query::spelling::Terms;
@@ -29,10 +30,25 @@ pub struct Highlighter {
     terms: Vec<Term>,
     /// Numbered after `terms`.
     typos: Vec<Typos>,
-    /// A single word is a phrase of one.
     phrases: Vec<Phrase>,
     /// The [`initial`] of each of `terms`. It rules most of them out for a word, without stemming or comparing it.
     initials: Vec<Option<u16>>,
+    /// Has the [`initial_bit`] of each of those, or every bit if one is unknown.
+    any_initials: u128,
+    /// By term or typo, whether it is a phrase by itself. The others are in `phrases`.
+    stands_alone: Vec<bool>,
+    /// The terms that accept each of some words. The rows of a page share many, and stemming one is slow.
+    accepted: RefCell<HashMap<Box<str>, Accepting>>,
+}
+
+type Accepting = SmallVec<[usize; 4]>;
+
+const MOST_REMEMBERED: usize = if cfg!(test) { 8 } else { 1024 };
+/// In bytes. A keyword may be a whole document.
+const LONGEST_REMEMBERED: usize = 64;
+
+fn initial_bit(initial: u16) -> u128 {
+    1 << (initial % 32 + 32 * (initial >> 8 & 3))
 }
 
 /// The byte that marks a token's kind, or zero, and the first one after it.
@@ -50,31 +66,30 @@ struct Match {
 }
 
 impl Highlighter {
-    /// Marks the words of those parts of `text` that `applies` is true of.
-    pub fn new(
-        text: &TextQuery,
-        synonyms: &Synonyms,
-        analyzer: Analyzer,
-        applies: impl Fn(&TextQuery) -> bool,
-    ) -> Result<Self> {
-        let tree = Tree::parse(text, synonyms, |part| {
-            Ok(Vec::from_iter(applies(part).then_some(Field { analyzer, weight: 1.0 })))
-        })?;
-        let mut terms = Terms::with_capacity((0..tree.fields()).map(|field| tree.terms(field).len()).sum());
+    /// Marks the words of every part of `text`, whichever columns they search.
+    pub fn of_every_part(text: &TextQuery, synonyms: &Synonyms, analyzer: Analyzer) -> Result<Self> {
+        let tree = Tree::parse(text, synonyms, |_| Ok(vec![Field { analyzer, weight: 1.0 }]))?;
+        Ok(Self::new(&tree, &Vec::from_iter(tree.scoring_fields()), analyzer))
+    }
+
+    /// Marks the words that `tree` looks for in `fields`, which must have `analyzer`.
+    pub fn new(tree: &Tree, fields: &[usize], analyzer: Analyzer) -> Self {
+        let mut terms = Terms::with_capacity(fields.iter().map(|&field| tree.terms(field).len()).sum());
         let (mut typos, mut phrases) = (Vec::new(), Vec::<Phrase>::new());
-        for field in 0..tree.fields() {
-            let Some(own) = tree.phrases(field) else { continue };
+        for &field in fields {
             let mut slot = |slot: &Slot| Slot { term: terms.number(tree.terms(field)[slot.term].clone()), ..*slot };
-            phrases.extend(own.into_iter().map(|phrase| phrase.iter().map(&mut slot).collect()));
+            phrases.extend(tree.phrases(field).into_iter().map(|phrase| phrase.iter().map(&mut slot).collect()));
             typos.extend_from_slice(tree.typos(field));
         }
         let terms = terms.into_list();
-        phrases.extend((terms.len()..terms.len() + typos.len()).map(|term| smallvec![Slot { term, offset: 0 }]));
-        let initials = terms.iter().map(|term| match term {
+        let mut stands_alone = [vec![false; terms.len()], vec![true; typos.len()]].concat();
+        phrases.extract_if(.., |phrase| phrase.len() == 1).for_each(|phrase| stands_alone[phrase[0].term] = true);
+        let initials = Vec::from_iter(terms.iter().map(|term| match term {
             Term::Exact(start) | Term::Prefix { start, stem: None } => initial(start),
             Term::Prefix { .. } => None,
-        });
-        Ok(Self { analyzer, initials: initials.collect(), terms, typos, phrases })
+        }));
+        let any_initials = initials.iter().fold(0, |bits, own| bits | own.map_or(u128::MAX, initial_bit));
+        Self { analyzer, terms, typos, phrases, initials, any_initials, stands_alone, accepted: RefCell::default() }
     }
 
     /// The passage with the most distinct query terms, or the opening of a text that has none.
@@ -109,28 +124,43 @@ impl Highlighter {
                 (bytes, chars) = (span.start, chars + text[bytes..span.start].chars().count());
                 span = chars..chars + text[span].chars().count();
             }
-            let (position, known) =
-                (words.len() as u32, initial(word).filter(|_| keeps_its_initial(self.analyzer, word)));
-            let token = LazyCell::new(|| term_of(self.analyzer, word));
-            for (term, own) in self.initials.iter().enumerate() {
-                if (*own == known || own.is_none() || known.is_none())
-                    && token.as_ref().is_some_and(|token| self.terms[term].accepts(token))
-                {
-                    candidates.push(Match { position, term, span: span.clone() });
-                }
-            }
-            for (term, typos) in (self.terms.len()..).zip(&self.typos) {
-                if (known.is_none() || natural::split_kind(word).0 == typos.kind)
-                    && token.as_ref().is_some_and(|token| typos.accepts(token))
-                {
-                    candidates.push(Match { position, term, span: span.clone() });
-                }
-            }
+            let position = words.len() as u32;
+            self.for_each_accepting(word, |term| candidates.push(Match { position, term, span: span.clone() }));
             if !is_stacked(self.analyzer, word.as_bytes()) {
                 words.push(span);
             }
         });
         (words, candidates)
+    }
+
+    /// Calls `visit` with the number of each term and typo that accepts `word`, in ascending order.
+    #[inline]
+    fn for_each_accepting(&self, word: &str, visit: impl FnMut(usize)) {
+        let known = initial(word).filter(|_| keeps_its_initial(self.analyzer, word));
+        let may_be_mistyped = |typos: &Typos| typos.may_accept(word);
+        if known.is_some_and(|known| self.any_initials & initial_bit(known) == 0)
+            && !self.typos.iter().any(may_be_mistyped)
+        {
+            return;
+        }
+        let mut accepted = self.accepted.borrow_mut();
+        if let Some(terms) = accepted.get(word) {
+            return terms.iter().copied().for_each(visit);
+        }
+        let terms = self.accepting(word, known);
+        terms.iter().copied().for_each(visit);
+        if accepted.len() < MOST_REMEMBERED && word.len() <= LONGEST_REMEMBERED {
+            accepted.insert(word.into(), terms);
+        }
+    }
+
+    /// `known` is the initial of the word's term, if that is sure.
+    fn accepting(&self, word: &str, known: Option<u16>) -> Accepting {
+        let Some(token) = term_of(self.analyzer, word) else { return Accepting::new() };
+        let alike = |term: usize| self.initials[term] == known || self.initials[term].is_none() || known.is_none();
+        let terms = (0..self.terms.len()).filter(|&term| alike(term) && self.terms[term].accepts(&token));
+        let typos = (self.terms.len()..).zip(&self.typos).filter(|(_, typos)| typos.accepts(&token));
+        terms.chain(typos.map(|(term, _)| term)).collect()
     }
 
     /// The words of a phrase match only where the whole phrase does. Matches that overlap become one.
@@ -140,7 +170,7 @@ impl Highlighter {
             let mut there = candidates[from..].iter().take_while(|other| other.position == position);
             there.position(|other| other.term == term).map(|at| from + at)
         };
-        let mut matched = vec![false; candidates.len()];
+        let mut matched = Vec::from_iter(candidates.iter().map(|candidate| self.stands_alone[candidate.term]));
         for first in candidates {
             for phrase in self.phrases.iter().filter(|phrase| phrase[0].term == first.term) {
                 let places = phrase.iter().map(|slot| find(first.position + slot.offset, slot.term));
@@ -189,16 +219,15 @@ impl Highlighter {
 
 #[cfg(test)]
 mod tests {
+    use lockstep_model::TextMode;
+    use rand::prelude::*;
+
     use super::*;
+    use crate::tests::ANALYZERS;
 
     fn highlighter(query: &str, prefix: bool, analyzer: Analyzer) -> Highlighter {
-        Highlighter::new(
-            &TextQuery { query: query.into(), prefix, ..TextQuery::default() },
-            &Synonyms::default(),
-            analyzer,
-            |_| true,
-        )
-        .unwrap()
+        let text = TextQuery { query: query.into(), prefix, ..TextQuery::default() };
+        Highlighter::of_every_part(&text, &Synonyms::default(), analyzer).unwrap()
     }
 
     fn marked(snippet: &Snippet) -> Vec<String> {
@@ -227,19 +256,45 @@ mod tests {
 
     #[test]
     fn typos_and_joined_words_are_marked_and_what_is_excluded_is_not() {
-        let part = |query: &str| TextQuery {
-            query: query.into(),
-            mode: lockstep_model::TextMode::Search,
-            ..TextQuery::default()
-        };
+        let part = |query: &str| TextQuery { query: query.into(), mode: TextMode::Search, ..TextQuery::default() };
         let text = TextQuery {
             must: vec![part("firefx libre office -emacs")],
             must_not: vec![part("vim")],
             ..TextQuery::default()
         };
         let highlighter =
-            Highlighter::new(&text, &Synonyms::default(), Analyzer::Natural { language: None }, |_| true).unwrap();
+            Highlighter::of_every_part(&text, &Synonyms::default(), Analyzer::Natural { language: None }).unwrap();
         assert_eq!(marked(&highlighter.snippet("Firefox, LibreOffice, Emacs and Vim")), ["Firefox", "LibreOffice"]);
+    }
+
+    #[test]
+    fn the_shortcuts_accept_what_testing_each_term_does() {
+        let (rng, mut accepted) = (&mut StdRng::seed_from_u64(0), 0);
+        let text = |rng: &mut StdRng, words| {
+            let pieces = ["a", "ab", "ba", "Q", "é", "ж", "1", "s", "ing", "-", "+"];
+            let mut word = || String::from_iter((0..rng.random_range(1..7)).map(|_| *pieces.choose(rng).unwrap()));
+            Vec::from_iter((0..words).map(|_| word())).join(" ")
+        };
+        for _ in 0..300 {
+            let (analyzer, mode) =
+                (*ANALYZERS.choose(rng).unwrap(), *[TextMode::Search, TextMode::Bm25].choose(rng).unwrap());
+            let query = TextQuery { query: text(rng, 2), mode, prefix: rng.random(), ..TextQuery::default() };
+            let own = Highlighter::of_every_part(&query, &Synonyms::default(), analyzer).unwrap();
+            let mistyped = query.query.replacen('a', "", 1).replacen('b', "z", 1);
+            let row = [query.query.as_str(), &mistyped, &text(rng, 20), &query.query].join(" ");
+            Splitter::new(analyzer).split_spans(&row, |word, _| {
+                let (token, mut fast) = (term_of(analyzer, word), Vec::new());
+                let accepts = |&number: &usize| match (&token, number.checked_sub(own.terms.len())) {
+                    (None, _) => false,
+                    (Some(token), None) => own.terms[number].accepts(token),
+                    (Some(token), Some(typos)) => own.typos[typos].accepts(token),
+                };
+                own.for_each_accepting(word, |number| fast.push(number));
+                assert_eq!(fast, Vec::from_iter((0..own.stands_alone.len()).filter(accepts)), "{word:?} in {query:?}");
+                accepted += fast.len();
+            });
+        }
+        assert!(accepted > 1000);
     }
 
     #[test]

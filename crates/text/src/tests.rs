@@ -1,11 +1,14 @@
 //! Holds the index and its searches equal to reading every row's text.
 
-use lockstep_model::{Analyzer, Blob, Code, Corrupt, Language, RowMask};
+use std::sync::Arc;
+
+use lockstep_model::{Analyzer, Blob, Code, Corrupt, Language, RowMask, Synonyms, TextMode, TextQuery};
 use rand::prelude::*;
 
 use crate::analysis::{Splitter, is_stacked, term_of};
 use crate::query::Query;
 use crate::search::{Scorer, Searcher};
+use crate::search_mode::tests::Keeper;
 use crate::*;
 
 pub(crate) const NATURAL: Analyzer = Analyzer::Natural { language: Some(Language::English) };
@@ -313,6 +316,11 @@ fn malformed_bytes_are_reported_without_a_panic() {
     let fields = [Field { analyzer: Analyzer::Standard, weight: 1.0 }];
     let query = Query::parse("a b1 c7 \"b2 a\" \"a c\"", Syntax { require_all: false, prefix: true }, &fields).unwrap();
     let scorer = Scorer::new(&query, 600, &[FieldStatistics { tokens: 2400, rows_with_term: &[9; 5], typos: &[] }]);
+    let typed =
+        TextQuery { query: "\"b2 a\" c7 b1 a c".into(), mode: TextMode::Search, prefix: true, ..TextQuery::default() };
+    let tree = Tree::parse(&typed, &Synonyms::default(), |_| Ok(fields.into())).unwrap();
+    let counts = FieldStatistics { tokens: 2400, rows_with_term: &vec![9; tree.terms(0).len()], typos: &[] };
+    let tree_scorer = TreeScorer::new(&tree, 600, &[counts]).unwrap();
     let (all, rows) = (RowMask::all(600), (0..600).collect::<Vec<_>>());
     let exercise = |bytes: Vec<u8>| -> Result<Vec<u8>, Corrupt> {
         let index = TextIndex::open(&Blob::in_memory(bytes))?;
@@ -321,7 +329,10 @@ fn malformed_bytes_are_reported_without_a_panic() {
             index.holders(term)?.count_among(&[3, 300, 599])?;
         }
         index.candidates(&Typos::of("cabin", true).unwrap(), |_, stored| Ok(stored))?;
-        index.holders(&query.terms(0)[4])?.occurrences_in(&all)?;
+        let cached = index.with_cache(Arc::<Keeper>::default());
+        let searcher = TreeSearcher::new(&tree_scorer, &[&cached], &all)?;
+        searcher.top_k(TopK { k: 5, floor: 0.0, after: None })?;
+        searcher.score_all()?;
         let searcher = Searcher::new(&query, &[&index], &all)?;
         searcher.top_k(&scorer, TopK { k: 5, floor: 0.0, after: None })?;
         searcher.score_all(&scorer)?;

@@ -51,6 +51,15 @@ impl Typos {
         })
     }
 
+    /// False if an ASCII token lacks so many of the word's letters that it cannot be a typo of it. That is quick to see.
+    pub(crate) fn may_accept(&self, token: &str) -> bool {
+        let (kind, token) = split_kind(token);
+        kind == self.kind && token.len() + usize::from(self.edits) >= self.word.len() && {
+            let letters = token.bytes().fold(0, |letters, byte| letters | letter_bit(byte.into()));
+            self.word.iter().filter(|&&c| letters & letter_bit(c) == 0).count() <= self.edits.into()
+        }
+    }
+
     pub(crate) fn accepts(&self, token: &str) -> bool {
         let (kind, token) = split_kind(token);
         let is_long_enough = token.len() + usize::from(self.edits) >= self.word.len();
@@ -67,6 +76,11 @@ impl Typos {
     pub(crate) fn places_of(&self, c: char) -> u64 {
         self.word.iter().rev().fold(0, |places, &own| (places | u64::from(own == c)) << 1)
     }
+}
+
+/// Letters share bits, so this only rules some out.
+pub(crate) fn letter_bit(letter: char) -> u32 {
+    1 << (letter as u32 % 32)
 }
 
 /// How far a token's beginning is from each beginning of a word: the bit-parallel automaton of Wu and Manber, with swaps.

@@ -26,7 +26,7 @@ pub fn fetch(
     let rows = reader.gather(&addresses, &resolve(reader, columns)?)?;
     let mut highlights = Vec::new();
     if let Some(spec) = highlight {
-        let highlighter = Highlights::new(reader.table(), spec)?;
+        let highlighter = Highlights::new(reader, spec)?;
         for &address in &addresses {
             reader.check_cancelled()?;
             highlights.push(highlighter.of_row(reader, address)?);

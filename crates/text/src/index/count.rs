@@ -3,6 +3,7 @@
 //! Invariant: the counts are exact integers, so sources can be summed in any order, and a count taken under one
 //! mask can be moved to another by counting only the rows in which they differ.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 use lockstep_model::{Corrupt, RowMask};
@@ -17,6 +18,8 @@ pub struct Holders<'a> {
     /// None if `broad` stands for them.
     pub(super) entries: Vec<Entry>,
     pub(super) broad: Option<Arc<BroadPrefix>>,
+    /// The postings of the short lists among `entries`, list after list, once a search has read them.
+    pub(super) short: OnceCell<Vec<(u32, u32)>>,
 }
 
 impl TextIndex {
@@ -28,12 +31,16 @@ impl TextIndex {
 
     pub fn holders(&self, term: &Term) -> Result<Holders<'_>, Corrupt> {
         let (Term::Prefix { start, stem: None }, Some(_)) = (term, &self.cache) else {
-            return Ok(Holders { index: self, entries: self.entries(term)?, broad: None });
+            return Ok(self.holders_of(self.entries(term)?));
         };
         Ok(match self.expand(start, None, FEW_TOKENS + 1)? {
-            entries if entries.len() <= FEW_TOKENS => Holders { index: self, entries, broad: None },
-            _ => Holders { index: self, entries: Vec::new(), broad: Some(self.broad_prefix(start)?) },
+            entries if entries.len() <= FEW_TOKENS => self.holders_of(entries),
+            _ => Holders { broad: Some(self.broad_prefix(start)?), ..self.holders_of(Vec::new()) },
         })
+    }
+
+    pub(super) fn holders_of(&self, entries: Vec<Entry>) -> Holders<'_> {
+        Holders { index: self, entries, broad: None, short: OnceCell::new() }
     }
 }
 

@@ -14,6 +14,10 @@ use super::varint;
 /// The row of a cursor that has run out. No source has a row with this number.
 pub(crate) const END: u32 = u32::MAX;
 
+pub(super) fn malformed(origin: &Blob) -> Corrupt {
+    origin.corrupt("a text index has a malformed posting list")
+}
+
 /// One term's encoded postings: in place in an index, or assembled for a prefix.
 pub(crate) struct List<'a> {
     pub(super) origin: &'a Blob,
@@ -85,7 +89,7 @@ impl<'a> Cursor<'a> {
     }
 
     pub fn check(&self) -> Result<(), Corrupt> {
-        if self.damaged { Err(self.origin.corrupt("a text index has a malformed posting list")) } else { Ok(()) }
+        if self.damaged { Err(malformed(self.origin)) } else { Ok(()) }
     }
 
     /// The last row of the current block, or `END`.
@@ -253,7 +257,9 @@ impl<'a> Cursor<'a> {
 
     fn decode_short(&mut self, bytes: &[u8], previous: Option<u32>) -> Option<()> {
         let count = self.postings % BLOCK;
-        take_short_block(bytes, previous, &mut self.rows[..count], &mut self.repeats[..count])?;
+        take_short_block(bytes, previous, count, |at, row, repeats| {
+            (self.rows[at % BLOCK], self.repeats[at % BLOCK]) = (row, repeats);
+        })?;
         self.rows[count..].fill(END);
         (self.filled, self.last_row, self.packed_repeats) = (count, self.rows[count - 1], None);
         Some(())

@@ -5,21 +5,64 @@ use std::ops::Range;
 
 use lockstep_model::Corrupt;
 
-use super::{Cursor, END, Holders};
+use super::broad::BroadPrefix;
+use super::cursor::malformed;
+use super::postings::{BLOCK, take_short_block};
+use super::{Cursor, END, Entry, Holders, Picked};
+
+/// Looking one row up in a list costs about as much as reading this many postings.
+const POSTINGS_PER_PROBE: usize = if cfg!(test) { 2 } else { 16 };
 
 /// Rows in ascending order, each with a frequency.
 pub(crate) enum Lane<'a> {
     /// With a row before which nothing is left to read.
     Stored(u32, Box<Cursor<'a>>),
-    /// With the number that have been read.
-    Listed(usize, Cow<'a, [(u32, u32)]>),
+    /// With the number that have been read, and the prefix whose postings they are, if they are a broad one's.
+    Listed(usize, Cow<'a, [(u32, u32)]>, Option<&'a BroadPrefix>),
+}
+
+/// The list of one token.
+pub(super) enum Stored<'a> {
+    /// With each row and frequency. A search reads a list several times, and a cursor costs more than a few postings do.
+    Short(&'a Entry, &'a [(u32, u32)]),
+    Long(&'a Entry),
+}
+
+fn is_short(entry: &Entry) -> bool {
+    (entry.rows as usize) < BLOCK
 }
 
 impl Holders<'_> {
     /// One for each token, or one for all with the frequency of each row's most frequent.
-    pub(crate) fn lanes(&self) -> impl Iterator<Item = Result<Lane<'_>, Corrupt>> {
-        let stored = self.entries.iter().map(|entry| Ok(Lane::Stored(0, self.index.cursor(entry, false)?.into())));
-        stored.chain(self.broad.iter().map(|broad| Ok(Lane::Listed(0, Cow::Borrowed(&broad.postings)))))
+    pub(crate) fn lanes(&self) -> Result<impl Iterator<Item = Result<Lane<'_>, Corrupt>>, Corrupt> {
+        let listed = |postings, broad| Ok(Lane::Listed(0, Cow::Borrowed(postings), broad));
+        let stored = self.lists()?.map(move |list| match list {
+            Stored::Short(_, postings) => listed(postings, None),
+            Stored::Long(entry) => Ok(Lane::Stored(0, self.index.cursor(entry, false)?.into())),
+        });
+        Ok(stored.chain(self.broad.iter().map(move |broad| listed(&broad.postings, Some(broad)))))
+    }
+
+    pub(super) fn lists(&self) -> Result<impl Iterator<Item = Stored<'_>>, Corrupt> {
+        let mut short = match self.short.get() {
+            Some(known) => &known[..],
+            None => self.decode_short_lists().map(|postings| self.short.get_or_init(|| postings))?,
+        };
+        Ok(self.entries.iter().map(move |entry| match is_short(entry) {
+            true => Stored::Short(entry, short.split_off(..entry.rows as usize).unwrap_or_default()),
+            false => Stored::Long(entry),
+        }))
+    }
+
+    fn decode_short_lists(&self) -> Result<Vec<(u32, u32)>, Corrupt> {
+        let entries = self.entries.iter().filter(|entry| is_short(entry));
+        let mut postings = Vec::with_capacity(entries.clone().map(|entry| entry.rows as usize).sum());
+        for entry in entries {
+            let push = |_, row, repeats: u32| postings.push((row, repeats.wrapping_add(1)));
+            take_short_block(self.index.lists.read(entry.postings.clone())?, None, entry.rows as usize, push)
+                .ok_or_else(|| malformed(&self.index.lists))?;
+        }
+        Ok(postings)
     }
 }
 
@@ -43,22 +86,45 @@ impl Lane<'_> {
                 }
                 *next = cursor.earliest(window.end);
             }
-            Self::Listed(read, postings) => {
-                let mut rest = from_row(&postings[*read..], window.start);
-                while let [(row, frequency), later @ ..] = rest
-                    && *row < window.end
-                {
-                    visit(*row, *frequency);
-                    rest = later;
+            Self::Listed(read, postings, _) => {
+                let rest = from_row(&postings[*read..], window.start, |pair| pair.0);
+                let within = match rest.last() {
+                    Some(&(last, _)) if last >= window.end => &rest[..rest.partition_point(|pair| pair.0 < window.end)],
+                    _ => rest,
+                };
+                *read = postings.len() - rest.len() + within.len();
+                for &(row, frequency) in within {
+                    visit(row, frequency);
                 }
-                *read = postings.len() - rest.len();
             }
         }
     }
 
+    /// Appends its postings in `rows`, which are a stretch of those that are `picked`. Stretches must not go back.
+    /// A damaged list may give other picked rows too.
+    pub fn read_among(&mut self, picked: &Picked, rows: &[u32], found: &mut Vec<(u32, u32)>) {
+        let (Some(&first), Some(&last)) = (rows.first(), rows.last()) else { return };
+        if let Self::Listed(.., Some(broad)) = self
+            && !broad.frequencies.is_empty()
+            && picked.rows().len() < broad.postings.len()
+        {
+            let postings = rows.iter().filter_map(|&row| Some((row, u32::from(*broad.frequencies.get(row as usize)?))));
+            return found.extend(postings.filter(|&(_, frequency)| frequency > 0));
+        }
+        if picked.rows().len() * POSTINGS_PER_PROBE < self.postings() {
+            return self.probe(rows, |row, frequency| found.push((row, frequency)));
+        }
+        let mask = picked.mask().words();
+        self.read(&(first..last + 1), |row, frequency| {
+            if mask.get(row as usize / 64).is_some_and(|word| word >> (row % 64) & 1 == 1) {
+                found.push((row, frequency));
+            }
+        });
+    }
+
     /// As [`Lane::read`], for a few ascending rows. It decodes only the blocks that they lie in.
     #[inline(always)]
-    pub fn probe(&mut self, rows: &[u32], mut visit: impl FnMut(u32, u32)) {
+    fn probe(&mut self, rows: &[u32], mut visit: impl FnMut(u32, u32)) {
         for &row in rows {
             match self {
                 Self::Stored(next, _) if *next > row => {}
@@ -68,8 +134,8 @@ impl Lane<'_> {
                         visit(row, cursor.frequency());
                     }
                 }
-                Self::Listed(read, postings) => {
-                    let rest = from_row(&postings[*read..], row);
+                Self::Listed(read, postings, _) => {
+                    let rest = from_row(&postings[*read..], row, |pair| pair.0);
                     *read = postings.len() - rest.len();
                     if let [(first, frequency), ..] = *rest
                         && first == row
@@ -81,11 +147,16 @@ impl Lane<'_> {
         }
     }
 
+    /// All its postings, if it has them in the order of [`BroadPrefix::weightiest_first`].
+    pub fn weightiest_first(&self) -> Option<&[(u32, u32)]> {
+        if let Self::Listed(.., Some(broad)) = self { Some(&broad.weightiest_first) } else { None }
+    }
+
     /// How many it has, read or not.
     pub fn postings(&self) -> usize {
         match self {
             Self::Stored(_, cursor) => cursor.postings,
-            Self::Listed(_, postings) => postings.len(),
+            Self::Listed(_, postings, _) => postings.len(),
         }
     }
 
@@ -93,7 +164,7 @@ impl Lane<'_> {
     pub fn next_row(&self) -> u32 {
         match self {
             Self::Stored(next, _) => *next,
-            Self::Listed(read, postings) => postings.get(*read).map_or(END, |&(row, _)| row),
+            Self::Listed(read, postings, _) => postings.get(*read).map_or(END, |&(row, _)| row),
         }
     }
 
@@ -103,13 +174,13 @@ impl Lane<'_> {
     }
 }
 
-/// The pairs from the first of `row` or a later one on. It looks nearby first, by doubling steps.
+/// The items from the first of `row` or a later one on. It looks nearby first, by doubling steps.
 #[inline]
-pub(super) fn from_row(pairs: &[(u32, u32)], row: u32) -> &[(u32, u32)] {
+pub(super) fn from_row<T>(items: &[T], row: u32, row_of: impl Fn(&T) -> u32) -> &[T] {
     let mut end = 1;
-    while pairs.get(end - 1).is_some_and(|pair| pair.0 < row) {
+    while items.get(end - 1).is_some_and(|item| row_of(item) < row) {
         end *= 2;
     }
-    let nearby = &pairs[end / 2..pairs.len().min(end - 1)];
-    &pairs[end / 2 + nearby.partition_point(|pair| pair.0 < row)..]
+    let nearby = &items[end / 2..items.len().min(end - 1)];
+    &items[end / 2 + nearby.partition_point(|item| row_of(item) < row)..]
 }

@@ -193,18 +193,20 @@ fn put_short_block(rows: &[u32], repeats: &[u32], previous: Option<u32>, out: &m
     }
 }
 
+/// Calls `visit` with the number, the row and the repeats of each of `count` postings.
+#[inline]
 pub(super) fn take_short_block(
     mut bytes: &[u8],
     previous: Option<u32>,
-    rows: &mut [u32],
-    repeats: &mut [u32],
+    count: usize,
+    mut visit: impl FnMut(usize, u32, u32),
 ) -> Option<()> {
     let mut next = previous.map_or(0, |row| u64::from(row) + 1);
-    for (row, repeats) in rows.iter_mut().zip(repeats) {
+    for at in 0..count {
         let gap = varint::take(&mut bytes)?;
-        *row = (next + (gap >> 1)).try_into().ok()?;
-        *repeats = if gap & 1 == 1 { varint::take(&mut bytes)? as u32 } else { 0 };
-        next = u64::from(*row) + 1;
+        let row: u32 = (next + (gap >> 1)).try_into().ok()?;
+        visit(at, row, if gap & 1 == 1 { varint::take(&mut bytes)? as u32 } else { 0 });
+        next = u64::from(row) + 1;
     }
     Some(())
 }

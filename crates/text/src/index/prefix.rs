@@ -3,6 +3,7 @@
 use lockstep_model::Corrupt;
 
 use super::dictionary::Entry;
+use super::occurrences::in_order;
 use super::postings::ListWriter;
 use super::{END, List, TextIndex};
 
@@ -62,7 +63,8 @@ impl TextIndex {
         Ok(frequencies)
     }
 
-    fn occurrences(&self, entries: &[Entry]) -> Result<Vec<(u32, u32)>, Corrupt> {
+    /// Each row and position, in ascending order.
+    pub(super) fn occurrences(&self, entries: &[Entry]) -> Result<Vec<(u32, u32)>, Corrupt> {
         let mut occurrences = Vec::new();
         for entry in entries {
             let mut cursor = self.cursor(entry, true)?;
@@ -73,7 +75,7 @@ impl TextIndex {
             });
             cursor.check()?;
         }
-        occurrences.sort_unstable();
+        occurrences.sort_unstable_by_key(|&(row, position)| in_order(row, position));
         Ok(occurrences)
     }
 }

@@ -9,7 +9,7 @@ use lockstep_model::Corrupt;
 
 use super::TextIndex;
 use crate::analysis::natural::FIRST_WORD;
-use crate::typos::{Candidates, Distances, LONGEST_TOKEN, Typos};
+use crate::typos::{Candidates, Distances, LONGEST_TOKEN, Typos, letter_bit};
 
 const TRIE: &str = "token trie";
 const WALK: &str = "typo walk";
@@ -80,7 +80,7 @@ impl TextIndex {
             if token.chars().nth(LONGEST_TOKEN).is_none() {
                 previous.truncate(token.chars().zip(&previous).take_while(|(own, other)| own == *other).count());
                 for label in token.chars().skip(previous.len()) {
-                    levels[previous.len()].last_mut().into_iter().for_each(|parent| parent.labels |= bit_of(label));
+                    levels[previous.len()].last_mut().into_iter().for_each(|parent| parent.labels |= letter_bit(label));
                     previous.push(label);
                     let children = levels[previous.len() + 1].len() as u32;
                     levels[previous.len()].push(Node { label, children, ..Node::default() });
@@ -107,14 +107,10 @@ struct Node {
     label: char,
     /// The first of them. They end where those of the next node begin.
     children: u32,
-    /// Has the [`bit_of`] each child's label. Most children lead nowhere, and this spares fetching them from memory.
+    /// Has the [`letter_bit`] of each child's label. Most children lead nowhere, and this spares fetching them from memory.
     labels: u32,
     /// Those that hold the token which ends here; zero if none does.
     rows: u32,
-}
-
-fn bit_of(label: char) -> u32 {
-    1 << (label as u32 % 32)
 }
 
 impl Trie {
@@ -202,12 +198,12 @@ struct Near {
 }
 
 impl Walk<'_> {
-    /// The [`bit_of`] each character that the word has at `places`.
+    /// The [`letter_bit`] of each character that the word has at `places`.
     fn labels_at(&self, mut places: u64) -> u32 {
         let mut labels = 0;
         while places != 0 {
             let at = (places.trailing_zeros() as usize).wrapping_sub(1);
-            labels |= self.typos.word.get(at).map_or(0, |&label| bit_of(label));
+            labels |= self.typos.word.get(at).map_or(0, |&label| letter_bit(label));
             places &= places - 1;
         }
         labels

@@ -10,10 +10,10 @@ use std::cmp::Reverse;
 use lockstep_model::{Corrupt, RowMask};
 
 use super::drafts::{LEAST_SCALE, OTHER_FIELDS, longest_fillable};
-use super::finder::Finder;
+use super::finder::{Finder, Rows};
 use super::nearness;
 use super::weights::WeighedWord;
-use crate::index::END;
+use crate::index::{END, Lane, Lengths};
 
 /// How many rows are scored to find a first threshold, and in what steps they are looked for.
 const SAMPLE_ROWS: usize = if cfg!(test) { 16 } else { 64 };
@@ -33,20 +33,21 @@ pub(super) fn sample(
     forms.sort_by(|a, b| b.1.ceiling.total_cmp(&a.1.ceiling));
     let (mut rows, mut left) = (RowMask::none(allowed.universe()), SAMPLE_ROWS.max(k.saturating_mul(2)));
     for (form, _) in forms {
-        for mut lane in finder.lanes(form, allowed)? {
+        finder.for_each_lane(form, Rows::In(allowed), |mut lane| {
             let mut start = lane.next_row();
-            while start != END {
+            while start != END && left > 0 {
                 lane.read(&(start..start.saturating_add(SAMPLE_STEP)), |row, _| {
                     if left > 0 && allowed.contains(row) && !rows.contains(row) {
                         rows.insert(row);
                         left -= 1;
                     }
                 });
-                if left == 0 {
-                    return Ok(rows);
-                }
                 start = lane.next_row().max(start.saturating_add(SAMPLE_STEP));
             }
+            Ok(())
+        })?;
+        if left == 0 {
+            break;
         }
     }
     Ok(rows)
@@ -83,20 +84,50 @@ pub(super) fn contenders(
                 Some(length) <= fillable || f64::from(scorer.score(frequency as f32, length as f32)) >= needed
             };
             // Most postings have a frequency of one, and are settled by their length.
-            let too_long =
-                (0..31).rev().fold(0, |known, bit| known | u32::from(reaches(1, (known | 1 << bit) - 1)) << bit);
-            for mut lane in finder.lanes(form, allowed)? {
-                lane.read(&(0..END), |row, frequency| {
-                    let length = lengths.get(row);
-                    if length < too_long || frequency > 1 && reaches(frequency, length) {
-                        rows.insert(row);
-                    }
-                });
-                lane.check()?;
-            }
+            let too_long = least_without(|length| reaches(1, length));
+            finder.for_each_lane(form, Rows::In(allowed), |mut lane| {
+                put_forward(&mut lane, lengths, too_long, reaches, &mut rows);
+                lane.check()
+            })?;
         }
         (is_counted[number], rest) = (true, rest + f64::from(word.ceiling()).min(needed.max(0.0)) * spread);
     }
     rows.intersect(allowed);
     Ok(rows)
+}
+
+/// Apart from its caller, the loop keeps its values in registers.
+#[inline(never)]
+fn put_forward(
+    lane: &mut Lane,
+    lengths: Lengths,
+    too_long: u32,
+    reaches: impl Fn(u32, u32) -> bool,
+    rows: &mut RowMask,
+) {
+    let mut judge = |row, frequency| {
+        let length = lengths.get(row);
+        let passes = length < too_long || frequency > 1 && reaches(frequency, length);
+        if passes {
+            rows.insert(row);
+        }
+        passes
+    };
+    let Some(postings) = lane.weightiest_first() else {
+        return lane.read(&(0..END), |row, frequency| _ = judge(row, frequency));
+    };
+    for &(row, frequency) in postings {
+        if !judge(row, frequency) && frequency == 1 {
+            break;
+        }
+    }
+}
+
+/// The least length of which `holds` is false, given that it is false of all longer ones.
+fn least_without(holds: impl Fn(u32) -> bool) -> u32 {
+    if holds(u32::MAX) {
+        return u32::MAX;
+    }
+    let bits = (0..32).find(|bit| !holds((1 << bit) - 1)).unwrap_or(32);
+    (0..bits).rev().fold(0, |known, bit| known | u32::from(holds((known | 1 << bit) - 1)) << bit)
 }

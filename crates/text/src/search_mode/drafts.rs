@@ -1,28 +1,22 @@
 //! Sums all of a row's score but the nearness of its words, a window of rows at a time.
 //!
-//! The window's postings are read first. Only the rows that they name then get a *slot* for their sums, so the work
-//! follows the matches, however thinly those are spread.
+//! Only the rows that were picked get a *slot* for their sums, so the work follows those, however thinly they are spread.
 //!
 //! Invariant: each row's sums are taken in the order of the words and then of the fields, whatever its source holds.
 
-use std::ops::Range;
+use lockstep_model::Corrupt;
 
-use lockstep_model::{Corrupt, RowMask};
-
-use super::finder::Finder;
+use super::finder::{Finder, Rows};
 use super::weights::WeighedWord;
 use super::{Presence, SHARES, nearness};
-use crate::index::{Lane, Lengths};
+use crate::index::{Lane, Lengths, Picked};
 use crate::search::TermScorer;
 
 pub(super) const OTHER_FIELDS: f32 = 0.1;
 /// What a row's sum is scaled by if it holds next to none of the query's idf. With all of that it keeps the whole.
 pub(super) const LEAST_SCALE: f32 = 0.2;
-/// In rows. A window is narrower if it could otherwise have more postings than [`MOST_POSTINGS`].
-const WINDOW: usize = if cfg!(test) { 128 } else { 1 << 16 };
-const MOST_POSTINGS: usize = if cfg!(test) { 512 } else { 1 << 18 };
-/// Looking one row up in a list costs about as much as reading this many postings.
-const POSTINGS_PER_PROBE: usize = if cfg!(test) { 2 } else { 4 };
+/// In picked rows. Their slots fit the processor's cache.
+const WINDOW: usize = if cfg!(test) { 50 } else { 2048 };
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Draft {
@@ -73,13 +67,6 @@ struct WordLanes<'a> {
     lanes: Vec<(usize, TermScorer, u32, Lane<'a>)>,
 }
 
-struct Posting {
-    /// Its row, until that is replaced by the row's slot.
-    place: u32,
-    field: u32,
-    found: Found,
-}
-
 #[derive(Clone, Copy, Default)]
 struct Slot {
     draft: Draft,
@@ -102,143 +89,95 @@ pub(super) struct Drafter<'a> {
     /// By field.
     lengths: Vec<Lengths<'a>>,
     longest: u32,
-    allowed: &'a RowMask,
-    allowed_count: usize,
-    /// Those of the window, word after word, and where each word's end.
-    postings: Vec<Posting>,
-    word_ends: Vec<usize>,
+    picked: &'a Picked,
+    /// For each word of the mask that has a row, how many rows are picked before it.
+    before: Vec<u32>,
 }
 
 impl<'a> Drafter<'a> {
-    pub fn new(finder: &'a Finder, wanted: &[&WeighedWord], allowed: &'a RowMask) -> Result<Self, Corrupt> {
+    pub fn new(finder: &'a Finder, wanted: &[&WeighedWord], picked: &'a Picked) -> Result<Self, Corrupt> {
         let idf = wanted.iter().fold(0.0, |sum, word| sum + word.idf).max(f32::MIN_POSITIVE);
-        let mut words = Vec::new();
+        let mut words = Vec::with_capacity(wanted.len());
         for (number, word) in wanted.iter().enumerate() {
             let mut lanes = Vec::with_capacity(word.forms.len());
             for (form, scorer) in &word.forms {
-                lanes.extend(finder.lanes(form, allowed)?.into_iter().map(|it| (form.field, *scorer, form.shares, it)));
+                finder.for_each_lane(form, Rows::Among(picked), |lane| {
+                    lanes.push((form.field, *scorer, form.shares, lane));
+                    Ok(())
+                })?;
             }
             let most_nearness = wanted[..number].last().map_or(0.0, |before| nearness::bound([before, word]));
             let is_required = word.presence == Presence::Required;
             words.push(WordLanes { is_required, coverage: (1.0 - LEAST_SCALE) * word.idf / idf, most_nearness, lanes });
         }
         let lengths = finder.indexes.iter().map(|index| index.lengths()).collect::<Result<_, _>>()?;
-        let (longest, allowed_count, postings) = (longest_fillable(wanted), allowed.count(), Vec::with_capacity(1024));
-        Ok(Self { words, lengths, longest, allowed, allowed_count, postings, word_ends: Vec::new() })
+        let mut before = vec![0; picked.mask().words().len()];
+        picked.rows().iter().enumerate().rev().for_each(|(at, row)| before[*row as usize / 64] = at as u32);
+        Ok(Self { words, lengths, longest: longest_fillable(wanted), picked, before })
     }
 
-    /// Calls `visit` with each match in ascending order. Those of `equal` match whatever they hold or lack.
+    /// Calls `visit` with each picked row in ascending order, and whether it holds every required word.
     #[inline]
-    pub fn for_each(
-        mut self,
-        equal: &RowMask,
-        excluded: &RowMask,
-        mut visit: impl FnMut(u32, Draft),
-    ) -> Result<(), Corrupt> {
-        let (universe, mut end) = (self.allowed.universe() as u32, 0);
+    pub fn for_each(mut self, mut visit: impl FnMut(u32, Draft, bool)) -> Result<(), Corrupt> {
         let required_words = self.words.iter().filter(|word| word.is_required).count() as u32;
-        let window = self.window();
-        while let Some(first) = self.allowed.first_in(end..universe) {
-            let start = first - first % 64;
-            end = universe.min(start.saturating_add(window));
-            self.read(&(start..end));
-            let rows = self.assign_slots(start..end, equal);
-            for (slot, &row) in self.sum(&rows).into_iter().zip(&rows) {
-                if slot.required_words == required_words && !excluded.contains(row) || equal.contains(row) {
-                    visit(row, slot.draft);
-                }
+        for (number, rows) in self.picked.rows().chunks(WINDOW).enumerate() {
+            for (slot, &row) in self.sum(rows, number * WINDOW).into_iter().zip(rows) {
+                visit(row, slot.draft, slot.required_words == required_words);
             }
         }
         self.words.iter().flat_map(|word| &word.lanes).try_for_each(|(.., lane)| lane.check())
     }
 
-    /// A multiple of 64.
-    fn window(&self) -> u32 {
-        let lanes = || self.words.iter().flat_map(|word| &word.lanes);
-        let fits = lanes().map(|(.., lane)| lane.postings().min(self.allowed_count)).sum::<usize>() <= MOST_POSTINGS;
-        (if fits { WINDOW } else { MOST_POSTINGS / lanes().count() }).clamp(1, WINDOW).next_multiple_of(64) as u32
-    }
-
-    fn read(&mut self, window: &Range<u32>) {
-        let Self { words, lengths, allowed, allowed_count, postings, word_ends, .. } = self;
-        let mut listed = None;
-        postings.clear();
-        word_ends.clear();
-        for word in words {
-            for &mut (field, scorer, shares, ref mut lane) in &mut word.lanes {
-                let lengths = lengths[field];
-                let mut add = |row: u32, frequency: u32| {
-                    let found = Found::new(scorer.score(frequency as f32, lengths.get(row) as f32), shares);
-                    postings.push(Posting { place: row, field: field as u32, found });
-                };
-                if *allowed_count * POSTINGS_PER_PROBE < lane.postings() {
-                    lane.probe(listed.get_or_insert_with(|| Vec::from_iter(allowed.rows_in(window.clone()))), add);
-                } else {
-                    lane.read(window, |row, frequency| {
-                        // A damaged list may give any row.
-                        if allowed.contains(row) && window.contains(&row) {
-                            add(row, frequency);
-                        }
-                    });
-                }
-            }
-            word_ends.push(postings.len());
-        }
-    }
-
-    /// Gives a slot to each row of `equal` or of a posting, and lists those rows. `window` starts at a multiple of 64.
-    fn assign_slots(&mut self, window: Range<u32>, equal: &RowMask) -> Vec<u32> {
-        let first_word = window.start as usize / 64;
-        let mut held = equal.words()[first_word..(window.end as usize).div_ceil(64)].to_vec();
-        for Posting { place, .. } in &self.postings {
-            held[*place as usize / 64 - first_word] |= 1 << (place % 64);
-        }
-        let (mut rows, mut before) = (Vec::with_capacity(self.postings.len() + 1), Vec::with_capacity(held.len()));
-        for (number, mut bits) in (first_word as u32..).zip(held.iter().copied()) {
-            before.push(rows.len() as u32);
-            while bits != 0 {
-                rows.push(number * 64 + bits.trailing_zeros());
-                bits &= bits - 1;
-            }
-        }
-        for Posting { place, .. } in &mut self.postings {
-            let word = *place as usize / 64 - first_word;
-            *place = before[word] + (held[word] & !(u64::MAX << (*place % 64))).count_ones();
-        }
-        rows
-    }
-
-    fn sum(&self, rows: &[u32]) -> Vec<Slot> {
-        let (fields, mut slots, mut fillable) = (self.lengths.len(), vec![Slot::default(); rows.len()], Vec::new());
-        // For the word being added: by slot, what each field has of it, and a bit for each that has any.
+    /// A slot for each of `rows`, before which `passed` others are picked.
+    fn sum(&mut self, rows: &[u32], passed: usize) -> Vec<Slot> {
+        let Self { words, lengths, longest, picked, before } = self;
+        let (fields, mut slots, mut fillable) = (lengths.len(), vec![Slot::default(); rows.len()], Vec::new());
+        // For the word being added: what each field has of it in each slot, and by slot a bit for each that has any.
         let (mut found, mut holding) = (vec![Found::default(); rows.len() * fields], vec![0_u64; rows.len()]);
-        let mut start = 0;
-        for (number, (word, &end)) in self.words.iter().zip(&self.word_ends).enumerate() {
-            let postings = &self.postings[std::mem::replace(&mut start, end)..end];
-            for posting in postings {
-                let (slot, field) = (posting.place as usize, posting.field as usize);
-                found[slot * fields + field] = found[slot * fields + field].max(posting.found);
-                if number == 0 && holding[slot] >> field & 1 == 0 && self.lengths[field].get(rows[slot]) <= self.longest
-                {
-                    fillable.push(Fillable { slot, field, score: 0.0, shares: 0 });
+        let (mask, before) = (picked.mask().words(), &before[..]);
+        let picked_before = |row: u32| {
+            let earlier = mask[row as usize / 64] & !(u64::MAX << (row % 64));
+            before[row as usize / 64] + earlier.count_ones()
+        };
+        let (mut postings, mut holders) = (Vec::with_capacity(rows.len()), Vec::with_capacity(rows.len()));
+        for (number, word) in words.iter_mut().enumerate() {
+            holders.clear();
+            for &mut (field, scorer, shares, ref mut lane) in &mut word.lanes {
+                let (lengths, found) = (lengths[field], &mut found[field * rows.len()..][..rows.len()]);
+                postings.clear();
+                lane.read_among(picked, rows, &mut postings);
+                for &(row, frequency) in &postings {
+                    let slot = (picked_before(row) as usize).wrapping_sub(passed);
+                    let (Some(found), Some(holding)) = (found.get_mut(slot), holding.get_mut(slot)) else { continue };
+                    *found = Found::new(scorer.score(frequency as f32, lengths.get(row) as f32), shares).max(*found);
+                    if *holding == 0 {
+                        holders.push(slot);
+                    }
+                    *holding |= 1 << field;
                 }
-                holding[slot] |= 1 << field;
+            }
+            let holders = holders.iter().copied();
+            for (field, lengths) in lengths.iter().enumerate().filter(|_| number == 0) {
+                let may_fill = |&slot: &usize| holding[slot] >> field & 1 == 1 && lengths.get(rows[slot]) <= *longest;
+                let empty = |slot| Fillable { slot, field, score: 0.0, shares: 0 };
+                fillable.extend(holders.clone().filter(may_fill).map(empty));
             }
             fillable.retain_mut(|Fillable { slot, field, score, shares }| {
-                let found = found[*slot * fields + *field];
+                let found = found[*field * rows.len() + *slot];
                 (*score, *shares) = (*score + found.score(), *shares + found.shares());
                 holding[*slot] >> *field & 1 == 1
             });
-            for at in postings.iter().map(|posting| posting.place as usize) {
-                let holding = std::mem::take(&mut holding[at]);
-                if holding != 0 {
-                    slots[at].add(number, word, holding, &mut found[at * fields..][..fields]);
-                }
+            for at in holders {
+                slots[at].add(
+                    number,
+                    word,
+                    std::mem::take(&mut holding[at]),
+                    found[at..].iter_mut().step_by(rows.len()),
+                );
             }
         }
-        fillable.sort_by_key(|fillable| fillable.field);
         for Fillable { slot, field, score, shares } in fillable {
-            if shares / SHARES >= self.lengths[field].get(rows[slot]) {
+            if shares / SHARES >= lengths[field].get(rows[slot]) {
                 slots[slot].draft.score += score;
             }
         }
@@ -249,7 +188,7 @@ impl<'a> Drafter<'a> {
 impl Slot {
     /// Adds a word that the fields with a bit in `holding` have, and clears what was `found` in them.
     #[inline]
-    fn add(&mut self, number: usize, word: &WordLanes, holding: u64, found: &mut [Found]) {
+    fn add<'a>(&mut self, number: usize, word: &WordLanes, holding: u64, found: impl Iterator<Item = &'a mut Found>) {
         let (mut best, mut others) = (0.0, 0.0);
         for found in found {
             let part = std::mem::take(found).score();

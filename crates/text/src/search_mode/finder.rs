@@ -4,11 +4,19 @@ use std::borrow::Cow;
 use std::cell::OnceCell;
 
 use lockstep_model::{Corrupt, RowMask};
+use smallvec::SmallVec;
 
 use super::Form;
 use super::weights::WeighedWord;
-use crate::index::Lane;
+use crate::index::{Lane, Picked};
 use crate::{Holders, Term, TextIndex};
+
+/// Where to look.
+#[derive(Clone, Copy)]
+pub(super) enum Rows<'a> {
+    In(&'a RowMask),
+    Among(&'a Picked),
+}
 
 pub(super) struct Finder<'a> {
     /// One for each field.
@@ -25,14 +33,20 @@ impl<'a> Finder<'a> {
         Self { indexes, terms, holders }
     }
 
-    /// Between them they have each of `rows` that holds `form`, and how often. They may have other rows too.
-    pub fn lanes(&self, form: &Form, rows: &RowMask) -> Result<Vec<Lane<'_>>, Corrupt> {
+    /// Calls `visit` with lanes that between them have each of `rows` that holds `form`, and how often. They may have
+    /// other rows too.
+    pub fn for_each_lane<'s>(
+        &'s self,
+        form: &Form,
+        rows: Rows,
+        mut visit: impl FnMut(Lane<'s>) -> Result<(), Corrupt>,
+    ) -> Result<(), Corrupt> {
         if let [only] = form.slots[..] {
-            return self.holders(form.field, only.term)?.lanes().collect();
+            return self.holders(form.field, only.term)?.lanes()?.try_for_each(|lane| visit(lane?));
         }
-        let starts = self.starts(form, rows)?;
+        let starts = self.phrase_starts(form, rows)?;
         let postings = starts.chunk_by(|a, b| a.0 == b.0).map(|of_row| (of_row[0].0, of_row.len() as u32));
-        Ok(Vec::from_iter((!starts.is_empty()).then(|| Lane::Listed(0, postings.collect()))))
+        if starts.is_empty() { Ok(()) } else { visit(Lane::Listed(0, postings.collect(), None)) }
     }
 
     /// How many postings of `word` would be scored. A phrase has few, and counts as none.
@@ -45,30 +59,46 @@ impl<'a> Finder<'a> {
     pub fn add_rows(&self, form: &Form, rows: &RowMask, found: &mut RowMask) -> Result<(), Corrupt> {
         match form.slots[..] {
             [only] => self.holders(form.field, only.term)?.for_each_in(rows, |row, _| found.insert(row)),
-            _ => self.starts(form, rows).map(|starts| starts.into_iter().for_each(|(row, _)| found.insert(row))),
+            _ => {
+                let starts = self.phrase_starts(form, Rows::In(rows))?;
+                starts.into_iter().for_each(|(row, _)| found.insert(row));
+                Ok(())
+            }
         }
     }
 
     /// Each row and position at which `form` begins, in ascending order.
-    pub fn starts(&self, form: &Form, rows: &RowMask) -> Result<Vec<(u32, u32)>, Corrupt> {
+    pub fn starts(&self, form: &Form, rows: &Picked) -> Result<Vec<(u32, u32)>, Corrupt> {
+        match form.slots[..] {
+            [only] => self.holders(form.field, only.term)?.occurrences_among(rows),
+            _ => self.phrase_starts(form, Rows::Among(rows)),
+        }
+    }
+
+    /// The rarest term leaves the fewest rows in which to read the positions of the others. Its own are read last.
+    fn phrase_starts(&self, form: &Form, rows: Rows) -> Result<Vec<(u32, u32)>, Corrupt> {
         let slots = form.slots.iter().map(|slot| Ok((self.holders(form.field, slot.term)?, slot.offset)));
-        let mut slots = slots.collect::<Result<Vec<_>, Corrupt>>()?;
-        // The rarest term leaves the fewest rows in which to read the positions of the others.
-        slots.sort_by_cached_key(|(holders, _)| holders.postings());
-        let mut starts: Option<Vec<(u32, u32)>> = None;
+        let mut slots = slots.collect::<Result<SmallVec<[_; 4]>, Corrupt>>()?;
+        slots.sort_by_key(|(holders, _)| holders.postings());
+        let (mut left, mut starts) = (Vec::new(), None::<Vec<(u32, u32)>>);
+        match rows {
+            Rows::In(mask) => slots[0].0.for_each_in(mask, |row, _| left.push(row))?,
+            Rows::Among(picked) => left = slots[0].0.rows_among(picked)?,
+        }
+        slots.rotate_left(1);
         for (holders, offset) in slots {
-            let occurrences = match &starts {
-                None => holders.occurrences_in(rows)?,
-                Some(starts) if starts.is_empty() => break,
-                Some(starts) => {
-                    holders.occurrences_in(&RowMask::from_rows(rows.universe(), starts.iter().map(|at| at.0)))?
-                }
-            };
-            let implied =
-                occurrences.into_iter().filter_map(|(row, position)| Some((row, position.checked_sub(offset)?)));
-            starts = Some(
-                implied.filter(|at| starts.as_ref().is_none_or(|known| known.binary_search(at).is_ok())).collect(),
-            );
+            if left.is_empty() {
+                break;
+            }
+            let mut implied = holders.occurrences_among(&Picked::from_rows(left))?;
+            implied.retain_mut(|(row, position)| {
+                position.checked_sub(offset).is_some_and(|start| {
+                    *position = start;
+                    starts.as_ref().is_none_or(|known| known.binary_search(&(*row, start)).is_ok())
+                })
+            });
+            left = implied.iter().map(|&(row, _)| row).collect();
+            starts = Some(implied);
         }
         Ok(starts.unwrap_or_default())
     }

@@ -16,7 +16,7 @@ mod ranking;
 mod synonyms;
 mod syntax;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod weights;
 
 use std::sync::Arc;

@@ -1,9 +1,10 @@
 //! The bonus for two neighbours in the query that stand near each other in a row.
 
-use lockstep_model::{Corrupt, RowMask};
+use lockstep_model::Corrupt;
 
 use super::finder::Finder;
 use super::weights::WeighedWord;
+use crate::index::Picked;
 
 /// For two words side by side, as a share of the most that the lesser can score.
 const NEARNESS: f32 = 0.3;
@@ -30,7 +31,7 @@ pub(super) fn bound(words: [&WeighedWord; 2]) -> f32 {
 pub(super) fn for_each_bonus(
     finder: &Finder,
     words: [&WeighedWord; 2],
-    rows: &RowMask,
+    rows: &Picked,
     mut offer: impl FnMut(u32, f32),
 ) -> Result<(), Corrupt> {
     for field in 0..finder.indexes.len() {
@@ -52,7 +53,7 @@ pub(super) fn for_each_bonus(
 }
 
 /// By row, then by start.
-fn places(finder: &Finder, word: &WeighedWord, field: usize, rows: &RowMask) -> Result<Vec<Place>, Corrupt> {
+fn places(finder: &Finder, word: &WeighedWord, field: usize, rows: &Picked) -> Result<Vec<Place>, Corrupt> {
     let mut places = Vec::new();
     for (form, scorer) in word.forms_in(field) {
         let place = |(row, start): (u32, u32)| Place {

@@ -9,8 +9,6 @@
 //! A top-k of many matches first scores a sample, for a threshold, and then only the rows that could reach that. The third
 //! part needs positions, which are costly to read, so they are read only in the rows that could win by it.
 
-use std::borrow::Cow;
-
 use lockstep_model::{Corrupt, RowMask};
 
 use super::contenders::{contenders, sample};
@@ -19,6 +17,7 @@ use super::finder::Finder;
 use super::weights::WeighedWord;
 use super::{Presence, Weights, nearness};
 use crate::analysis::{is_keyword, is_natural};
+use crate::index::Picked;
 use crate::search::{Best, best_of};
 use crate::{Hit, TextIndex, TopK};
 
@@ -86,36 +85,31 @@ impl<'a> Ranking<'a> {
 
     /// Every match with its score, in row order.
     pub fn score_all(&self, allowed: &RowMask) -> Result<Vec<Hit>, Corrupt> {
-        let mut matches = Vec::new();
-        self.for_each_match(allowed, &self.marked_rows(allowed)?, |found| matches.push(found))?;
-        self.finish(&matches, allowed.universe())
+        let (mut matches, holders) = (Vec::new(), self.holders(self.wanted.iter().copied(), allowed)?);
+        self.for_each_match(holders, &self.marked_rows(allowed)?, |found| matches.push(found))?;
+        self.finish(&matches)
     }
 
     /// The wanted rows, best first, and the number of rows that were scored in part or in full to find them.
     pub fn top_k(&self, allowed: &RowMask, wanted: TopK) -> Result<(Vec<Hit>, u64), Corrupt> {
-        let (mut rows, mut floor, marked) = (Cow::Borrowed(allowed), wanted.floor, self.marked_rows(allowed)?);
-        if self.wanted.iter().map(|word| self.finder.postings(word)).sum::<Result<u64, _>>()? > FEW_POSTINGS {
-            let mut sampled = sample(&self.finder, &self.wanted, allowed, wanted.k)?;
-            sampled.union(&marked.equal);
-            let best = self.best_of(self.shortlist(&sampled, &marked, wanted)?.0, allowed.universe(), wanted, false)?;
+        let (mut floor, marked) = (wanted.floor, self.marked_rows(allowed)?);
+        let is_broad =
+            self.wanted.iter().map(|word| self.finder.postings(word)).sum::<Result<u64, _>>()? > FEW_POSTINGS;
+        if is_broad {
+            let sampled = sample(&self.finder, &self.wanted, allowed, wanted.k)?;
+            let best = self.best_of(self.shortlist(sampled, &marked, wanted)?.0, wanted, false)?;
             floor = best.get(wanted.k.wrapping_sub(1)).map_or(floor, |last| last.score);
-            if floor > 0.0 {
-                rows = Cow::Owned(contenders(&self.finder, &self.wanted, allowed, floor)?);
-                rows.to_mut().union(&marked.equal);
-            }
         }
-        let (matches, scored) = self.shortlist(&rows, &marked, TopK { floor, ..wanted })?;
-        Ok((self.best_of(matches, allowed.universe(), wanted, true)?, scored))
+        let rows = match is_broad && floor > 0.0 {
+            true => contenders(&self.finder, &self.wanted, allowed, floor)?,
+            false => self.holders(self.wanted.iter().copied(), allowed)?,
+        };
+        let (matches, scored) = self.shortlist(rows, &marked, TopK { floor, ..wanted })?;
+        Ok((self.best_of(matches, wanted, true)?, scored))
     }
 
     /// Reads the nearness of the most promising `matches`. To be `thorough`, it goes on to those that could still beat them.
-    fn best_of(
-        &self,
-        mut matches: Vec<Match>,
-        universe: usize,
-        wanted: TopK,
-        thorough: bool,
-    ) -> Result<Vec<Hit>, Corrupt> {
+    fn best_of(&self, mut matches: Vec<Match>, wanted: TopK, thorough: bool) -> Result<Vec<Hit>, Corrupt> {
         let first_few = wanted.k.saturating_mul(2).max(FEW_MATCHES);
         let mut rest = Vec::new();
         if matches.len() / 2 > first_few && matches.iter().any(|found| found.draft.neighbours != 0) {
@@ -123,7 +117,7 @@ impl<'a> Ranking<'a> {
             rest = matches.split_off(first_few);
             matches.sort_unstable_by_key(|found| found.row);
         }
-        let mut hits = self.finish(&matches, universe)?;
+        let mut hits = self.finish(&matches)?;
         let best = best_of(&hits, wanted).0;
         let floor = best.get(wanted.k.wrapping_sub(1)).map_or(0.0, |last| last.score);
         rest.retain(|found| thorough && found.bound() >= floor);
@@ -131,13 +125,13 @@ impl<'a> Ranking<'a> {
             return Ok(best);
         }
         rest.sort_unstable_by_key(|found| found.row);
-        hits.extend(self.finish(&rest, universe)?);
+        hits.extend(self.finish(&rest)?);
         hits.sort_by_key(|hit| hit.row);
         Ok(best_of(&hits, wanted).0)
     }
 
     /// The matches that their nearness could make wanted, and how many there were in all.
-    fn shortlist(&self, rows: &RowMask, marked: &MarkedRows, wanted: TopK) -> Result<(Vec<Match>, u64), Corrupt> {
+    fn shortlist(&self, rows: RowMask, marked: &MarkedRows, wanted: TopK) -> Result<(Vec<Match>, u64), Corrupt> {
         let (mut leaders, mut matches, mut scored) = (Best::new(wanted, 0), Vec::new(), 0);
         self.for_each_match(rows, marked, |found| {
             scored += 1;
@@ -153,25 +147,31 @@ impl<'a> Ranking<'a> {
         Ok((matches, scored))
     }
 
+    /// Each of `holders` must hold a wanted word. The rows that equal the query are visited with them.
     fn for_each_match(
         &self,
-        allowed: &RowMask,
-        marked: &MarkedRows,
+        mut holders: RowMask,
+        MarkedRows { equal, excluded }: &MarkedRows,
         mut visit: impl FnMut(Match),
     ) -> Result<(), Corrupt> {
-        let MarkedRows { equal, excluded } = marked;
-        Drafter::new(&self.finder, &self.wanted, allowed)?.for_each(equal, excluded, |row, draft| {
-            visit(Match { row, draft, bonus: if equal.contains(row) { self.weights.equal_bonus } else { 0.0 } })
+        holders.subtract(excluded);
+        holders.union(equal);
+        Drafter::new(&self.finder, &self.wanted, &Picked::new(holders))?.for_each(|row, draft, is_complete| {
+            if equal.contains(row) {
+                visit(Match { row, draft, bonus: self.weights.equal_bonus });
+            } else if is_complete {
+                visit(Match { row, draft, bonus: 0.0 });
+            }
         })
     }
 
     /// `matches` must ascend.
-    fn finish(&self, matches: &[Match], universe: usize) -> Result<Vec<Hit>, Corrupt> {
+    fn finish(&self, matches: &[Match]) -> Result<Vec<Hit>, Corrupt> {
         let (mut sums, mut best) = (vec![0.0; matches.len()], vec![0.0; matches.len()]);
         for (second, words) in (1..).zip(self.wanted.windows(2)) {
             let together = matches.iter().filter(|found| found.draft.neighbours & neighbours_bit(second) != 0);
-            let rows = RowMask::from_rows(universe, together.map(|found| found.row));
-            if rows.any() {
+            let rows = Picked::from_rows(together.map(|found| found.row).collect());
+            if !rows.rows().is_empty() {
                 nearness::for_each_bonus(&self.finder, [words[0], words[1]], &rows, |row, bonus| {
                     let at = matches.partition_point(|found| found.row < row);
                     best[at] = bonus.max(best[at]);

@@ -149,7 +149,7 @@ fn no_keystroke_goes_blank() {
 type Kept = Arc<dyn Any + Send + Sync>;
 
 #[derive(Debug, Default)]
-struct Keeper(Mutex<BTreeMap<Vec<u8>, Kept>>);
+pub(crate) struct Keeper(Mutex<BTreeMap<Vec<u8>, Kept>>);
 
 impl IndexCache for Keeper {
     fn get(&self, kind: &'static str, name: &[u8]) -> Option<Kept> {

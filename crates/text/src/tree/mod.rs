@@ -124,15 +124,25 @@ impl Tree {
         self.leaves.last().map_or(0, |leaf| leaf.fields.end)
     }
 
-    /// The runs of a field's terms that count towards a match, or `None` if it lies under a `must_not`.
-    pub(crate) fn phrases(&self, field: usize) -> Option<Vec<&[Slot]>> {
+    /// Those that lie under no `must_not`.
+    pub fn scoring_fields(&self) -> impl Iterator<Item = usize> {
+        self.leaves.iter().filter(|leaf| !leaf.negated).flat_map(|leaf| leaf.fields.clone())
+    }
+
+    /// A number that the fields of one `query` share.
+    pub fn part_of(&self, field: usize) -> usize {
+        self.locate(field).0
+    }
+
+    /// The runs of a field's terms that count towards a match.
+    pub(crate) fn phrases(&self, field: usize) -> Vec<&[Slot]> {
         let (leaf, field) = self.locate(field);
-        (!self.leaves[leaf].negated).then(|| match &self.leaves[leaf].query {
+        match &self.leaves[leaf].query {
             LeafQuery::Bm25(query) => {
                 query.clauses.iter().filter(|clause| clause.field == field).map(|clause| &clause.slots[..]).collect()
             }
             LeafQuery::Search(query) => query.phrases(field).collect(),
-        })
+        }
     }
 
     /// A field's leaf, and its number there.

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use lockstep_model::{Error, Highlight, Table, TextQuery};
-use lockstep_text::{Highlighter, scoring_parts};
+use lockstep_model::{Error, Highlight};
+use lockstep_text::Highlighter;
 
-use super::Postings;
+use super::{Postings, parse};
 use crate::query::HighlightSpec;
 use crate::{ReadError, Reader, RowAddress};
 
@@ -18,22 +18,23 @@ pub(crate) struct Highlights<'a> {
 }
 
 impl<'a> Highlights<'a> {
-    pub fn new(table: &'a Table, spec: &HighlightSpec) -> Result<Self, Error> {
+    pub fn new(reader: &'a Reader, spec: &HighlightSpec) -> Result<Self, Error> {
+        let (table, parsed) = (reader.table(), parse(reader, &spec.text)?);
         // Columns with the same analyzer and the same parts share one.
         let mut made = Vec::<(_, Rc<Highlighter>)>::new();
         let field = |&id| {
             let postings = table.index_by_id(id).and_then(Postings::of);
             let postings = postings.ok_or_else(|| Error::invalid_argument("a highlighted column has no text index"))?;
-            let is_this = |name: &String| table.text_index(name).is_ok_and(|index| index.id == id);
-            let searches = |part: &TextQuery| part.columns.is_empty() || part.columns.iter().any(is_this);
-            // A column that no part searches shows the words of them all.
-            let searching = Vec::from_iter(scoring_parts(&spec.text).into_iter().map(searches));
-            let (is_searched, kind) = (searching.contains(&true), (postings.analyzer, searching));
+            let own = Vec::from_iter(parsed.tree.scoring_fields().filter(|&field| parsed.indexes[field] == id));
+            let kind = (postings.analyzer, Vec::from_iter(own.iter().map(|&field| parsed.tree.part_of(field))));
             let highlighter = match made.iter().find(|(other, _)| *other == kind) {
                 Some((_, highlighter)) => highlighter.clone(),
                 None => {
-                    let applies = |part: &TextQuery| !is_searched || searches(part);
-                    let new = Rc::new(Highlighter::new(&spec.text, &table.synonyms, postings.analyzer, applies)?);
+                    // A column that no part searches shows the words of them all.
+                    let new = Rc::new(match own.is_empty() {
+                        true => Highlighter::of_every_part(&spec.text, &table.synonyms, postings.analyzer)?,
+                        false => Highlighter::new(&parsed.tree, &own, postings.analyzer),
+                    });
                     made.push((kind, new.clone()));
                     new
                 }

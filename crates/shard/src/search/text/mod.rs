@@ -13,7 +13,7 @@ mod thinning;
 
 use std::sync::Arc;
 
-use lockstep_model::{Error, Index, Key, RowMask, Table, TextQuery, quoted};
+use lockstep_model::{Error, Index, IndexId, Key, RowMask, Table, TextQuery, quoted};
 use lockstep_text::{After, Field, Hit, TextIndex, TopK, Tree, TreeScorer, TreeSearcher, scoring_parts};
 pub use lockstep_text::{feature_level, uses_search_mode};
 
@@ -22,6 +22,7 @@ pub(crate) use self::highlight::Highlights;
 use self::index::Postings;
 pub(crate) use self::index::side_indexes;
 pub use self::statistics::TextStats;
+use crate::parsed_text::ParsedText;
 use crate::{ReadError, Reader, RowAddress, SideIndex};
 
 const QUICKLY_INDEXED_BYTES: usize = 32 << 10;
@@ -42,19 +43,20 @@ pub fn searched_columns(text: &TextQuery) -> Vec<String> {
     parts.into_iter().flat_map(|part| part.columns.clone()).collect()
 }
 
-/// The tree, and the index of each of its fields.
-fn resolve<'a>(table: &'a Table, text: &TextQuery) -> Result<(Vec<Postings<'a>>, Tree), Error> {
-    let mut all = Vec::new();
-    let tree = Tree::parse(text, &table.synonyms, |part| {
-        let (searched, fields) = fields_of(table, part)?;
-        all.extend(searched);
-        Ok(fields)
-    })?;
-    Ok((all, tree))
+fn parse(reader: &Reader, text: &TextQuery) -> Result<Arc<ParsedText>, Error> {
+    reader.last_parsed.get_or_parse(text, || {
+        let (table, mut indexes) = (reader.table(), Vec::new());
+        let tree = Tree::parse(text, &table.synonyms, |part| {
+            let (searched, fields) = fields_of(table, part)?;
+            indexes.extend(searched);
+            Ok(fields)
+        })?;
+        Ok(ParsedText { tree, indexes })
+    })
 }
 
 /// The indexes that one `query` searches, in the table's order, which is the order that their scores are added in.
-fn fields_of<'a>(table: &'a Table, text: &TextQuery) -> Result<(Vec<Postings<'a>>, Vec<Field>), Error> {
+fn fields_of(table: &Table, text: &TextQuery) -> Result<(Vec<IndexId>, Vec<Field>), Error> {
     let index_named = |name: &String| table.text_index(name).map(|index| index.id);
     let listed = text.columns.iter().map(index_named).collect::<Result<Vec<_>, _>>()?;
     let searched = table.indexes.iter().filter(|index| listed.is_empty() || listed.contains(&index.id));
@@ -72,14 +74,14 @@ fn fields_of<'a>(table: &'a Table, text: &TextQuery) -> Result<(Vec<Postings<'a>
         };
         fields[field].weight = weight;
     }
-    Ok((searched, fields))
+    Ok((searched.iter().map(|postings| postings.index.id).collect(), fields))
 }
 
 /// A text query on one reader. A mask given to it must hold only visible rows.
 pub(crate) struct TextSearch<'a> {
     reader: &'a Reader,
     fields: Vec<Postings<'a>>,
-    tree: Tree,
+    parsed: Arc<ParsedText>,
     /// By part, then by field.
     indexes: Vec<Arc<TextIndex>>,
 }
@@ -95,7 +97,9 @@ pub(crate) struct Ranked {
 impl<'a> TextSearch<'a> {
     /// Builds any index that a source still lacks.
     pub fn new(reader: &'a Reader, text: &TextQuery) -> Result<Self, ReadError> {
-        let (fields, tree) = resolve(reader.table(), text)?;
+        let parsed = parse(reader, text)?;
+        let fields =
+            Vec::from_iter(parsed.indexes.iter().filter_map(|&id| Postings::of(reader.table().index_by_id(id)?)));
         let needs_cache = uses_search_mode(text);
         let mut indexes = Vec::with_capacity(reader.parts().len() * fields.len());
         for part in reader.parts() {
@@ -109,7 +113,7 @@ impl<'a> TextSearch<'a> {
                 indexes.push(if needs_cache { Arc::new(index.with_cache(share())) } else { index });
             }
         }
-        let search = Self { reader, fields, tree, indexes };
+        let search = Self { reader, fields, parsed, indexes };
         if needs_cache
             && let Err(hurried) = reader.check_unhurried()
             && !search.is_quick_in_search_mode()
@@ -123,7 +127,7 @@ impl<'a> TextSearch<'a> {
     fn is_quick_in_search_mode(&self) -> bool {
         let is_ready = |(number, index): (usize, &Arc<TextIndex>)| {
             index.tokens() <= QUICKLY_READ_TOKENS
-                || self.tree.typos(number % self.fields.len()).iter().all(|typos| index.is_ready_for(typos))
+                || self.parsed.tree.typos(number % self.fields.len()).iter().all(|typos| index.is_ready_for(typos))
         };
         self.indexes.iter().map(|index| index.tokens()).sum::<u64>() <= QUICKLY_SEARCHED_TOKENS
             && self.indexes.iter().enumerate().all(is_ready)
@@ -197,6 +201,8 @@ impl<'a> TextSearch<'a> {
     }
 
     fn scorer(&self, stats: &TextStats) -> Result<TreeScorer<'_>, Error> {
-        stats.scorer(&self.tree).ok_or_else(|| Error::unavailable("the nodes disagree on the terms of the text query"))
+        stats
+            .scorer(&self.parsed.tree)
+            .ok_or_else(|| Error::unavailable("the nodes disagree on the terms of the text query"))
     }
 }

@@ -63,8 +63,8 @@ impl TextSearch<'_> {
     pub fn empty_stats(&self) -> TextStats {
         let empty = |field| FieldCounts {
             tokens: 0,
-            rows_with_term: vec![0; self.tree.terms(field).len()],
-            typos: vec![Candidates::default(); self.tree.typos(field).len()],
+            rows_with_term: vec![0; self.parsed.tree.terms(field).len()],
+            typos: vec![Candidates::default(); self.parsed.tree.typos(field).len()],
         };
         TextStats { rows: 0, fields: (0..self.fields.len()).map(empty).collect() }
     }
@@ -90,10 +90,10 @@ impl TextSearch<'_> {
                 self.reader.check_cancelled()?;
                 let counter = Counter { reader: self.reader, part, id: self.fields[field].index.id, index, only };
                 counts.tokens += counter.tokens()?;
-                for (count, term) in counts.rows_with_term.iter_mut().zip(self.tree.terms(field)) {
+                for (count, term) in counts.rows_with_term.iter_mut().zip(self.parsed.tree.terms(field)) {
                     *count += counter.rows_with(term)?;
                 }
-                for (candidates, typos) in counts.typos.iter_mut().zip(self.tree.typos(field)) {
+                for (candidates, typos) in counts.typos.iter_mut().zip(self.parsed.tree.typos(field)) {
                     candidates.add(index.candidates(typos, |token, stored| counter.rows_with_token(token, stored))?);
                 }
             }

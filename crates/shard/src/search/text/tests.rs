@@ -226,7 +226,7 @@ fn json_paths_and_lists_are_searched_and_highlighted() {
     let (reader, text) = (fixture.reader(), TextQuery { query: "cafe".into(), ..TextQuery::default() });
     let spec =
         HighlightSpec { text: text.clone(), indexes: fixture.table.indexes.iter().map(|index| index.id).collect() };
-    let highlights = Highlights::new(&fixture.table, &spec).unwrap();
+    let highlights = Highlights::new(&reader, &spec).unwrap();
     let mut shown = Vec::new();
     for (key, _) in ranking(&reader, &text) {
         let row = highlights.of_row(&reader, reader.find(&key.0).unwrap().unwrap()).unwrap();

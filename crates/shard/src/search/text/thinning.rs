@@ -47,7 +47,7 @@ impl TextSearch<'_> {
             return Ok(copies);
         }
         for (field, postings) in self.fields.iter().enumerate() {
-            for (number, term) in self.tree.terms(field).iter().enumerate() {
+            for (number, term) in self.parsed.tree.terms(field).iter().enumerate() {
                 if let Term::Exact(term) = term
                     && searcher.postings(field, number) >= FEWEST_POSTINGS
                 {

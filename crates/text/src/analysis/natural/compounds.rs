@@ -158,6 +158,12 @@ fn joined_words(text: &str, mut start: usize, words: &mut Vec<Word>) -> usize {
             words.push(Word::plain(letters.clone()));
             return letters.end;
         }
+        // The commonest compounds, such as the names of products and packages, need none of the cases below.
+        if matches!(text.as_bytes()[letters.end..], [b'-' | b'.' | b'_', next, ..] if next.is_ascii_alphanumeric()) {
+            start = letters.end + 1;
+            words.push(Word::plain(letters));
+            continue;
+        }
         let word = with_symbols(text, letters);
         let end = word.end;
         words.push(word);

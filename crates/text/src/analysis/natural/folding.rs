@@ -31,7 +31,7 @@ pub(super) fn plain_sign(c: char) -> char {
 
 /// Appends `text` in NFKC with full case folding, plain signs and nothing invisible.
 pub(super) fn push_lower_case(text: &str, out: &mut String) {
-    if text.is_ascii() && !text.contains('`') {
+    if text.bytes().all(|byte| byte.is_ascii() && byte != b'`') {
         let start = out.len();
         out.push_str(text);
         out[start..].make_ascii_lowercase();

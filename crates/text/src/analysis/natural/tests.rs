@@ -87,3 +87,20 @@ fn any_text_gives_tokens_in_order_and_a_query_of_it_finds_them() {
         assert!(asked.into_iter().zip(0..).all(|token| stored.contains(&token)), "seed {seed}: {text:?}");
     }
 }
+
+/// Signs in full width mean the same, and take no shortcut.
+#[test]
+fn the_shortcut_for_common_compounds_equals_the_rules() {
+    let rng = &mut StdRng::seed_from_u64(0);
+    let tokens = |text: &str| {
+        let mut tokens = Vec::new();
+        split_spans(text, None, &mut String::new(), |token, _| tokens.push(token.to_owned()));
+        tokens
+    };
+    for _ in 0..3000 {
+        let pieces = ["a", "Bc", "7", "é", "-", "-", ".", "_", "+", "#", " "];
+        let text = String::from_iter((0..rng.random_range(1..10)).map(|_| *pieces.choose(rng).unwrap()));
+        let widened = text.replace('-', "－").replace('.', "．").replace('_', "＿");
+        assert_eq!(tokens(&text), tokens(&widened), "{text:?}");
+    }
+}
