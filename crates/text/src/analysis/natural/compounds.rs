@@ -20,6 +20,7 @@ const JOINERS: [&str; 18] =
     ["://", "::", "__", "-", "'", ".", "_", "@", "/", "\\", ":", "&", "+", "#", "=", "·", "״", "⁄"];
 /// What may open one, as in `.NET` and `#rust`.
 const SIGILS: [char; 4] = ['.', '#', '@', '$'];
+const KEYCAP: char = '\u{20e3}';
 /// A part of a compound with fewer letters means little by itself.
 const SHORTEST_FREE_PART: usize = 3;
 
@@ -109,8 +110,10 @@ pub(super) fn for_each(text: &str, mut visit: impl FnMut(Compound)) {
     let (mut words, mut done) = (Vec::new(), 0);
     loop {
         let start = skip(text, done, |class| matches!(class, Class::Other | Class::Mark));
+        let keycap = keycap_in(&text[done..start]).map(|at| done + at);
+        let (start, class) = keycap.map_or((start, class_at(text, start)), |at| (at, Class::Emoji));
         words.clear();
-        done = match class_at(text, start) {
+        done = match class {
             Class::Letter => {
                 let end = joined_words(text, start, &mut words);
                 visit(Compound { span: start - sigil(&text[done..start], done == 0)..end, words: &words });
@@ -128,6 +131,24 @@ pub(super) fn for_each(text: &str, mut visit: impl FnMut(Compound)) {
     }
 }
 
+/// Where `#️⃣` or `*️⃣` begins among the signs between two words. No other emoji begins as punctuation.
+#[inline]
+fn keycap_in(gap: &str) -> Option<usize> {
+    if gap.len() <= KEYCAP.len_utf8() {
+        return None;
+    }
+    gap.match_indices(['#', '*']).map(|(at, _)| at).find(|&at| is_on_a_keycap(&gap[at + 1..]))
+}
+
+fn is_on_a_keycap(after: &str) -> bool {
+    after.strip_prefix('\u{fe0f}').unwrap_or(after).starts_with(KEYCAP)
+}
+
+/// The characters that a reader sees.
+fn shown(text: &str) -> impl DoubleEndedIterator<Item = char> {
+    text.chars().filter(|&c| !is_invisible(c))
+}
+
 fn class_at(text: &str, at: usize) -> Class {
     text[at..].chars().next().map_or(Class::Other, class)
 }
@@ -137,17 +158,21 @@ fn skip(text: &str, from: usize, passes: impl Fn(Class) -> bool) -> usize {
     text[from..].find(|c| !passes(class(c))).map_or(text.len(), |length| from + length)
 }
 
-/// Where `signs` end, if they are written at `from` in any of their forms.
+/// Where `signs` end, if they are written at `from` in any of their forms. It passes what is invisible after each, such as
+/// the zero-width spaces by which pages let a long address break.
 fn after_signs(text: &str, from: usize, signs: &str) -> Option<usize> {
-    let mut rest = text[from..].chars();
-    signs.chars().all(|sign| rest.next().map(plain_sign) == Some(sign)).then(|| text.len() - rest.as_str().len())
+    let rest = signs.chars().try_fold(&text[from..], |rest, sign| {
+        let rest = rest.strip_prefix(|c| plain_sign(c) == sign).filter(|rest| !is_on_a_keycap(rest))?;
+        Some(rest.trim_start_matches(is_invisible))
+    });
+    rest.map(|rest| text.len() - rest.len())
 }
 
 /// The bytes of the sigil that ends the gap before a word. A full stop after another word is none.
 fn sigil(gap: &str, opens_text: bool) -> usize {
-    let mut before = gap.chars().rev();
-    let sigil = before.next().filter(|&c| SIGILS.contains(&plain_sign(c)));
-    sigil.filter(|_| before.next().map_or(opens_text, |c| c.is_whitespace() || c == '(')).map_or(0, char::len_utf8)
+    let before = gap.trim_end_matches(is_invisible).strip_suffix(|c| SIGILS.contains(&plain_sign(c)));
+    let opens_word = |before: &&str| shown(before).next_back().map_or(opens_text, |c| c.is_whitespace() || c == '(');
+    before.filter(opens_word).map_or(0, |before| gap.len() - before.len())
 }
 
 /// Reads the words of the compound at `start`, and gives its end.
@@ -169,7 +194,7 @@ fn joined_words(text: &str, mut start: usize, words: &mut Vec<Word>) -> usize {
         words.push(word);
         let is_digit = |c: Option<char>| c.is_some_and(|c| c.is_ascii_digit());
         let in_number =
-            |&next: &usize| is_digit(text[..end].chars().next_back()) && is_digit(text[next..].chars().next());
+            |&next: &usize| is_digit(shown(&text[..end]).next_back()) && is_digit(text[next..].chars().next());
         let next = JOINERS.iter().find_map(|joiner| after_signs(text, end, joiner));
         start = next.or_else(|| after_signs(text, end, ",").filter(in_number)).unwrap_or(end);
         if class_at(text, start) != Class::Letter {
@@ -181,7 +206,7 @@ fn joined_words(text: &str, mut start: usize, words: &mut Vec<Word>) -> usize {
 /// Takes in the `++`, `+` or `#` that makes a name. In `a+b` and `issue#7` the sign joins two words instead.
 fn with_symbols(text: &str, letters: Range<usize>) -> Word {
     let written = &text[letters.clone()];
-    let is_single = written.chars().nth(1).is_none();
+    let is_single = shown(written).nth(1).is_none();
     let ends_word = |&end: &usize| class_at(text, end) != Class::Letter;
     let end = after_signs(text, letters.end, "++")
         .or_else(|| after_signs(text, letters.end, "+").filter(ends_word))
@@ -244,7 +269,7 @@ pub(crate) fn query_words(text: &str, mut emit: impl FnMut(QueryWord)) {
 fn free_parts(text: &str, words: &[Word]) -> Option<Vec<Range<usize>>> {
     let joiners: Vec<String> = words
         .windows(2)
-        .map(|pair| text[pair[0].end..pair[1].letters.start].chars().map(plain_sign).collect())
+        .map(|pair| shown(&text[pair[0].end..pair[1].letters.start]).map(plain_sign).collect())
         .collect();
     if !joiners.iter().all(|joiner| matches!(joiner.as_str(), "-" | "/" | "'")) {
         return None;
@@ -253,7 +278,7 @@ fn free_parts(text: &str, words: &[Word]) -> Option<Vec<Range<usize>>> {
     for (number, word) in words.iter().enumerate() {
         let letters = &text[word.letters.clone()];
         let mut beside = joiners[number.saturating_sub(1)..joiners.len().min(number + 1)].iter();
-        if letters.chars().count() >= SHORTEST_FREE_PART && !letters.contains(is_number) {
+        if shown(letters).count() >= SHORTEST_FREE_PART && !letters.contains(is_number) {
             parts.push(word.span());
         } else if !beside.any(|joiner| joiner == "'") {
             return None;

@@ -32,7 +32,7 @@ pub(crate) use self::compounds::{QueryWord, is_number, query_words};
 pub(crate) use self::folding::is_invisible;
 
 /// Raise this when a rule in this module changes, or a crate under it.
-pub(super) const VERSION: u16 = 2;
+pub(super) const VERSION: u16 = 3;
 
 const STEM: char = '\u{1}';
 const WHOLE: char = '\u{2}';

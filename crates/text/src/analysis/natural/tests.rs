@@ -31,6 +31,7 @@ fn each_kind_of_text_gives_its_recorded_terms() {
         ("C C++ C# F♯ Ｃ＋＋ c++11 a+b 18+", "c c++ c# f# c++ =c++11 c++ 11 =a+b a b 18"),
         ("Notepad++ .NET #rust end.", "=notepad++ notepad =.net net =#rust rust end"),
         ("go🚀🚀 👍🏽 ❤\u{fe0f} 👩\u{200d}💻 🇫🇷🇩🇪 Acme™", "go 🚀 🚀 👍 ❤ 👩💻 🇫🇷 🇩🇪 acme"),
+        ("#\u{fe0f}\u{20e3} a*\u{20e3}b C#\u{fe0f}\u{20e3} 1\u{fe0f}\u{20e3}", "# a * b c # 1"),
         ("京都の寺 iPhone用", "=京都 京 都 の 寺 iphone 用"),
         ("ガス ｶﾞｽ カス", "=ガス ガ ス =ガス ガ ス =カス カ ス"),
         ("แมวกิน", "=แมว แ ม ว =กิน กิ น"),
@@ -102,5 +103,25 @@ fn the_shortcut_for_common_compounds_equals_the_rules() {
         let text = String::from_iter((0..rng.random_range(1..10)).map(|_| *pieces.choose(rng).unwrap()));
         let widened = text.replace('-', "－").replace('.', "．").replace('_', "＿");
         assert_eq!(tokens(&text), tokens(&widened), "{text:?}");
+    }
+}
+
+#[test]
+fn an_invisible_character_changes_no_term_wherever_it_stands() {
+    let rng = &mut StdRng::seed_from_u64(0);
+    let read = |text: &str| {
+        let mut words = Vec::new();
+        query_words(text, |word| words.push(folding::lower_case(&text[word.span])));
+        (terms(Some(Language::English), text), words)
+    };
+    for _ in 0..5000 {
+        let pieces = ["a", "C", "net", "7", "é", "я", "-", ".", "://", "'", ",", "+", "++", "#", "@", "(", " "];
+        let text = String::from_iter((0..rng.random_range(1..9)).map(|_| *pieces.choose(rng).unwrap()));
+        let mut marked = text.clone();
+        for _ in 0..2 {
+            let at = marked.floor_char_boundary(rng.random_range(0..=marked.len()));
+            marked.insert(at, *['\u{200b}', '\u{200e}', '\u{ad}', '\u{feff}', '\u{2060}'].choose(rng).unwrap());
+        }
+        assert_eq!(read(&marked), read(&text), "{marked:?}");
     }
 }
