@@ -11,7 +11,7 @@ use super::postings::{BLOCK, take_short_block};
 use super::{Cursor, END, Entry, Holders, Picked};
 
 /// Looking one row up in a list costs about as much as reading this many postings.
-const POSTINGS_PER_PROBE: usize = if cfg!(test) { 2 } else { 16 };
+pub(super) const POSTINGS_PER_PROBE: usize = if cfg!(test) { 2 } else { 16 };
 
 /// Rows in ascending order, each with a frequency.
 pub(crate) enum Lane<'a> {
@@ -124,7 +124,7 @@ impl Lane<'_> {
 
     /// As [`Lane::read`], for a few ascending rows. It decodes only the blocks that they lie in.
     #[inline(always)]
-    fn probe(&mut self, rows: &[u32], mut visit: impl FnMut(u32, u32)) {
+    pub(super) fn probe(&mut self, rows: &[u32], mut visit: impl FnMut(u32, u32)) {
         for &row in rows {
             match self {
                 Self::Stored(next, _) if *next > row => {}

@@ -3,7 +3,7 @@
 use lockstep_model::{Corrupt, RowMask};
 
 use super::cursor::malformed;
-use super::lanes::{Stored, from_row};
+use super::lanes::{POSTINGS_PER_PROBE, Stored, from_row};
 use super::{END, Entry, Holders, Picked, varint};
 
 /// Sorts as the pair does, in one comparison.
@@ -15,13 +15,21 @@ pub(super) fn in_order(first: u32, second: u32) -> u64 {
 impl Holders<'_> {
     /// Calls `visit` with a row and a frequency, for each token of the term that the row holds or only for the most frequent.
     pub(crate) fn for_each_in(&self, mask: &RowMask, mut visit: impl FnMut(u32, u32)) -> Result<(), Corrupt> {
+        // Counting the mask costs no more than reading such lists would.
+        let postings = self.postings() as usize;
+        let is_thin = postings > mask.words().len() && mask.count() * POSTINGS_PER_PROBE < postings;
+        let few = if is_thin { Vec::from_iter(mask.rows()) } else { Vec::new() };
         for lane in self.lanes()? {
             let mut lane = lane?;
-            lane.read(&(0..END), |row, frequency| {
-                if mask.contains(row) {
-                    visit(row, frequency);
-                }
-            });
+            if is_thin && few.len() * POSTINGS_PER_PROBE < lane.postings() {
+                lane.probe(&few, &mut visit);
+            } else {
+                lane.read(&(0..END), |row, frequency| {
+                    if mask.contains(row) {
+                        visit(row, frequency);
+                    }
+                });
+            }
             lane.check()?;
         }
         Ok(())

@@ -10,7 +10,7 @@ use std::cmp::Reverse;
 use lockstep_model::{Corrupt, RowMask};
 
 use super::drafts::{LEAST_SCALE, OTHER_FIELDS, longest_fillable};
-use super::finder::{Finder, Rows};
+use super::finder::Finder;
 use super::nearness;
 use super::weights::WeighedWord;
 use crate::index::{END, Lane, Lengths};
@@ -22,22 +22,17 @@ const SAMPLE_STEP: u32 = if cfg!(test) { 32 } else { 1024 };
 const MARGIN: f64 = 1e-3;
 
 /// Some rows that are likely to score well: the first that hold the weightiest forms.
-pub(super) fn sample(
-    finder: &Finder,
-    wanted: &[&WeighedWord],
-    allowed: &RowMask,
-    k: usize,
-) -> Result<RowMask, Corrupt> {
+pub(super) fn sample(finder: &Finder, wanted: &[&WeighedWord], k: usize) -> Result<RowMask, Corrupt> {
     let mut forms =
         Vec::from_iter(wanted.iter().flat_map(|word| &word.forms).filter(|(form, _)| form.slots.len() == 1));
     forms.sort_by(|a, b| b.1.ceiling.total_cmp(&a.1.ceiling));
-    let (mut rows, mut left) = (RowMask::none(allowed.universe()), SAMPLE_ROWS.max(k.saturating_mul(2)));
+    let (mut rows, mut left) = (RowMask::none(finder.allowed.universe()), SAMPLE_ROWS.max(k.saturating_mul(2)));
     for (form, _) in forms {
-        finder.for_each_lane(form, Rows::In(allowed), |mut lane| {
+        finder.for_each_lane(form, None, |mut lane| {
             let mut start = lane.next_row();
             while start != END && left > 0 {
                 lane.read(&(start..start.saturating_add(SAMPLE_STEP)), |row, _| {
-                    if left > 0 && allowed.contains(row) && !rows.contains(row) {
+                    if left > 0 && finder.allowed.contains(row) && !rows.contains(row) {
                         rows.insert(row);
                         left -= 1;
                     }
@@ -53,19 +48,14 @@ pub(super) fn sample(
     Ok(rows)
 }
 
-pub(super) fn contenders(
-    finder: &Finder,
-    wanted: &[&WeighedWord],
-    allowed: &RowMask,
-    threshold: f32,
-) -> Result<RowMask, Corrupt> {
+pub(super) fn contenders(finder: &Finder, wanted: &[&WeighedWord], threshold: f32) -> Result<RowMask, Corrupt> {
     let spread = 1.0 + f64::from(OTHER_FIELDS) * (finder.indexes.len().saturating_sub(1)) as f64;
     let idf = wanted.iter().map(|word| f64::from(word.idf)).sum::<f64>().max(f64::MIN_POSITIVE);
     let postings = wanted.iter().map(|word| finder.postings(word)).collect::<Result<Vec<_>, _>>()?;
     let mut order = Vec::from_iter(0..wanted.len());
     order.sort_by_key(|&number| Reverse(postings[number]));
     let (mut is_counted, mut rest, mut scale) = (vec![false; wanted.len()], 0.0, f64::from(LEAST_SCALE));
-    let mut rows = RowMask::none(allowed.universe());
+    let mut rows = RowMask::none(finder.allowed.universe());
     for (place, &number) in order.iter().enumerate() {
         let word = wanted[number];
         let neighbours =
@@ -85,14 +75,14 @@ pub(super) fn contenders(
             };
             // Most postings have a frequency of one, and are settled by their length.
             let too_long = least_without(|length| reaches(1, length));
-            finder.for_each_lane(form, Rows::In(allowed), |mut lane| {
+            finder.for_each_lane(form, None, |mut lane| {
                 put_forward(&mut lane, lengths, too_long, reaches, &mut rows);
                 lane.check()
             })?;
         }
         (is_counted[number], rest) = (true, rest + f64::from(word.ceiling()).min(needed.max(0.0)) * spread);
     }
-    rows.intersect(allowed);
+    rows.intersect(finder.allowed);
     Ok(rows)
 }
 

@@ -6,7 +6,7 @@
 
 use lockstep_model::Corrupt;
 
-use super::finder::{Finder, Rows};
+use super::finder::Finder;
 use super::weights::WeighedWord;
 use super::{Presence, SHARES, nearness};
 use crate::index::{Lane, Lengths, Picked};
@@ -101,7 +101,7 @@ impl<'a> Drafter<'a> {
         for (number, word) in wanted.iter().enumerate() {
             let mut lanes = Vec::with_capacity(word.forms.len());
             for (form, scorer) in &word.forms {
-                finder.for_each_lane(form, Rows::Among(picked), |lane| {
+                finder.for_each_lane(form, Some(picked), |lane| {
                     lanes.push((form.field, *scorer, form.shares, lane));
                     Ok(())
                 })?;

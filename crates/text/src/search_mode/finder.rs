@@ -1,8 +1,10 @@
 //! Finds where the forms of a query stand in the rows of one source.
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::rc::Rc;
 
+use foldhash::HashMap;
 use lockstep_model::{Corrupt, RowMask};
 use smallvec::SmallVec;
 
@@ -11,40 +13,44 @@ use super::weights::WeighedWord;
 use crate::index::{Lane, Picked};
 use crate::{Holders, Term, TextIndex};
 
-/// Where to look.
-#[derive(Clone, Copy)]
-pub(super) enum Rows<'a> {
-    In(&'a RowMask),
-    Among(&'a Picked),
-}
+/// Each row and position at which a form begins, in ascending order.
+type Starts = Vec<(u32, u32)>;
 
 pub(super) struct Finder<'a> {
     /// One for each field.
     pub indexes: Vec<&'a TextIndex>,
+    /// The rows that may match. Any others that a method is given lie among them.
+    pub allowed: &'a RowMask,
     /// By field, then by term.
     terms: &'a [Vec<Cow<'a, Term>>],
     /// Likewise. Each is looked up only once.
     holders: Vec<Vec<OnceCell<Holders<'a>>>>,
+    /// The phrases that have been looked for in all allowed rows, by the address of their form. Forms
+    /// belong to the query's weights, which outlive this.
+    phrases: RefCell<HashMap<*const Form, Rc<Starts>>>,
 }
 
 impl<'a> Finder<'a> {
-    pub fn new(indexes: Vec<&'a TextIndex>, terms: &'a [Vec<Cow<'a, Term>>]) -> Self {
+    pub fn new(indexes: Vec<&'a TextIndex>, terms: &'a [Vec<Cow<'a, Term>>], allowed: &'a RowMask) -> Self {
         let holders = terms.iter().map(|terms| terms.iter().map(|_| OnceCell::new()).collect()).collect();
-        Self { indexes, terms, holders }
+        Self { indexes, allowed, terms, holders, phrases: RefCell::default() }
     }
 
-    /// Calls `visit` with lanes that between them have each of `rows` that holds `form`, and how often. They may have
-    /// other rows too.
+    /// Calls `visit` with lanes that between them have each row that holds `form`, and how often: of those `picked`, or
+    /// else of all that are allowed. They may have other rows too.
     pub fn for_each_lane<'s>(
         &'s self,
         form: &Form,
-        rows: Rows,
+        picked: Option<&Picked>,
         mut visit: impl FnMut(Lane<'s>) -> Result<(), Corrupt>,
     ) -> Result<(), Corrupt> {
         if let [only] = form.slots[..] {
             return self.holders(form.field, only.term)?.lanes()?.try_for_each(|lane| visit(lane?));
         }
-        let starts = self.phrase_starts(form, rows)?;
+        let starts = match picked {
+            Some(picked) => Rc::new(self.starts(form, picked)?),
+            None => self.all_starts(form)?,
+        };
         let postings = starts.chunk_by(|a, b| a.0 == b.0).map(|of_row| (of_row[0].0, of_row.len() as u32));
         if starts.is_empty() { Ok(()) } else { visit(Lane::Listed(0, postings.collect(), None)) }
     }
@@ -57,34 +63,46 @@ impl<'a> Finder<'a> {
 
     /// Adds those of `rows` that hold `form` to `found`.
     pub fn add_rows(&self, form: &Form, rows: &RowMask, found: &mut RowMask) -> Result<(), Corrupt> {
-        match form.slots[..] {
-            [only] => self.holders(form.field, only.term)?.for_each_in(rows, |row, _| found.insert(row)),
-            _ => {
-                let starts = self.phrase_starts(form, Rows::In(rows))?;
-                starts.into_iter().for_each(|(row, _)| found.insert(row));
-                Ok(())
-            }
+        if let [only] = form.slots[..] {
+            return self.holders(form.field, only.term)?.for_each_in(rows, |row, _| found.insert(row));
+        }
+        self.all_starts(form)?.iter().filter(|&&(row, _)| rows.contains(row)).for_each(|&(row, _)| found.insert(row));
+        Ok(())
+    }
+
+    pub fn starts(&self, form: &Form, picked: &Picked) -> Result<Starts, Corrupt> {
+        if let [only] = form.slots[..] {
+            return self.holders(form.field, only.term)?.occurrences_among(picked);
+        }
+        match self.phrases.borrow().get(&std::ptr::from_ref(form)) {
+            Some(all) => Ok(all.iter().copied().filter(|&(row, _)| picked.mask().contains(row)).collect()),
+            None => self.read_phrase(form, |rarest| rarest.rows_among(picked)),
         }
     }
 
-    /// Each row and position at which `form` begins, in ascending order.
-    pub fn starts(&self, form: &Form, rows: &Picked) -> Result<Vec<(u32, u32)>, Corrupt> {
-        match form.slots[..] {
-            [only] => self.holders(form.field, only.term)?.occurrences_among(rows),
-            _ => self.phrase_starts(form, Rows::Among(rows)),
+    /// Of a phrase, in all allowed rows.
+    fn all_starts(&self, form: &Form) -> Result<Rc<Starts>, Corrupt> {
+        if let Some(known) = self.phrases.borrow().get(&std::ptr::from_ref(form)) {
+            return Ok(known.clone());
         }
+        let starts = Rc::new(self.read_phrase(form, |rarest| {
+            let mut rows = Vec::new();
+            rarest.for_each_in(self.allowed, |row, _| rows.push(row)).map(|()| rows)
+        })?);
+        self.phrases.borrow_mut().insert(form, starts.clone());
+        Ok(starts)
     }
 
     /// The rarest term leaves the fewest rows in which to read the positions of the others. Its own are read last.
-    fn phrase_starts(&self, form: &Form, rows: Rows) -> Result<Vec<(u32, u32)>, Corrupt> {
+    fn read_phrase(
+        &self,
+        form: &Form,
+        rows_of: impl FnOnce(&Holders) -> Result<Vec<u32>, Corrupt>,
+    ) -> Result<Starts, Corrupt> {
         let slots = form.slots.iter().map(|slot| Ok((self.holders(form.field, slot.term)?, slot.offset)));
         let mut slots = slots.collect::<Result<SmallVec<[_; 4]>, Corrupt>>()?;
         slots.sort_by_key(|(holders, _)| holders.postings());
-        let (mut left, mut starts) = (Vec::new(), None::<Vec<(u32, u32)>>);
-        match rows {
-            Rows::In(mask) => slots[0].0.for_each_in(mask, |row, _| left.push(row))?,
-            Rows::Among(picked) => left = slots[0].0.rows_among(picked)?,
-        }
+        let (mut left, mut starts) = (rows_of(slots[0].0)?, None::<Starts>);
         slots.rotate_left(1);
         for (holders, offset) in slots {
             if left.is_empty() {

@@ -62,13 +62,14 @@ impl Match {
 
 impl<'a> Ranking<'a> {
     /// `indexes` has one index for each field.
-    pub fn new(weights: &'a Weights<'a>, indexes: Vec<&'a TextIndex>) -> Self {
+    pub fn new(weights: &'a Weights<'a>, indexes: Vec<&'a TextIndex>, allowed: &'a RowMask) -> Self {
         let wanted = weights.words.iter().filter(|word| word.presence != Presence::Excluded).collect();
-        Self { weights, wanted, finder: Finder::new(indexes, &weights.terms) }
+        Self { weights, wanted, finder: Finder::new(indexes, &weights.terms, allowed) }
     }
 
     /// A row that equals the query always matches, so that `rm -rf` finds the title `rm -rf`.
-    pub fn matches(&self, allowed: &RowMask) -> Result<RowMask, Corrupt> {
+    pub fn matches(&self) -> Result<RowMask, Corrupt> {
+        let allowed = self.finder.allowed;
         let (mut matches, mut complete) = (RowMask::none(allowed.universe()), allowed.clone());
         for word in &self.wanted {
             let holders = self.holders([*word], allowed)?;
@@ -83,25 +84,27 @@ impl<'a> Ranking<'a> {
         Ok(matches)
     }
 
-    /// Every match with its score, in row order.
-    pub fn score_all(&self, allowed: &RowMask) -> Result<Vec<Hit>, Corrupt> {
+    /// Every match with its score, in row order: `only` in some of the allowed rows, or else in all.
+    pub fn score_all(&self, only: Option<&RowMask>) -> Result<Vec<Hit>, Corrupt> {
+        let allowed = only.unwrap_or(self.finder.allowed);
         let (mut matches, holders) = (Vec::new(), self.holders(self.wanted.iter().copied(), allowed)?);
         self.for_each_match(holders, &self.marked_rows(allowed)?, |found| matches.push(found))?;
         self.finish(&matches)
     }
 
     /// The wanted rows, best first, and the number of rows that were scored in part or in full to find them.
-    pub fn top_k(&self, allowed: &RowMask, wanted: TopK) -> Result<(Vec<Hit>, u64), Corrupt> {
+    pub fn top_k(&self, wanted: TopK) -> Result<(Vec<Hit>, u64), Corrupt> {
+        let allowed = self.finder.allowed;
         let (mut floor, marked) = (wanted.floor, self.marked_rows(allowed)?);
         let is_broad =
             self.wanted.iter().map(|word| self.finder.postings(word)).sum::<Result<u64, _>>()? > FEW_POSTINGS;
         if is_broad {
-            let sampled = sample(&self.finder, &self.wanted, allowed, wanted.k)?;
+            let sampled = sample(&self.finder, &self.wanted, wanted.k)?;
             let best = self.best_of(self.shortlist(sampled, &marked, wanted)?.0, wanted, false)?;
             floor = best.get(wanted.k.wrapping_sub(1)).map_or(floor, |last| last.score);
         }
         let rows = match is_broad && floor > 0.0 {
-            true => contenders(&self.finder, &self.wanted, allowed, floor)?,
+            true => contenders(&self.finder, &self.wanted, floor)?,
             false => self.holders(self.wanted.iter().copied(), allowed)?,
         };
         let (matches, scored) = self.shortlist(rows, &marked, TopK { floor, ..wanted })?;

@@ -273,18 +273,17 @@ fn ranking_equals_reading_every_row() {
             let hit =
                 |row| Some(Hit { row, score: read_row(&weights, &[&rows[0][row as usize], &rows[1][row as usize]])? });
             let obvious: Vec<_> = allowed.rows().filter_map(hit).collect();
-            let ranking = Ranking::new(&weights, indexes.iter().collect());
-            assert_eq!(ranking.score_all(&allowed).unwrap(), obvious, "seed {seed}: {text}");
-            assert!(
-                ranking.matches(&allowed).unwrap().rows().eq(obvious.iter().map(|hit| hit.row)),
-                "seed {seed}: {text}"
-            );
+            let ranking = Ranking::new(&weights, indexes.iter().collect(), &allowed);
+            assert_eq!(ranking.score_all(None).unwrap(), obvious, "seed {seed}: {text}");
+            assert!(ranking.matches().unwrap().rows().eq(obvious.iter().map(|hit| hit.row)), "seed {seed}: {text}");
             for _ in 0..12 {
                 let floor = obvious.choose(rng).filter(|_| rng.random_bool(0.3)).map_or(0.0, |hit| hit.score);
                 let after = obvious.choose(rng).filter(|_| rng.random());
                 let after = after.map(|hit| After { score: hit.score, next_row: hit.row + 1 });
                 let wanted = TopK { k: *[0, 1, 3, 20].choose(rng).unwrap(), floor, after };
-                let (best, scored) = ranking.top_k(&allowed, wanted).unwrap();
+                // A fresh one has found no phrase yet.
+                let fresh = Ranking::new(&weights, indexes.iter().collect(), &allowed);
+                let (best, scored) = if rng.random() { &fresh } else { &ranking }.top_k(wanted).unwrap();
                 assert_eq!(best, best_of(&obvious, wanted).0, "seed {seed}: {text}");
                 passed_over += obvious.len() - scored as usize;
             }

@@ -48,7 +48,7 @@ pub struct TreeSearcher<'a> {
 
 enum LeafSearcher<'a> {
     Bm25(Searcher<'a>, &'a Scorer<'a>),
-    Search(Ranking<'a>, &'a RowMask),
+    Search(Ranking<'a>),
 }
 
 struct Settled {
@@ -65,7 +65,7 @@ impl<'a> TreeSearcher<'a> {
             let indexes = &indexes[leaf.fields.clone()];
             Ok(match scorer {
                 LeafScorer::Bm25(scorer) => LeafSearcher::Bm25(Searcher::new(scorer.query, indexes, allowed)?, scorer),
-                LeafScorer::Search(weights) => LeafSearcher::Search(Ranking::new(weights, indexes.to_vec()), allowed),
+                LeafScorer::Search(weights) => LeafSearcher::Search(Ranking::new(weights, indexes.to_vec(), allowed)),
             })
         });
         let mut leaves = leaves.collect::<Result<Vec<_>, Corrupt>>()?;
@@ -92,7 +92,7 @@ impl<'a> TreeSearcher<'a> {
         let Some(Settled { matches, counted }) = &self.groups else {
             return match &self.leaves[0] {
                 LeafSearcher::Bm25(searcher, scorer) => searcher.score_all(scorer),
-                LeafSearcher::Search(ranking, allowed) => ranking.score_all(allowed),
+                LeafSearcher::Search(ranking) => ranking.score_all(None),
             };
         };
         let mut sums = vec![0.0; matches.universe()];
@@ -101,8 +101,8 @@ impl<'a> TreeSearcher<'a> {
                 LeafSearcher::Bm25(searcher, scorer) => {
                     searcher.for_each_addend(scorer, |row, score| sums[row as usize] += score)?
                 }
-                LeafSearcher::Search(ranking, _) => {
-                    ranking.score_all(counted)?.into_iter().for_each(|hit| sums[hit.row as usize] += hit.score);
+                LeafSearcher::Search(ranking) => {
+                    ranking.score_all(Some(counted))?.into_iter().for_each(|hit| sums[hit.row as usize] += hit.score);
                 }
             }
         }
@@ -114,7 +114,7 @@ impl<'a> TreeSearcher<'a> {
         let Some(Settled { matches, counted }) = &self.groups else {
             return match &self.leaves[0] {
                 LeafSearcher::Bm25(searcher, scorer) => searcher.top_k(scorer, wanted),
-                LeafSearcher::Search(ranking, allowed) => ranking.top_k(allowed, wanted),
+                LeafSearcher::Search(ranking) => ranking.top_k(wanted),
             };
         };
         // Pruning meets only the rows that some term puts forward.
@@ -155,7 +155,7 @@ impl LeafSearcher<'_> {
     fn matches(&self) -> Result<RowMask, Corrupt> {
         match self {
             Self::Bm25(searcher, _) => searcher.matches(),
-            Self::Search(ranking, allowed) => ranking.matches(allowed),
+            Self::Search(ranking) => ranking.matches(),
         }
     }
 }
