@@ -38,7 +38,17 @@ pub struct Highlighter {
     /// By term or typo, whether it is a phrase by itself. The others are in `phrases`.
     stands_alone: Vec<bool>,
     /// The terms that accept each of some words. The rows of a page share many, and stemming one is slow.
-    accepted: RefCell<HashMap<Box<str>, Accepting>>,
+    accepted: RefCell<HashMap<SmallVec<[u8; 16]>, Accepting>>,
+    reading: RefCell<Reading>,
+}
+
+/// What is known of the text at hand. Its buffers serve every text.
+struct Reading {
+    splitter: Splitter,
+    /// The span of each word, stop words included.
+    words: Vec<Range<usize>>,
+    /// The tokens that some term accepts, by position.
+    candidates: Vec<Match>,
 }
 
 type Accepting = SmallVec<[usize; 4]>;
@@ -89,13 +99,16 @@ impl Highlighter {
             Term::Prefix { .. } => None,
         }));
         let any_initials = initials.iter().fold(0, |bits, own| bits | own.map_or(u128::MAX, initial_bit));
-        Self { analyzer, terms, typos, phrases, initials, any_initials, stands_alone, accepted: RefCell::default() }
+        let accepted = HashMap::with_capacity_and_hasher(32, Default::default()).into();
+        let reading = Reading { splitter: Splitter::new(analyzer), words: Vec::new(), candidates: Vec::new() }.into();
+        Self { analyzer, terms, typos, phrases, initials, any_initials, stands_alone, accepted, reading }
     }
 
     /// The passage with the most distinct query terms, or the opening of a text that has none.
     pub fn snippet(&self, text: &str) -> Snippet {
-        let (words, candidates) = self.read(text);
-        let matches = self.matches(&candidates);
+        let reading = &mut *self.reading.borrow_mut();
+        self.read(text, reading);
+        let (words, matches) = (&reading.words, self.matches(&reading.candidates));
         let length = text.chars().count();
         let core = self.densest(&matches);
         let lead = SNIPPET_CHARS.saturating_sub(core.len()) / 3;
@@ -115,11 +128,11 @@ impl Highlighter {
         }
     }
 
-    /// The span of each word, stop words included, and the tokens that some term accepts, by position.
-    fn read(&self, text: &str) -> (Vec<Range<usize>>, Vec<Match>) {
-        let (mut words, mut candidates, mut bytes, mut chars) = (Vec::with_capacity(16), Vec::new(), 0, 0);
-        let is_ascii = text.is_ascii();
-        Splitter::new(self.analyzer).split_spans(text, |word, mut span| {
+    fn read(&self, text: &str, Reading { splitter, words, candidates }: &mut Reading) {
+        words.clear();
+        candidates.clear();
+        let (is_ascii, mut bytes, mut chars) = (text.is_ascii(), 0, 0);
+        splitter.split_spans(text, |word, mut span| {
             if !is_ascii {
                 (bytes, chars) = (span.start, chars + text[bytes..span.start].chars().count());
                 span = chars..chars + text[span].chars().count();
@@ -130,7 +143,6 @@ impl Highlighter {
                 words.push(span);
             }
         });
-        (words, candidates)
     }
 
     /// Calls `visit` with the number of each term and typo that accepts `word`, in ascending order.
@@ -144,13 +156,13 @@ impl Highlighter {
             return;
         }
         let mut accepted = self.accepted.borrow_mut();
-        if let Some(terms) = accepted.get(word) {
+        if let Some(terms) = accepted.get(word.as_bytes()) {
             return terms.iter().copied().for_each(visit);
         }
         let terms = self.accepting(word, known);
         terms.iter().copied().for_each(visit);
         if accepted.len() < MOST_REMEMBERED && word.len() <= LONGEST_REMEMBERED {
-            accepted.insert(word.into(), terms);
+            accepted.insert(word.as_bytes().into(), terms);
         }
     }
 
@@ -164,13 +176,14 @@ impl Highlighter {
     }
 
     /// The words of a phrase match only where the whole phrase does. Matches that overlap become one.
-    fn matches(&self, candidates: &[Match]) -> Vec<Match> {
+    fn matches(&self, candidates: &[Match]) -> SmallVec<[Match; 4]> {
         let find = |position: u32, term: usize| {
             let from = candidates.partition_point(|other| other.position < position);
             let mut there = candidates[from..].iter().take_while(|other| other.position == position);
             there.position(|other| other.term == term).map(|at| from + at)
         };
-        let mut matched = Vec::from_iter(candidates.iter().map(|candidate| self.stands_alone[candidate.term]));
+        let mut matched =
+            SmallVec::<[bool; 32]>::from_iter(candidates.iter().map(|candidate| self.stands_alone[candidate.term]));
         for first in candidates {
             for phrase in self.phrases.iter().filter(|phrase| phrase[0].term == first.term) {
                 let places = phrase.iter().map(|slot| find(first.position + slot.offset, slot.term));
@@ -181,7 +194,7 @@ impl Highlighter {
         }
         // Under `natural`, the characters of one Chinese word are tokens that touch.
         let reach = usize::from(is_natural(self.analyzer));
-        let mut matches: Vec<Match> = Vec::new();
+        let mut matches = SmallVec::<[Match; 4]>::new();
         for (next, _) in candidates.iter().zip(matched).filter(|&(_, matched)| matched) {
             match matches.last_mut().filter(|last| next.span.start < last.span.end + reach) {
                 Some(last) => last.span.end = last.span.end.max(next.span.end),

@@ -51,6 +51,11 @@ impl Typos {
         })
     }
 
+    /// A shorter word has fewer typos.
+    pub(crate) fn least_letters(&self) -> usize {
+        if self.edits == 1 { ONE_TYPO_FROM } else { TWO_TYPOS_FROM }
+    }
+
     /// False if an ASCII token lacks so many of the word's letters that it cannot be a typo of it. That is quick to see.
     pub(crate) fn may_accept(&self, token: &str) -> bool {
         let (kind, token) = split_kind(token);

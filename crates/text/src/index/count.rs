@@ -9,14 +9,14 @@ use std::sync::Arc;
 use lockstep_model::{Corrupt, RowMask};
 
 use super::broad::{BroadPrefix, FEW_TOKENS};
-use super::{END, Entry, TextIndex};
+use super::{END, Entries, TextIndex};
 use crate::Term;
 
 /// The rows of one index that hold a term.
 pub struct Holders<'a> {
     pub(super) index: &'a TextIndex,
     /// None if `broad` stands for them.
-    pub(super) entries: Vec<Entry>,
+    pub(super) entries: Entries,
     pub(super) broad: Option<Arc<BroadPrefix>>,
     /// The postings of the short lists among `entries`, list after list, once a search has read them.
     pub(super) short: OnceCell<Vec<(u32, u32)>>,
@@ -35,11 +35,11 @@ impl TextIndex {
         };
         Ok(match self.expand(start, None, FEW_TOKENS + 1)? {
             entries if entries.len() <= FEW_TOKENS => self.holders_of(entries),
-            _ => Holders { broad: Some(self.broad_prefix(start)?), ..self.holders_of(Vec::new()) },
+            _ => Holders { broad: Some(self.broad_prefix(start)?), ..self.holders_of(Entries::new()) },
         })
     }
 
-    pub(super) fn holders_of(&self, entries: Vec<Entry>) -> Holders<'_> {
+    pub(super) fn holders_of(&self, entries: Entries) -> Holders<'_> {
         Holders { index: self, entries, broad: None, short: OnceCell::new() }
     }
 }

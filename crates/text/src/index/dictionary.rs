@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use lockstep_model::{Blob, Corrupt};
+use smallvec::SmallVec;
 
 use super::varint;
 
@@ -20,6 +21,9 @@ pub(crate) struct Entry {
     pub postings: Range<usize>,
     pub positions: Range<usize>,
 }
+
+/// Those of one term, which is nearly always one token.
+pub(super) type Entries = SmallVec<[Entry; 1]>;
 
 /// A number that sorts as the term's first eight bytes do.
 pub(super) fn head(term: &[u8]) -> u64 {

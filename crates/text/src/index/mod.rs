@@ -37,7 +37,7 @@ pub use self::build::IndexBuilder;
 pub use self::cache::IndexCache;
 pub use self::count::Holders;
 pub(crate) use self::cursor::{Cursor, END, List};
-use self::dictionary::{Dictionary, Entry};
+use self::dictionary::{Dictionary, Entries, Entry};
 pub(crate) use self::lanes::Lane;
 pub use self::merge::{DROPPED, MergeInput, merge};
 pub(crate) use self::picked::Picked;
@@ -124,7 +124,7 @@ impl TextIndex {
     }
 
     /// The dictionary entries of all the tokens that a term accepts.
-    fn entries(&self, term: &Term) -> Result<Vec<Entry>, Corrupt> {
+    fn entries(&self, term: &Term) -> Result<Entries, Corrupt> {
         match term {
             Term::Exact(term) => Ok(self.dictionary.get(term.as_bytes())?.into_iter().collect()),
             Term::Prefix { start, stem } => self.expand(start, stem.as_deref(), usize::MAX),

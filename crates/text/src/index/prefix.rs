@@ -2,15 +2,15 @@
 
 use lockstep_model::Corrupt;
 
-use super::dictionary::Entry;
+use super::dictionary::{Entries, Entry};
 use super::occurrences::in_order;
 use super::postings::ListWriter;
 use super::{END, List, TextIndex};
 
 impl TextIndex {
     /// Stops at `most` entries.
-    pub(super) fn expand(&self, start: &str, stem: Option<&str>, most: usize) -> Result<Vec<Entry>, Corrupt> {
-        let mut entries = Vec::new();
+    pub(super) fn expand(&self, start: &str, stem: Option<&str>, most: usize) -> Result<Entries, Corrupt> {
+        let mut entries = Entries::new();
         if let Some(stem) = stem {
             entries.extend(self.dictionary.get(stem.as_bytes())?);
         }

@@ -1,7 +1,7 @@
 //! Finds the tokens that are a typo away from a word, in a trie that is made from the dictionary and then cached.
 //!
 //! A word with two typos leads to thousands of places in the dictionary, and the trie reaches each in one step. While a
-//! word is being typed, its walk goes only where that of the keystroke before found something.
+//! word is being typed, its walk goes only where that of an earlier keystroke found something.
 
 use std::ops::Range;
 
@@ -13,6 +13,8 @@ use crate::typos::{Candidates, Distances, LONGEST_TOKEN, Typos, letter_bit};
 
 const TRIE: &str = "token trie";
 const WALK: &str = "typo walk";
+/// The last keystroke may still be under way, or have gone to another replica, or a search box may not have sent it.
+const EARLIER_KEYSTROKES: usize = 3;
 
 impl TextIndex {
     /// Whether [`TextIndex::candidates`] need not read the whole dictionary first.
@@ -49,9 +51,11 @@ impl TextIndex {
             )
         };
         let walk = || {
-            let earlier = name(true, &typos.word[..typos.word.len() - usize::from(typos.prefix)]);
-            let earlier =
-                self.cache.as_ref().and_then(|cache| cache.get(WALK, earlier.as_bytes())?.downcast::<Walked>().ok());
+            let walked_to = |end| {
+                self.cache.as_ref()?.get(WALK, name(true, &typos.word[..end]).as_bytes())?.downcast::<Walked>().ok()
+            };
+            let lengths = typos.least_letters()..=typos.word.len() - usize::from(typos.prefix);
+            let earlier = lengths.rev().take(EARLIER_KEYSTROKES).find_map(walked_to);
             Ok(trie.near(typos, earlier.as_ref().map(|earlier| &earlier.roots[..])))
         };
         let walked = self.cached(WALK, name(typos.prefix, &typos.word).as_bytes(), walk, Walked::bytes)?;
@@ -315,7 +319,8 @@ mod tests {
                 for end in (5..typed.len()).filter(|&end| end != 8) {
                     let typos = |end, prefix| Typos::of(&String::from_iter(&typed[..end]), prefix).unwrap();
                     let roots = trie.near(&typos(end, true), None).roots;
-                    for next in [typos(end + 1, true), typos(end, false)] {
+                    let later = typed.len().min(end + 3).min(if end < 8 { 8 } else { usize::MAX });
+                    for next in [typos(end + 1, true), typos(end, false), typos(later, true), typos(later, false)] {
                         let (whole, below) = (trie.near(&next, None), trie.near(&next, Some(&roots)));
                         assert_eq!(
                             (listed(&below), &below.roots),

@@ -5,6 +5,8 @@
 
 use std::borrow::Cow;
 
+use smallvec::SmallVec;
+
 use super::{Form, Kind, Presence, SearchQuery, Word};
 use crate::search::{TermScorer, idf};
 use crate::{FieldStatistics, Term};
@@ -92,7 +94,7 @@ fn occurring_forms(
     statistics: &[FieldStatistics],
     terms: &mut [Vec<Cow<Term>>],
 ) -> Vec<(Form, f64)> {
-    let mut forms = Vec::new();
+    let mut forms = Vec::with_capacity(16);
     for form in &word.forms {
         let holders = form.slots.iter().map(|slot| statistics[form.field].rows_with_term[slot.term]);
         if holders.clone().all(|holders| holders > 0) {
@@ -125,7 +127,7 @@ fn occurring_forms(
 
 /// For each form, the lowest idf among those of its kind and those that it must not outrank.
 fn shared_idfs(forms: &[(Form, f64)]) -> Vec<f64> {
-    let mut lowest: Vec<(Kind, f64)> = Vec::new();
+    let mut lowest = SmallVec::<[(Kind, f64); 8]>::new();
     for (form, idf) in forms {
         match lowest.iter_mut().find(|(kind, _)| *kind == form.kind) {
             Some((_, known)) => *known = known.min(*idf),

@@ -11,6 +11,7 @@ use icu_properties::props::{
 };
 use icu_properties::{CodePointMapData, CodePointSetData};
 use icu_segmenter::{GraphemeClusterSegmenter, WordSegmenter};
+use smallvec::SmallVec;
 
 use super::LONGEST_WHOLE;
 use super::folding::{is_invisible, plain_sign};
@@ -30,6 +31,8 @@ pub(super) struct Word {
     /// Past the symbols that follow the letters.
     end: usize,
 }
+
+type Words = SmallVec<[Word; 8]>;
 
 impl Word {
     fn plain(letters: Range<usize>) -> Self {
@@ -107,7 +110,7 @@ fn is_unspaced(c: char) -> bool {
 }
 
 pub(super) fn for_each(text: &str, mut visit: impl FnMut(Compound)) {
-    let (mut words, mut done) = (Vec::new(), 0);
+    let (mut words, mut done) = (Words::new(), 0);
     loop {
         let start = skip(text, done, |class| matches!(class, Class::Other | Class::Mark));
         let keycap = keycap_in(&text[done..start]).map(|at| done + at);
@@ -176,7 +179,7 @@ fn sigil(gap: &str, opens_text: bool) -> usize {
 }
 
 /// Reads the words of the compound at `start`, and gives its end.
-fn joined_words(text: &str, mut start: usize, words: &mut Vec<Word>) -> usize {
+fn joined_words(text: &str, mut start: usize, words: &mut Words) -> usize {
     loop {
         let letters = start..skip(text, start, |class| matches!(class, Class::Letter | Class::Mark));
         if text.as_bytes().get(letters.end).is_none_or(u8::is_ascii_whitespace) {
@@ -223,7 +226,7 @@ pub(crate) fn is_number(c: char) -> bool {
 }
 
 /// Visits the compounds of the run of unspaced characters at `start`, and gives its end.
-fn dictionary_words(text: &str, start: usize, words: &mut Vec<Word>, visit: &mut impl FnMut(Compound)) -> usize {
+fn dictionary_words(text: &str, start: usize, words: &mut Words, visit: &mut impl FnMut(Compound)) -> usize {
     let end = skip(text, start, |class| matches!(class, Class::Unspaced | Class::Mark));
     // ICU's other segmenter, the LSTM, computes in floats, which could differ between machines.
     let cuts = WordSegmenter::new_dictionary(Default::default()).segment_str(&text[start..end]);
