@@ -21,7 +21,7 @@ const SAMPLE_STEP: u32 = if cfg!(test) { 32 } else { 1024 };
 /// Wider than the rounding of any query's sums.
 const MARGIN: f64 = 1e-3;
 
-/// Some rows that are likely to score well: the first that hold the weightiest forms.
+/// Some rows that are likely to score well: those that hold the weightiest forms, and of a broad prefix the shortest.
 pub(super) fn sample(finder: &Finder, wanted: &[&WeighedWord], k: usize) -> Result<RowMask, Corrupt> {
     let mut forms =
         Vec::from_iter(wanted.iter().flat_map(|word| &word.forms).filter(|(form, _)| form.slots.len() == 1));
@@ -29,14 +29,20 @@ pub(super) fn sample(finder: &Finder, wanted: &[&WeighedWord], k: usize) -> Resu
     let (mut rows, mut left) = (RowMask::none(finder.allowed.universe()), SAMPLE_ROWS.max(k.saturating_mul(2)));
     for (form, _) in forms {
         finder.for_each_lane(form, None, |mut lane| {
-            let mut start = lane.next_row();
-            while start != END && left > 0 {
-                lane.read(&(start..start.saturating_add(SAMPLE_STEP)), |row, _| {
-                    if left > 0 && finder.allowed.contains(row) && !rows.contains(row) {
-                        rows.insert(row);
-                        left -= 1;
-                    }
-                });
+            let mut take = |row| {
+                if left > 0 && finder.allowed.contains(row) && !rows.contains(row) {
+                    rows.insert(row);
+                    left -= 1;
+                }
+                left > 0
+            };
+            if let Some(postings) = lane.weightiest_first() {
+                postings.iter().take_while(|&&(row, _)| take(row)).for_each(drop);
+                return Ok(());
+            }
+            let (mut start, mut wants_more) = (lane.next_row(), true);
+            while start != END && wants_more {
+                lane.read(&(start..start.saturating_add(SAMPLE_STEP)), |row, _| wants_more = take(row));
                 start = lane.next_row().max(start.saturating_add(SAMPLE_STEP));
             }
             Ok(())
