@@ -14,7 +14,9 @@ pub(crate) struct ParsedText {
 
 /// Shared by the clones of one reader, which have one schema.
 #[derive(Clone, Default)]
-pub(crate) struct LastParsed(Arc<Mutex<Option<(TextQuery, Arc<ParsedText>)>>>);
+pub(crate) struct LastParsed(Arc<Mutex<Option<Parsed>>>);
+
+type Parsed = (TextQuery, Arc<ParsedText>);
 
 impl LastParsed {
     pub fn get_or_parse(
