@@ -27,6 +27,10 @@ pub struct Placement {
     pub goal: Vec<NodeId>,
     /// Nodes outside `nodes` that have been in `goal` since the last finished move.
     pub incoming: Vec<NodeId>,
+    /// The move under way has had another goal. The group may have reached that one, so it may have fewer voters than
+    /// both `nodes` and `goal`, even when those are equal again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) redirected: bool,
     /// Grows with each change of `goal`.
     pub epoch: u64,
     /// Who should lead, so that leaders are spread. Raft decides who does.
@@ -53,6 +57,7 @@ impl Placement {
             nodes: assignment.nodes.clone(),
             goal: assignment.nodes.clone(),
             incoming: Vec::new(),
+            redirected: false,
             epoch: 0,
             leader: assignment.leader,
             first_voters: assignment.nodes.clone(),
@@ -77,7 +82,7 @@ impl Placement {
     }
 
     pub fn is_moving(&self) -> bool {
-        self.goal != self.nodes || !self.incoming.is_empty()
+        self.goal != self.nodes || !self.incoming.is_empty() || self.redirected
     }
 
     pub(crate) fn set_goal(&mut self, Assignment { nodes, leader }: Assignment, level: FeatureLevel) {
@@ -88,6 +93,7 @@ impl Placement {
         self.epoch += 1;
         let new: Vec<NodeId> = nodes.iter().copied().filter(|&node| !self.is_held_by(node)).collect();
         if level >= FeatureLevel::SECOND {
+            self.redirected = self.is_moving();
             self.incarnations.extend(new.iter().map(|&node| (node, Incarnation(self.epoch))));
         }
         self.incoming.extend(new);
@@ -98,6 +104,7 @@ impl Placement {
     pub(crate) fn finish_move(&mut self) {
         self.nodes = self.goal.clone();
         self.incoming.clear();
+        self.redirected = false;
         self.incarnations.retain(|node, _| self.goal.contains(node));
         self.founders.retain(|founder| self.goal.contains(founder));
     }

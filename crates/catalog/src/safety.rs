@@ -41,9 +41,10 @@ impl Catalog {
             return Err(Error::invalid_argument(format!("the cluster keeps no node {name} at {address}")));
         };
         let stays = |other| other != old && self.members.contains_key(&other) && is_up(other);
-        // While nodes are coming in, only the shard's own log tells which of them vote.
+        // While nodes are coming in, or after a move has changed its goal, only the shard's own log tells who votes.
         let needs_it = |placement: &Placement| {
             let is_safe = placement.incoming.is_empty()
+                && !placement.redirected
                 && has_majority(&placement.nodes, stays)
                 && has_majority(&placement.goal, stays);
             placement.is_held_by(old) && !is_safe
