@@ -12,8 +12,8 @@ stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 
 if [ -z "${LOCKSTEP_BIN:-}" ]; then
-    cargo build --manifest-path "$root/Cargo.toml" --locked --release --package lockstep
-    LOCKSTEP_BIN=${CARGO_TARGET_DIR:-$root/target}/release/lockstep
+    cargo build --manifest-path "$root/Cargo.toml" --locked --profile dist --package lockstep
+    LOCKSTEP_BIN=${CARGO_TARGET_DIR:-$root/target}/dist/lockstep
 fi
 name=$("$LOCKSTEP_BIN" --version | tr ' ' -)-$(uname -sm | tr 'A-Z ' 'a-z-')
 top=$stage/$name
