@@ -27,9 +27,15 @@ Figures = dict[str, Any]
 
 
 def build(packages: Sequence[str] = ("lockstep", "lockstep-bench-peers")) -> None:
-    """With LOCKSTEP_BIN set, the programs are taken from beside it."""
+    """With LOCKSTEP_BIN set, the programs must have been built already."""
     if "LOCKSTEP_BIN" not in os.environ:
         subprocess.run(["cargo", "build", "--release", *(f"--package={name}" for name in packages)], cwd=ROOT, check=True)
+
+
+def program(name: str) -> Path:
+    """One of the benchmarks' own. It need not be built with the server's profile."""
+    beside = BINARY.with_name(name)
+    return beside if beside.exists() else ROOT / "target/release" / name
 
 
 def conda_install(package: str, version: str) -> Path:
@@ -52,7 +58,7 @@ def http(method: str, url: str, body: object = None, seconds: float = 120) -> An
 
 def run(store: str, work: str, urls: Sequence[str], **options: object) -> Figures:
     flags = [f"--{name}={value}" for name, value in options.items()]
-    command = [str(BINARY.with_name("lockstep-bench-peers")), store, work, f"--urls={','.join(urls)}", *flags]
+    command = [str(program("lockstep-bench-peers")), store, work, f"--urls={','.join(urls)}", *flags]
     figures: Figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     report.require(figures["first_fault"] is None, f"{store}, {figures['first_fault']}")
     return figures

@@ -14,7 +14,7 @@ from typing import Any
 import driver
 import report
 import text_data
-from nodes import BINARY, ROOT
+from nodes import ROOT
 
 ENGINE = "lockstep-bench-text-engine"
 QUERIES = 1000
@@ -34,7 +34,7 @@ def measure() -> dict[str, Any]:
     driver.build([ENGINE])
     texts = text_data.entries()
     data = json.dumps({"tantivy": build_tantivy(), "texts": texts, "queries": text_data.queries(texts, QUERIES)})
-    command = [BINARY.with_name(ENGINE)]
+    command = [driver.program(ENGINE)]
     figures: dict[str, Any] = json.loads(subprocess.run(command, input=data, text=True, stdout=subprocess.PIPE, check=True).stdout)
     return figures
 
