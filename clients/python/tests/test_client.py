@@ -320,3 +320,11 @@ def test_the_readme_runs(cluster):
     blocks = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)
     assert len(blocks) >= 3
     exec("\n".join(blocks).replace("127.0.0.1:7400", cluster.nodes[0].address), {})  # noqa: S102 (the project's own text)
+
+
+def test_a_url_without_a_port_has_its_schemes():
+    # No request is made, so no connection is.
+    with lockstep.Client("http://localhost,https://localhost,http://[::1]/,http://localhost:7400") as client:
+        assert client._nodes.addresses == ["localhost:80", "localhost:443", "[::1]:80", "localhost:7400"]
+    with pytest.raises(lockstep.InvalidArgument, match="localhost:http"):
+        lockstep.Client("http://localhost:http")

@@ -10,7 +10,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import grpc
 from google.protobuf.message import Message
@@ -75,6 +75,15 @@ class Together:
 Steps: TypeAlias = Generator[Send | Receive | Sleep | Emit | Together, Any, T]
 
 
+def _address(url: SplitResult) -> str:
+    """Without a port gRPC would take 443, whatever the scheme."""
+    try:
+        has_port = url.port is not None
+    except ValueError as error:
+        raise InvalidArgument(f"{url.geturl()!r}: {error}") from None
+    return url.netloc if has_port else f"{url.netloc.removesuffix(':')}:{443 if url.scheme == 'https' else 80}"
+
+
 class Nodes:
     """The channels to a cluster's nodes, and which of them answered last."""
 
@@ -84,12 +93,12 @@ class Nodes:
         if not parts or any(part.scheme not in ("http", "https") or not part.netloc for part in parts):
             raise InvalidArgument(f"{urls!r} is not a list of URLs such as {DEFAULT_URL}")
         trust = grpc.ssl_channel_credentials(Path(ca_file).read_bytes() if ca_file else None)
-        self.addresses = [part.netloc for part in parts]
+        self.addresses = [_address(part) for part in parts]
         self.channels = [
-            api.secure_channel(part.netloc, trust, _CHANNEL_OPTIONS)
+            api.secure_channel(address, trust, _CHANNEL_OPTIONS)
             if part.scheme == "https"
-            else api.insecure_channel(part.netloc, _CHANNEL_OPTIONS)
-            for part in parts
+            else api.insecure_channel(address, _CHANNEL_OPTIONS)
+            for part, address in zip(parts, self.addresses, strict=True)
         ]
         self.current, self.retry_seconds = 0, retry_seconds
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, select_ok};
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt};
 use lockstep_model::{FeatureLevel, NodeId};
@@ -15,9 +15,10 @@ use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tonic::metadata::MetadataMap;
 use tonic::transport::server::TcpIncoming;
-use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig};
 use tonic::{Code, Request, Response, Status, Streaming};
 
+use super::resolver::Resolver;
 use super::{Accepted, Acceptor, Hello, Lane, Network, Packets};
 use crate::error::storage;
 use crate::{CallError, Error, TlsFiles};
@@ -37,8 +38,9 @@ const KEEP_ALIVE: Duration = Duration::from_secs(20);
 
 pub struct GrpcNetwork {
     address: SocketAddr,
-    /// Taken by `serve`, so that the port is free once serving ends.
-    listener: Mutex<Option<TcpListener>>,
+    /// Taken by `serve`, so that the port is free once serving ends. Until then it belongs to no runtime.
+    listener: Mutex<Option<std::net::TcpListener>>,
+    resolver: Resolver,
     tls: Option<(ClientTlsConfig, ServerTlsConfig)>,
 }
 
@@ -52,8 +54,10 @@ impl GrpcNetwork {
     }
 
     pub fn from_listener(listener: TcpListener, tls: Option<&TlsFiles>) -> Result<Self, Error> {
-        let address = listener.local_addr().map_err(|error| Error::Invalid(format!("cannot listen: {error}")))?;
-        Ok(Self { address, listener: Mutex::new(Some(listener)), tls: tls.map(load_tls).transpose()? })
+        let cannot_listen = |error| Error::Invalid(format!("cannot listen: {error}"));
+        let address = listener.local_addr().map_err(cannot_listen)?;
+        let listener = Mutex::new(Some(listener.into_std().map_err(cannot_listen)?));
+        Ok(Self { address, listener, resolver: Resolver::default(), tls: tls.map(load_tls).transpose()? })
     }
 }
 
@@ -63,11 +67,13 @@ impl Network for GrpcNetwork {
     }
 
     fn dial(&self, address: &str, hello: Hello, packets: Packets) -> BoxFuture<'static, Result<Accepted, CallError>> {
-        let endpoint = endpoint(address, self.tls.as_ref().map(|(client, _)| client));
-        let request = request(&hello, packets);
+        let (resolver, address) = (self.resolver.clone(), address.to_owned());
+        let (tls, request) = (self.tls.as_ref().map(|(client, _)| client.clone()), request(&hello, packets));
         Box::pin(async move {
-            let failed = |error: tonic::transport::Error| CallError::NotDelivered(with_causes(&error));
-            let channel = endpoint.map_err(failed)?.connect().await.map_err(failed)?;
+            let found = resolver.resolve(&address).await.map_err(CallError::NotDelivered)?;
+            let attempts = Vec::from_iter(found.into_iter().map(|at| connect(&address, at, tls.as_ref()).boxed()));
+            let connected = select_ok(attempts).await.map(|(channel, _others)| channel);
+            let channel = connected.map_err(|error| CallError::NotDelivered(with_causes(&error)))?;
             match PeerClient::new(channel).exchange(request).await {
                 Ok(response) => {
                     Ok(Accepted { level: level(response.metadata()), packets: until_error(response.into_inner()) })
@@ -80,6 +86,7 @@ impl Network for GrpcNetwork {
         })
     }
 
+    /// It never goes by an earlier look-up, since the node may be running at a new address.
     fn is_vacant(&self, address: &str) -> BoxFuture<'static, bool> {
         let connecting = TcpStream::connect(address.to_owned());
         connecting.map(|result| result.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)).boxed()
@@ -96,13 +103,17 @@ impl Network for GrpcNetwork {
             server = server.tls_config(tls.clone()).map_err(invalid)?;
         }
         let used = || Error::Invalid(format!("the listener on {} has served a host already", self.address));
-        let incoming = TcpIncoming::from(self.listener.lock().take().ok_or_else(used)?).with_nodelay(Some(true));
-        let serving = server.serve_with_incoming(PeerServer::new(PeerService(acceptor)), incoming);
-        Ok(serving
-            .map(|served| {
-                served.unwrap_or_else(|error| tracing::error!(error = with_causes(&error), "the peer listener failed"))
-            })
-            .boxed())
+        let listener = self.listener.lock().take().ok_or_else(used)?;
+        Ok(Box::pin(async move {
+            // Only here, so that it is the host's runtime that hears of connections.
+            let incoming = match TcpListener::from_std(listener) {
+                Ok(listener) => TcpIncoming::from(listener).with_nodelay(Some(true)),
+                Err(error) => return tracing::error!(%error, "the peer listener failed"),
+            };
+            if let Err(error) = server.serve_with_incoming(PeerServer::new(PeerService(acceptor)), incoming).await {
+                tracing::error!(error = with_causes(&error), "the peer listener failed");
+            }
+        }))
     }
 }
 
@@ -124,15 +135,22 @@ impl Peer for PeerService {
     }
 }
 
-fn endpoint(address: &str, tls: Option<&ClientTlsConfig>) -> Result<Endpoint, tonic::transport::Error> {
+/// `at` is one of the addresses of `name`, which is `host:port`. The peer's certificate must be for that host.
+async fn connect(
+    name: &str,
+    at: SocketAddr,
+    tls: Option<&ClientTlsConfig>,
+) -> Result<Channel, tonic::transport::Error> {
     let scheme = if tls.is_some() { "https" } else { "http" };
-    let endpoint = Endpoint::from_shared(format!("{scheme}://{address}"))?
+    let mut endpoint = Endpoint::from_shared(format!("{scheme}://{at}"))?
         .tcp_nodelay(true)
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES);
-    let Some(tls) = tls else { return Ok(endpoint) };
-    let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
-    endpoint.tls_config(tls.clone().domain_name(host))
+    if let Some(tls) = tls {
+        let host = name.rsplit_once(':').map_or(name, |(host, _)| host).trim_matches(['[', ']']);
+        endpoint = endpoint.tls_config(tls.clone().domain_name(host))?;
+    }
+    endpoint.connect().await
 }
 
 fn request(hello: &Hello, packets: Packets) -> Request<impl futures::Stream<Item = Packet> + Send + use<>> {

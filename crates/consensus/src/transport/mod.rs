@@ -11,6 +11,7 @@ mod grpc;
 mod link;
 mod network;
 mod outbox;
+mod resolver;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -16,10 +16,12 @@ use tokio_util::task::AbortOnDropHandle;
 use super::repository::{Repository, store_error};
 use crate::env::files::is_hex;
 
-pub(super) const RECHECK: Duration = Duration::from_millis(200);
+const RECHECK: Duration = Duration::from_millis(200);
 const RENEWAL: Duration = Duration::from_secs(5);
 /// A lease that has not been renewed for this long was left by a crash.
 const LIFETIME: Duration = Duration::from_secs(60);
+/// One that is this old has missed a renewal.
+const OVERDUE: Duration = Duration::from_secs(8);
 const FOLDER: &str = "leases";
 
 #[derive(Clone, Copy)]
@@ -62,25 +64,49 @@ impl Lease {
         Ok(Self { env, store, path, purpose, renewed, renewer })
     }
 
-    /// Whether a live lease has the other purpose. Dead ones are removed.
-    pub async fn is_opposed(&self, repository: &Repository) -> Result<bool> {
+    /// The age of the newest live lease that has the other purpose. Dead ones are removed.
+    pub async fn opponent(&self, repository: &Repository) -> Result<Option<Duration>> {
         let listed = repository.list(FOLDER, is_lease).await?.into_iter();
         let leases: Vec<_> = listed.map(|(_, lease)| lease).filter(|lease| lease.size == 0).collect();
         let own = leases.iter().find(|lease| lease.location == self.path).ok_or_else(lost)?;
-        let mut opposed = false;
+        let mut ages = Vec::new();
         for lease in &leases {
-            if (own.last_modified - lease.last_modified).to_std().is_ok_and(|age| age > LIFETIME) {
+            let age = (own.last_modified - lease.last_modified).to_std().unwrap_or_default();
+            if age > LIFETIME {
                 self.store.delete(&lease.location).await.ok();
-            } else {
-                opposed |= lease.location.filename().is_some_and(|name| !name.starts_with(self.purpose.name()));
+            } else if lease.location.filename().is_some_and(|name| !name.starts_with(self.purpose.name())) {
+                ages.push(age);
             }
         }
-        Ok(opposed)
+        Ok(ages.into_iter().min())
     }
 
-    /// Fails well before others would take this lease for dead.
-    pub fn check(&self) -> Result<()> {
-        if self.env.elapsed(*self.renewed.lock()) < LIFETIME / 2 { Ok(()) } else { Err(lost()) }
+    /// For a backup. A sweep that has fallen silent may yet delete a file, so this then says how long that can last.
+    pub async fn wait_for_sweeps(&self, repository: &Repository) -> Result<()> {
+        let mut has_waited = false;
+        while let Some(age) = self.opponent(repository).await? {
+            if age > OVERDUE {
+                let seconds = (LIFETIME - age).as_secs() + 1;
+                return Err(Error::unavailable(format!(
+                    "a node stopped while it deleted unused files from the backup store; \
+                     its lease lapses in {seconds} s, so back up again then"
+                )));
+            }
+            if !std::mem::replace(&mut has_waited, true) {
+                tracing::info!("a backup waits while unused files are deleted from its store");
+            }
+            self.env.sleep(RECHECK).await;
+        }
+        Ok(())
+    }
+
+    /// Gives `work` up, retries and all, well before others would take this lease for dead.
+    pub async fn while_held(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+        let deadline = *self.renewed.lock() + LIFETIME / 2;
+        if self.env.now() >= deadline {
+            return Err(lost());
+        }
+        self.env.timeout_at(deadline, work).await.unwrap_or_else(|_| Err(lost()))
     }
 
     pub async fn release(self) {

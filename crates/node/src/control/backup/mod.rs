@@ -50,9 +50,7 @@ impl Backups {
         let table = self.metadata.current_record(table).await?.table.id;
         let lease = Lease::take(repository, Purpose::Backup).await?;
         let result = async {
-            while lease.is_opposed(repository).await? {
-                self.env.sleep(lease::RECHECK).await;
-            }
+            lease.wait_for_sweeps(repository).await?;
             self.back_up(repository, table).await
         };
         let result = result.await;
@@ -202,7 +200,7 @@ fn dropped() -> Error {
 async fn sweep(repository: &Repository, deleted: Option<&Manifest>) -> Result<()> {
     let lease = Lease::take(repository, Purpose::Sweep).await?;
     let result = async {
-        if lease.is_opposed(repository).await? {
+        if lease.opponent(repository).await?.is_some() {
             return Ok(());
         }
         let mut unneeded = BTreeMap::from_iter(repository.objects().await?);
@@ -213,8 +211,7 @@ async fn sweep(repository: &Repository, deleted: Option<&Manifest>) -> Result<()
         let known: HashSet<&String> = deleted.iter().flat_map(|it| it.files()).map(|file| &file.object).collect();
         for (object, size) in unneeded {
             if known.contains(&object) || repository.is_own_file(&object, size).await? {
-                lease.check()?;
-                repository.delete_file(&object).await?;
+                lease.while_held(repository.delete_file(&object)).await?;
             }
         }
         Ok(())

@@ -24,7 +24,7 @@ use object_store::buffered::BufWriter;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{ClientConfigKey, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
+use object_store::{BackoffConfig, ClientConfigKey, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
 use reqwest::Url;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncWriteExt;
@@ -202,24 +202,22 @@ impl Repository {
     /// The file and its name are on disk when this returns.
     pub(super) async fn download(&self, file: &StoredFile, to: &std::path::Path) -> Result<()> {
         let _turn = self.transfers.acquire().await;
-        let mut pieces = self.store.get(&object_path(&file.object)).await.map_err(store_error)?.into_stream();
         let (files, path) = (self.env.files().clone(), to.to_owned());
         let create = move || {
             path.parent().map_or(Ok(()), |folder| create_dir(&*files, folder))?;
             files.create(&path).map_err(|error| io_error(&path, &error))
         };
-        let (mut target, mut chunk) = (blocking(&self.env, create).await?, Vec::new());
-        while let Some(piece) = pieces.try_next().await.map_err(store_error)? {
-            chunk.extend_from_slice(&piece);
-            if chunk.len() >= CHUNK_BYTES {
-                let chunk = std::mem::take(&mut chunk);
-                let write = move || Ok(target.write_all(&chunk).map(|()| target));
-                target = blocking(&self.env, write).await?.map_err(|error| io_error(to, &error))?;
-            }
+        let (mut target, object) = (blocking(&self.env, create).await?, object_path(&file.object));
+        // `object_store` counts a request's retries and their time from its start, so a large file takes many requests.
+        for offset in (0..file.bytes).step_by(PART_BYTES) {
+            let part = self.store.get_range(&object, offset..file.bytes.min(offset + PART_BYTES as u64)).await;
+            let part = part.map_err(store_error)?;
+            let write = move || Ok(target.write_all(&part).map(|()| target));
+            target = blocking(&self.env, write).await?.map_err(|error| io_error(to, &error))?;
         }
         let (files, path) = (self.env.files().clone(), to.to_owned());
         blocking(&self.env, move || {
-            target.write_all(&chunk).and_then(|()| target.sync()).map_err(|error| io_error(&path, &error))?;
+            target.sync().map_err(|error| io_error(&path, &error))?;
             sync_parent(&*files, &path)
         })
         .await
@@ -299,10 +297,15 @@ fn configure_s3(builder: AmazonS3Builder) -> Result<AmazonS3Builder, &'static st
             "S3 needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_METADATA_ENDPOINT for an instance's role",
         );
     }
-    let plain = builder.get_config_value(&Key::Endpoint).is_some_and(|endpoint| endpoint.starts_with("http://"));
-    let retry = RetryConfig { max_retries: 5, retry_timeout: Duration::from_secs(5), ..RetryConfig::default() };
-    // The default timeout covers a whole download, however large.
-    let builder = builder.with_retry(retry).with_config(Key::Client(ClientConfigKey::Timeout), "10m");
+    let endpoint = [Key::S3Endpoint, Key::Endpoint].iter().find_map(|key| builder.get_config_value(key));
+    let plain = endpoint.is_some_and(|endpoint| Url::parse(&endpoint).is_ok_and(|url| url.scheme() == "http"));
+    // A store that says `SlowDown` gets about half a minute. Retries reuse a signature, so they must end within five.
+    let backoff =
+        BackoffConfig { init_backoff: Duration::from_secs(1), max_backoff: Duration::from_secs(4), base: 2.0 };
+    let retry = RetryConfig { backoff, max_retries: 15, retry_timeout: Duration::from_secs(240) };
+    let builder = builder.with_retry(retry).with_config(Key::Client(ClientConfigKey::Timeout), "2m");
+    // Files are deleted one at a time anyway, and not every store has the call for many.
+    let builder = builder.with_disable_bulk_delete(true);
     Ok(if plain { builder.with_allow_http(true) } else { builder })
 }
 
