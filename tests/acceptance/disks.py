@@ -18,11 +18,20 @@ def small_disk(mount_point, mebibytes):
         yield Path(f"/proc/{holder.pid}/root{mount_point}")
 
 
-@contextlib.contextmanager
 def failing_syncs(node, path=None):
     """Meanwhile each of the node's syncs of `path`, or of any file, fails with EIO."""
-    command = ["strace", "-f", "-p", str(node.process.pid), "-o", "/dev/null", "-e", "trace=fsync,fdatasync",
-               "-e", "inject=fsync,fdatasync:error=EIO", *(["-P", path] if path else [])]
+    return _injected(node, "fsync,fdatasync", "error=EIO", path)
+
+
+def slow_flushes(node, seconds):
+    """Meanwhile each sync of a directory takes this long. A flush makes two, and a write to the log none."""
+    return _injected(node, "fsync", f"delay_enter={seconds}s")
+
+
+@contextlib.contextmanager
+def _injected(node, calls, fault, path=None):
+    command = ["strace", "-f", "-p", str(node.process.pid), "-o", "/dev/null", "-e", f"trace={calls}",
+               "-e", f"inject={calls}:{fault}", *(["-P", path] if path else [])]
     with subprocess.Popen(command, stderr=subprocess.PIPE) as tracer:
         try:
             assert b"attached" in tracer.stderr.readline()

@@ -12,7 +12,7 @@ import pytest
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from harness import UNREACHABLE, ApiError, Cluster, Node, eventually
-from wire import Rpc, failed_start, fetch, ipc, lone_node, refusal, service
+from wire import Rpc, certificates, failed_start, fetch, ipc, lone_node, refusal, service
 
 MANUAL = Path(__file__).resolve().parents[2] / "docs/security.md"
 READ, WRITE, ADMIN, LIMITED = (f"{name}-token-0123456789abcdef" for name in ("read", "write", "admin", "limited"))
@@ -233,14 +233,6 @@ def test_a_web_page_cannot_drive_an_open_node(tmp_path):
             assert fetch(node, "PUT", "/v1/tables/t", DEFINITION, headers) == {}
 
 
-def certificates(folder):
-    """A new authority, and a certificate for 127.0.0.1 that it signed, made as docs/security.md says."""
-    folder.mkdir()
-    commands = re.search(r"```sh\n(new=.*?)```", MANUAL.read_text(), re.DOTALL)[1]
-    subprocess.run(["bash", "-ec", commands], cwd=folder, check=True, capture_output=True)
-    return folder / "ca.pem", folder / "node.pem", folder / "node.key"
-
-
 def test_clients_speak_tls_and_the_certificate_can_be_replaced(tmp_path):
     authority, certificate, key = certificates(tmp_path / "first")
     trust = ssl.create_default_context(cafile=authority)
@@ -258,6 +250,27 @@ def test_clients_speak_tls_and_the_certificate_can_be_replaced(tmp_path):
         new_key.replace(key)
         node.process.send_signal(signal.SIGHUP)
         eventually(lambda: fetch(node, "GET", "/healthz", tls=ssl.create_default_context(cafile=new_authority)))
+
+
+@pytest.mark.parametrize("has, lacks", [("serverAuth", "clientAuth"), ("clientAuth", "serverAuth")])
+def test_a_peer_certificate_for_one_purpose_is_refused_at_the_start(tmp_path, has, lacks):
+    authority, certificate, key = certificates(tmp_path / "tls", f"extendedKeyUsage={has}")
+    said = failed_start(tmp_path, "--peer-tls-ca", authority, "--peer-tls-cert", certificate, "--peer-tls-key", key)
+    assert f"lacks {lacks}" in said and str(certificate) in said
+
+
+def test_the_hint_for_a_plain_self_signed_certificate_makes_one_that_works(tmp_path):
+    def status(name, *options):
+        certificate, key = tmp_path / f"{name}.pem", tmp_path / f"{name}.key"
+        subprocess.run(["openssl", "req", "-x509", "-newkey", "rsa:2048", "-noenc", "-subj", "/CN=n1", "-keyout", key, "-out", certificate,
+                        "-addext", "subjectAltName=IP:127.0.0.1", *options], check=True, capture_output=True)
+        with lone_node(tmp_path / name, "--tls-cert", certificate, "--tls-key", key, wait=False) as node:
+            eventually(lambda: fetch(node, "GET", "/readyz", tls=ssl.create_default_context(cafile=certificate)))
+            command = [node.binary, "cluster", "status", "--url", f"https://{node.address}", "--ca-cert", certificate, "--retry-seconds", "0"]
+            return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    remedy = re.search(r"`(-addext \S+)`", status("plain").stderr)[1]
+    assert status("remade", *remedy.split()).returncode == 0
 
 
 def test_peers_speak_mutual_tls_and_admit_no_stranger(tmp_path):

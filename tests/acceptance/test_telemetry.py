@@ -13,7 +13,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from harness import Cluster, eventually, text_index
-from wire import Rpc, failed_start, fetch, metric, refusal, samples
+from wire import Rpc, certificates, fetch, metric, refusal, samples
 
 ROOT = Path(__file__).resolve().parents[2]
 SCHEMA = {"id": "int64", "body": "string"}
@@ -54,10 +54,10 @@ def http_receiver(collector):
 
 
 @contextmanager
-def grpc_receiver(collector):
+def grpc_receiver(collector, tls=None):
     server = grpc.server(ThreadPoolExecutor(2))
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, server)
-    port = server.add_insecure_port("127.0.0.1:0")
+    port = server.add_secure_port("127.0.0.1:0", tls) if tls else server.add_insecure_port("127.0.0.1:0")
     server.start()
     try:
         yield port
@@ -93,7 +93,7 @@ def test_one_trace_follows_a_query_to_each_shard(tmp_path, monkeypatch, protocol
 
 @pytest.mark.parametrize("variables, exported", [
     ({}, True), ({"OTEL_SDK_DISABLED": "true"}, False), ({"OTEL_TRACES_EXPORTER": "none"}, False),
-    ({"OTEL_TRACES_SAMPLER": "always_off"}, False)])
+    ({"OTEL_TRACES_SAMPLER": "always_off"}, False), ({"OTEL_TRACES_EXPORTER": "console, OTLP"}, True)])
 def test_the_last_spans_are_sent_at_a_stop_unless_tracing_is_off(tmp_path, monkeypatch, variables, exported):
     collector = Collector()
     with http_receiver(collector) as port:
@@ -107,8 +107,25 @@ def test_the_last_spans_are_sent_at_a_stop_unless_tracing_is_off(tmp_path, monke
     assert (("search", "create_table") in {(span["service.name"], span["name"]) for span in collector.spans}) == exported
 
 
-def test_an_unknown_exporter_is_refused(tmp_path):
-    assert "OTEL_TRACES_EXPORTER" in failed_start(tmp_path, environment={"OTEL_TRACES_EXPORTER": "zipkin"})
+@pytest.mark.parametrize("variables, warning", [
+    ({"OTEL_TRACES_EXPORTER": "zipkin"}, '"zipkin" is ignored'),
+    ({"OTEL_EXPORTER_OTLP_ENDPOINT": "not a url", "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}, "no traces are sent")])
+def test_a_variable_that_cannot_be_used_gives_a_warning_and_the_node_starts(tmp_path, monkeypatch, variables, warning):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with Cluster(tmp_path, size=1) as cluster:
+        assert warning in cluster.nodes[0].log.read_text()
+
+
+def test_spans_reach_a_grpc_receiver_over_tls(tmp_path, monkeypatch):
+    collector, (authority, certificate, key) = Collector(), certificates(tmp_path / "tls")
+    with grpc_receiver(collector, grpc.ssl_server_credentials([(key.read_bytes(), certificate.read_bytes())])) as port:
+        for name, value in {"OTEL_EXPORTER_OTLP_ENDPOINT": f"https://127.0.0.1:{port}", "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc",
+                            "OTEL_BSP_SCHEDULE_DELAY": "100", "SSL_CERT_FILE": str(authority)}.items():
+            monkeypatch.setenv(name, value)
+        with Cluster(tmp_path, size=1) as cluster:
+            cluster.create(SCHEMA)
+            eventually(lambda: any(span["name"] == "create_table" for span in collector.spans))
 
 
 def test_requests_are_counted_and_timed_by_operation_protocol_and_code(tmp_path):

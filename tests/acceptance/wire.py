@@ -6,6 +6,7 @@ import functools
 import http.client
 import json
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -156,6 +157,15 @@ def lone_node(root, *flags, wait=True):
         yield node
     finally:
         node.kill()
+
+
+def certificates(folder, *extensions):
+    """A new authority, and a certificate for 127.0.0.1 that it signed, made as docs/security.md says."""
+    folder.mkdir()
+    commands = re.search(r"```sh\n(new=.*?)\n```", (PROTO.parent / "docs/security.md").read_text(), re.DOTALL)[1]
+    commands += "".join(f" -addext {extension}" for extension in extensions)
+    subprocess.run(["bash", "-ec", commands], cwd=folder, check=True, capture_output=True)
+    return folder / "ca.pem", folder / "node.pem", folder / "node.key"
 
 
 def failed_start(root, *flags, environment=()):

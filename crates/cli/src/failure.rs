@@ -21,6 +21,10 @@ pub fn report(error: &anyhow::Error) -> ExitCode {
 
 fn advice(error: &Error) -> [Option<&'static str>; 2] {
     let next_step = match error.code {
+        Code::Unavailable if error.message.contains("CaUsedAsEndEntity") => Some(
+            "the node's certificate is an authority's, as `openssl req -x509` makes by default; \
+             make it again with `-addext basicConstraints=critical,CA:FALSE`",
+        ),
         Code::Unavailable if error.message.contains("certificate") => Some(
             "give the authority that signed the node's certificate with --ca-cert, and a host that it names with --url",
         ),

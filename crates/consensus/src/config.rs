@@ -58,7 +58,7 @@ pub struct Config {
     pub log_bytes: u64,
     /// Recent entries held in memory, over all groups.
     pub log_cache_bytes: usize,
-    /// Proposals that have not been applied yet, over all groups. Past it they are refused.
+    /// Proposals that have not been applied yet, over all groups. Past it they wait a little, and are then refused.
     pub proposal_bytes: usize,
     /// Caps the rate at which this node sends checkpoints, over all groups.
     pub checkpoint_bytes_per_second: Option<u64>,

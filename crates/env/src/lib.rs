@@ -27,7 +27,7 @@ use tokio::runtime::Handle;
 
 use self::files::{FileSystem, RealFiles};
 pub use self::offload::Cost;
-pub use self::tasks::{Priority, Thread};
+pub use self::tasks::{Priority, STACK_BYTES, Thread};
 pub use self::time::Instant;
 
 /// A handle, cheap to clone.
@@ -39,6 +39,8 @@ struct Machine {
     /// `None` for an offline tool, which starts no task.
     runtime: Option<Handle>,
     simulation: Option<Simulation>,
+    /// The runtime itself, if nothing else owns it.
+    _threads: Option<tasks::OwnThreads>,
 }
 
 struct Simulation {
@@ -54,7 +56,7 @@ impl Env {
 
     /// This machine with another disk.
     pub fn with_files(files: Arc<dyn FileSystem>) -> Self {
-        Self(Arc::new(Machine { files, runtime: Handle::try_current().ok(), simulation: None }))
+        Self(Arc::new(Machine { files, runtime: Handle::try_current().ok(), simulation: None, _threads: None }))
     }
 
     /// A simulated machine. Call it inside that machine's own runtime, which has one thread and a paused clock.
@@ -65,7 +67,12 @@ impl Env {
         wall_clock: impl Fn() -> i64 + Send + Sync + 'static,
     ) -> Self {
         let simulation = Simulation { rng: Mutex::new(StdRng::seed_from_u64(seed)), wall_clock: Box::new(wall_clock) };
-        Self(Arc::new(Machine { files, runtime: Some(Handle::current()), simulation: Some(simulation) }))
+        Self(Arc::new(Machine {
+            files,
+            runtime: Some(Handle::current()),
+            simulation: Some(simulation),
+            _threads: None,
+        }))
     }
 
     pub fn files(&self) -> &Arc<dyn FileSystem> {

@@ -1,7 +1,7 @@
 //! The one decision of what leaves the async threads.
 //!
 //! Handing work to another thread costs a wake-up each way, which is more than small work takes. But large work that
-//! stays holds up every other task of its thread, Raft's among them.
+//! stays holds up every other task of its thread.
 
 use std::time::Duration;
 

@@ -2,13 +2,26 @@
 
 use std::io;
 use std::num::NonZero;
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::runtime::{Builder, Handle, RuntimeFlavor};
+use tokio::runtime::{Builder, Handle, Runtime, RuntimeFlavor};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use crate::{Cost, Env};
+use crate::{Cost, Env, Machine};
+
+/// Of each thread that runs tasks. Compiling the deepest expression needs more than the default.
+pub const STACK_BYTES: usize = 8 << 20;
+
+pub(crate) struct OwnThreads(Option<Runtime>);
+
+impl Drop for OwnThreads {
+    /// The last handle may be dropped by one of these very threads, which cannot wait for itself.
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
 
 /// How a thread ranks against those that serve requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +46,22 @@ impl Env {
             Some(_) => 1,
             None => std::thread::available_parallelism().map_or(1, NonZero::get),
         }
+    }
+
+    /// The same machine, with async threads that no task of `self` can hold up. They end with the last handle.
+    pub fn with_own_threads(&self, name: &str, count: usize) -> io::Result<Self> {
+        if self.0.simulation.is_some() {
+            return Ok(self.clone());
+        }
+        let mut builder = Builder::new_multi_thread();
+        let runtime =
+            builder.enable_all().worker_threads(count).thread_name(name).thread_stack_size(STACK_BYTES).build()?;
+        Ok(Self(Arc::new(Machine {
+            files: self.files().clone(),
+            runtime: Some(runtime.handle().clone()),
+            simulation: None,
+            _threads: Some(OwnThreads(Some(runtime))),
+        })))
     }
 
     /// Starts a task, from any thread. One that comes after the runtime has shut down is dropped.
@@ -61,7 +90,7 @@ impl Env {
 
     /// Runs `work` here, first handing this thread's other tasks to another thread if it is heavy.
     pub fn compute<T>(&self, cost: Cost, work: impl FnOnce() -> T) -> T {
-        if cost.is_heavy() && Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread {
+        if cost.is_heavy() && Handle::try_current().is_ok_and(|it| it.runtime_flavor() == RuntimeFlavor::MultiThread) {
             tokio::task::block_in_place(work)
         } else {
             work()
@@ -96,5 +125,25 @@ impl Env {
 
     fn runtime(&self) -> &Handle {
         self.0.runtime.as_ref().expect("an Env that starts tasks is made inside a runtime")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn own_threads_go_on_while_the_others_are_blocked_and_may_drop_their_last_handle() {
+        let (apart, (done, heard)) = (Env::real().with_own_threads("apart", 1).unwrap(), std::sync::mpsc::channel());
+        let (held, (release, released)) = (apart.clone(), oneshot::channel());
+        apart.spawn(async move {
+            released.await.unwrap();
+            held.sleep(Duration::from_millis(1)).await;
+            drop(held);
+            done.send(()).unwrap();
+        });
+        drop(apart);
+        release.send(()).unwrap();
+        heard.recv_timeout(Duration::from_secs(60)).unwrap();
     }
 }

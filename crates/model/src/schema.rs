@@ -345,14 +345,23 @@ impl Table {
 
     /// The column that a user named, or an error with the nearest name as a hint.
     pub fn column(&self, name: &str) -> Result<&Column> {
-        self.columns.iter().find(|column| column.name == name).ok_or_else(|| {
-            let hint = nearest_hint(name, self.columns.iter().map(|column| column.name.as_str()));
-            Error::invalid_argument(format!("unknown column {}{hint}", quoted(name)))
-        })
+        self.columns.iter().find(|column| column.name == name).ok_or_else(|| self.unknown_column(name))
     }
 
+    #[doc(hidden)]
+    pub fn unknown_column(&self, name: &str) -> Error {
+        let hint = nearest_hint(name, self.columns.iter().map(|column| column.name.as_str()));
+        Error::invalid_argument(format!("unknown column {}{hint}", quoted(name)))
+    }
+
+    #[doc(hidden)]
+    pub fn column_names(&self) -> crate::NameIndex<'_> {
+        crate::NameIndex::new(self.columns.iter().map(|column| &column.name))
+    }
+
+    /// Columns are only ever added at the end, so their ids ascend.
     pub fn column_by_id(&self, id: ColumnId) -> Option<&Column> {
-        self.columns.iter().find(|column| column.id == id)
+        self.columns.binary_search_by_key(&id, |column| column.id).ok().map(|place| &self.columns[place])
     }
 
     /// The key's columns, in key order.

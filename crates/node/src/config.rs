@@ -8,6 +8,8 @@ use lockstep_consensus::{MemoryLogs, Network, TlsFiles};
 use lockstep_env::Env;
 use object_store::ObjectStore;
 
+use crate::budget::MemoryBudget;
+
 /// How a node with an empty data directory finds its cluster. A node that has one only greets these addresses.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Bootstrap {
@@ -55,8 +57,7 @@ pub struct NodeConfig {
     pub zone: Option<String>,
     /// `file:///path` or `s3://bucket/prefix`.
     pub backup_url: Option<String>,
-    /// The memory that all memtables share.
-    pub memtable_bytes: usize,
+    pub memory: MemoryBudget,
     /// Writes that add data are refused when the disk has less than this free. By default it is a tenth of
     /// the disk, and at most 512 MiB.
     pub disk_reserve_bytes: Option<u64>,
@@ -82,7 +83,7 @@ impl NodeConfig {
             replace: false,
             zone: None,
             backup_url: None,
-            memtable_bytes: 256 << 20,
+            memory: MemoryBudget::default(),
             disk_reserve_bytes: None,
             log_slack_entries: None,
             move_bytes_per_second: 64 << 20,

@@ -23,6 +23,7 @@
 //!
 //! | layer | owns |
 //! |---|---|
+//! | `budget` | how a node's memory is divided |
 //! | `config` | what a node is told when it starts |
 //! | `env` | this process: its tasks, its state of health and its data directory |
 //! | `peers` | typed calls to other nodes, the calling side only |
@@ -36,6 +37,7 @@
 
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
+mod budget;
 mod config;
 mod control;
 mod coordinator;
@@ -48,6 +50,7 @@ mod replica;
 mod routing;
 mod startup;
 
+pub use budget::{MemoryBudget, REPLY_ALLOWANCE};
 pub use config::{Bootstrap, NodeConfig, Simulated, TraceHooks};
 pub use coordinator::Scan;
 pub use lockstep_consensus::TlsFiles;

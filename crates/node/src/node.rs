@@ -17,6 +17,7 @@ use lockstep_model::{
     WriteRequest, check_name, codec,
 };
 use serde::Serialize;
+use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, Span};
 
 use crate::config::{NodeConfig, Simulated};
@@ -364,6 +365,8 @@ impl Layers {
         maintenance::start(replicas)?;
         let watched = replicas.clone();
         process.spawn(async move { watched.disks.watch().await });
+        let watched = replicas.clone();
+        process.spawn(async move { watched.back_pressure.watch().await });
         process.spawn(reconcile::run(replicas.clone()));
         process.spawn(self.reads.clone().expire_leases());
         process.spawn(self.inference.clone().run());
@@ -404,6 +407,10 @@ impl Layers {
                 replicas.disks.note(from, full);
                 reply(Ok(()))
             }
+            Ok(ControlRequest::FlushesBehind(behind)) => {
+                replicas.back_pressure.note(from, behind);
+                reply(Ok(()))
+            }
             Ok(ControlRequest::Flush { table, compact }) => reply(replicas.flush(table, compact).await),
             Ok(ControlRequest::Upload { table, shard }) => reply(backups.upload_here(table, shard).await),
             Ok(ControlRequest::Download { table, shard, files }) => {
@@ -422,7 +429,16 @@ impl Layers {
 struct Dispatcher(Arc<Layers>);
 
 impl Handler for Dispatcher {
-    fn handle(&self, Incoming { from, same_cluster, call }: Incoming) -> BoxFuture<'static, Bytes> {
+    /// A call arrives on Raft's threads, and is answered on those of requests.
+    fn handle(&self, incoming: Incoming) -> BoxFuture<'static, Bytes> {
+        let (env, answer) = (self.0.env.clone(), self.answer(incoming));
+        let answer = async move { AbortOnDropHandle::new(env.spawn(answer)).await };
+        answer.map(|answer| answer.unwrap_or_else(|failure| std::panic::resume_unwind(Box::new(failure)))).boxed()
+    }
+}
+
+impl Dispatcher {
+    fn answer(&self, Incoming { from, same_cluster, call }: Incoming) -> BoxFuture<'static, Bytes> {
         let node = self.0.clone();
         let span = match (&call.trace, node.process.config.trace_hooks) {
             (Some(parent), Some(hooks)) => {

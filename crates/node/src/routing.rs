@@ -23,12 +23,11 @@ use crate::replica::{Replica, Replicas, SchemaPublisher};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(40);
-/// How long a write waits for flushes to free memory before it is refused.
-const MEMORY_WAIT: Duration = Duration::from_secs(1);
 /// A forwarded entry is followed by its table, its shard and its growth, so that it need not be copied.
 const TRAILER_BYTES: usize = 8 + 4 + 1;
 
-/// Whether an entry needs disk space and memory for good. One that frees them is never held back.
+/// Whether an entry needs disk space and memory for good. One that frees them is never held back. Deletes
+/// are taken to, until a leader that is short of either has looked for their keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Growth {
     Adds,
@@ -239,29 +238,16 @@ impl Router {
         if !replica.is_leader() {
             return Err(ProposeFailure::Elsewhere(replica.group().leader()));
         }
-        if adds {
-            self.replicas.disks.check_space(table, shard).map_err(ProposeFailure::Refused)?;
-            self.wait_for_memory().await.map_err(ProposeFailure::Refused)?;
+        let Replicas { disks, back_pressure, .. } = &*self.replicas;
+        let is_short = || disks.check_space(table, shard).is_err() || back_pressure.check(table, shard).is_err();
+        if adds || is_short() && replica.adds_tombstones(entry.clone()).await {
+            disks.check_space(table, shard).map_err(ProposeFailure::Refused)?;
+            back_pressure.wait(table, shard).await.map_err(ProposeFailure::Refused)?;
         }
         replica.propose(entry.into()).await.map_err(|error| match error {
             ProposeError::NotLeader { hint } => ProposeFailure::Elsewhere(hint),
             ProposeError::Overloaded => ProposeFailure::Refused(Error::overloaded(error.to_string())),
             ProposeError::Unknown => ProposeFailure::Unknown(error.to_string()),
         })
-    }
-
-    async fn wait_for_memory(&self) -> Result<()> {
-        let mut waited = Duration::ZERO;
-        while self.replicas.resources.is_overloaded() {
-            if waited >= MEMORY_WAIT {
-                return Err(Error::overloaded(format!(
-                    "node {} takes writes faster than it flushes them",
-                    self.peers.own.name
-                )));
-            }
-            self.env.sleep(LONGEST_PAUSE).await;
-            waited += LONGEST_PAUSE;
-        }
-        Ok(())
     }
 }

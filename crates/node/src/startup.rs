@@ -74,6 +74,7 @@ impl Startup<'_> {
         let config = self.config;
         let mut consensus = lockstep_consensus::Config::new(node, log);
         consensus.log_slack_entries = config.log_slack_entries.unwrap_or(consensus.log_slack_entries);
+        (consensus.log_cache_bytes, consensus.proposal_bytes) = (config.memory.log_cache, config.memory.proposals);
         consensus.checkpoint_bytes_per_second = Some(config.move_bytes_per_second).filter(|&rate| rate > 0);
         let network: Arc<dyn Network> = match self.simulated {
             Some(simulated) => {
@@ -83,7 +84,11 @@ impl Startup<'_> {
             None => Arc::new(GrpcNetwork::bind(config.peer_listen, config.peer_tls.as_ref()).await?),
         };
         let address = config.peer_advertise.clone().unwrap_or_else(|| network.address());
-        let host = Host::open(consensus, self.env.clone(), network).await?;
+        // So that no request can hold up a ping, a vote or an append.
+        let raft = self.env.with_own_threads("lockstep-raft", self.env.cores().div_ceil(2));
+        let raft =
+            raft.map_err(|error| OpenError::Failed(Error::internal(format!("cannot start threads: {error}"))))?;
+        let host = Host::open(consensus, raft, network).await?;
         Ok(Peers::new(self.env.clone(), host, config, address))
     }
 

@@ -3,6 +3,8 @@
 //! Invariant: bytes count as they arrive, and a request takes its place only once it is whole, so a slow
 //! sender holds no more than it has sent. A request that is alone always fits.
 //!
+//! Replies have bytes of their own, so slow readers keep out only other readers.
+//!
 //! Requests that wait for changes have as many places again, so that they keep out only each other.
 
 use std::pin::Pin;
@@ -14,13 +16,12 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use hyper::body::{Body as HttpBody, Frame, SizeHint};
 use lockstep_model::{Error, Result};
+use lockstep_node::REPLY_ALLOWANCE;
 use tonic::Status;
 use tonic::body::Body;
 
 /// Requests up to this size may use the last eighth of the bytes, so that bulk loads do not starve them.
 pub const SMALL_BYTES: usize = 64 << 10;
-/// Replies may hold this multiple of the limit. Only past it do they keep small requests out, so one slow reader cannot.
-const REPLY_ALLOWANCE: usize = 4;
 
 pub struct Admission {
     max_requests: usize,
@@ -33,10 +34,10 @@ pub struct Admission {
 }
 
 impl Admission {
-    pub fn new(max_requests: u32, max_bytes: u64) -> Arc<Self> {
+    pub fn new(max_requests: u32, max_bytes: usize) -> Arc<Self> {
         Arc::new(Self {
             max_requests: max_requests as usize,
-            max_bytes: usize::try_from(max_bytes).unwrap_or(usize::MAX),
+            max_bytes,
             requests: AtomicUsize::new(0),
             waiting: AtomicUsize::new(0),
             request_bytes: AtomicUsize::new(0),
@@ -66,8 +67,13 @@ impl Admission {
             |held: usize| (held == 0 || (held + bytes) / REPLY_ALLOWANCE <= self.max_bytes).then_some(held + bytes);
         match self.reply_bytes.try_update(Relaxed, Relaxed, fits) {
             Ok(_) => Ok(Claim { admission: self.clone(), bytes }),
-            Err(_) => Err(Error::overloaded("the node holds too many bytes of replies; retry later")),
+            Err(_) => Err(too_many_replies()),
         }
+    }
+
+    /// For a request that will read rows. A stream's are not claimed, and encoding may have enlarged those that were.
+    pub fn check_replies(&self) -> Result<()> {
+        if self.reply_bytes.load(Relaxed) / REPLY_ALLOWANCE > self.max_bytes { Err(too_many_replies()) } else { Ok(()) }
     }
 
     pub fn report(&self) {
@@ -75,6 +81,10 @@ impl Admission {
         let bytes = self.request_bytes.load(Relaxed) + self.reply_bytes.load(Relaxed);
         metrics::gauge!("lockstep_inflight_bytes").set(bytes as f64);
     }
+}
+
+fn too_many_replies() -> Error {
+    Error::overloaded("the node holds too many bytes of replies; retry later")
 }
 
 /// One request's share, given back on drop.
@@ -86,17 +96,14 @@ pub struct Ticket {
 
 impl Ticket {
     pub fn add_bytes(&mut self, bytes: usize) -> Result<()> {
-        let Admission { max_bytes, request_bytes, reply_bytes, .. } = &*self.admission;
+        let Admission { max_bytes, request_bytes, .. } = &*self.admission;
         let own = self.bytes + bytes;
         let room = if own > SMALL_BYTES { max_bytes - max_bytes / 8 } else { *max_bytes };
-        let replies = reply_bytes.load(Relaxed);
-        let replies = if own > SMALL_BYTES || replies / REPLY_ALLOWANCE > *max_bytes { replies } else { 0 };
-        let fits =
-            |held: usize| (held + replies == self.bytes || held + replies + bytes <= room).then_some(held + bytes);
+        let fits = |held: usize| (held == self.bytes || held + bytes <= room).then_some(held + bytes);
         if request_bytes.try_update(Relaxed, Relaxed, fits).is_err() {
             // At once, so that of several requests that grow together, some finish.
             self.release_bytes();
-            return Err(Error::overloaded("the node holds too many bytes of requests and replies; retry later"));
+            return Err(Error::overloaded("the node holds too many bytes of requests; retry later"));
         }
         self.bytes = own;
         Ok(())
@@ -237,15 +244,15 @@ mod tests {
     }
 
     #[test]
-    fn unsent_replies_keep_out_large_requests_first_and_then_all() {
+    fn unsent_replies_keep_out_only_other_replies() {
         let admission = Admission::new(8, 1 << 20);
-        let fits = |bytes| admission.ticket().add_bytes(bytes).is_ok();
         let first = Unsent::count(vec![0; 2 * MIB].into(), &admission);
-        assert!(fits(100) && !fits(MIB / 2));
+        admission.check_replies().unwrap();
         let second = Unsent::count(vec![0; 3 * MIB].into(), &admission);
-        assert!(!fits(100));
+        assert!(admission.check_replies().is_err());
+        admission.ticket().add_bytes(MIB / 2).unwrap();
         drop((first, second));
-        assert!(fits(MIB / 2));
+        admission.check_replies().unwrap();
     }
 
     #[test]

@@ -24,9 +24,11 @@ use crate::gate::Gate;
 use crate::repoll::repolled;
 use crate::tls::Tls;
 
-/// How long a client may take over a handshake or a request's head, idle between HTTP/1.1 requests, leave a
-/// ping unanswered, or leave a reply unread.
+/// How long a client may take over a handshake or its first request, leave a ping unanswered, or leave a reply unread.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// How long it may take to send each later HTTP/1.1 request's head. A load balancer must close an idle connection
+/// first, or it may send a request just as the node closes it, and most do so after 60 to 90 seconds.
+const IDLE_PATIENCE: Duration = Duration::from_secs(120);
 /// How long a connection that was opened just before a stop may take to send its request.
 const FIRST_REQUEST_GRACE: Duration = Duration::from_millis(250);
 /// How every HTTP/2 connection begins, and no HTTP/1.1 method.
@@ -52,7 +54,7 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 impl Listener {
     pub fn new(gate: Arc<Gate>, tls: Option<Arc<Tls>>, stop: CancellationToken) -> Arc<Self> {
         let mut http = auto::Builder::new(TokioExecutor::new());
-        http.http1().timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(4 * HEAD_BYTES as usize);
+        http.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_PATIENCE).max_buf_size(4 * HEAD_BYTES as usize);
         http.http2()
             .timer(TokioTimer::new())
             .keep_alive_interval(PATIENCE)

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum};
 use lockstep_model::{Error, Result};
-use lockstep_node::{Bootstrap, NodeConfig, TlsFiles};
+use lockstep_node::{Bootstrap, MemoryBudget, NodeConfig, TlsFiles};
+use sysinfo::{ProcessesToUpdate, System};
 
 /// The Raft libraries warn at every retry to a peer that is down.
 const DEFAULT_LOG: &str = "warn,lockstep=info,openraft=off,raft_engine=error";
@@ -27,7 +28,7 @@ pub struct ServeOptions {
     pub(crate) listen: SocketAddr,
     /// This node's name in its cluster
     #[arg(long, env = "LOCKSTEP_NAME", default_value = "n1")]
-    name: String,
+    pub(crate) name: String,
     /// Where backups go: file:///path or s3://bucket/prefix
     #[arg(long, env = "LOCKSTEP_BACKUP_URL", value_name = "URL", hide_env_values = true)]
     backup_url: Option<String>,
@@ -97,19 +98,21 @@ pub(crate) struct SecurityOptions {
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Resources")]
 pub(crate) struct ResourceOptions {
+    /// The memory that memtables, caches, proposals, requests and queries share [default: half of the container's or the machine's]
+    #[arg(long, env = "LOCKSTEP_MEMORY_BYTES", value_name = "BYTES", value_parser = memory_size)]
+    memory_bytes: Option<u64>,
     /// Requests served at once, and as many that wait for changes; more are refused as overloaded
     #[arg(long, env = "LOCKSTEP_MAX_REQUESTS", value_name = "N", default_value_t = 512)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub max_requests: u32,
-    /// Bytes of requests held at once, and a quarter of those of replies; more are refused as overloaded
-    #[arg(long, env = "LOCKSTEP_MAX_INFLIGHT_BYTES", value_name = "BYTES", default_value = "128MiB")]
-    #[arg(value_parser = size)]
-    pub max_inflight_bytes: u64,
-    /// Client connections open at once; more wait to be accepted
+    /// Bytes of requests held at once, and a quarter of those of replies; more are refused as overloaded [default: a sixteenth of --memory-bytes, at most 128MiB]
+    #[arg(long, env = "LOCKSTEP_MAX_INFLIGHT_BYTES", value_name = "BYTES", value_parser = size)]
+    max_inflight_bytes: Option<u64>,
+    /// Client connections open at once, up to half of the limit on open files; more wait to be accepted
     #[arg(long, env = "LOCKSTEP_MAX_CONNECTIONS", value_name = "N", default_value_t = 4096)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub max_connections: u32,
-    /// The memory that all memtables share [default: 256MiB]
+    /// The memory that all memtables share [default: a quarter of --memory-bytes, at most 256MiB]
     #[arg(long, env = "LOCKSTEP_MEMTABLE_BYTES", value_name = "BYTES", value_parser = size)]
     memtable_bytes: Option<u64>,
     /// Refuse writes that add data when less than this is free [default: a tenth of the disk, at most 512MiB]
@@ -166,6 +169,21 @@ impl ServeOptions {
         Ok(())
     }
 
+    /// Refuses a peer certificate with which this node could not call the others, or answer them.
+    pub(crate) fn check_peer_certificate(&self) -> Result<()> {
+        let files = self.security.peer_tls_cert.as_deref().zip(self.security.peer_tls_ca.as_deref());
+        files.map_or(Ok(()), |(certificate, authority)| crate::tls::check_purposes(certificate, authority))
+    }
+
+    fn memory_budget(&self) -> MemoryBudget {
+        let ResourceOptions { memory_bytes, memtable_bytes, max_inflight_bytes, .. } = self.resources;
+        // The other half is for merges, the allocator's slack and the pages of mapped files.
+        let total = memory_bytes.or_else(|| Some(memory_limit()? / 2));
+        let total = total.map_or(MemoryBudget::AMPLE_BYTES, |bytes| bytes as usize);
+        let [memtables, requests] = [memtable_bytes, max_inflight_bytes].map(|bytes| bytes.map(|bytes| bytes as usize));
+        MemoryBudget::divide(total, memtables, requests)
+    }
+
     pub(crate) fn node_config(&self) -> NodeConfig {
         let Self { cluster, security, resources, .. } = self.clone();
         let defaults = NodeConfig::new(&self.name, &self.data_dir, cluster.peer_listen);
@@ -185,7 +203,7 @@ impl ServeOptions {
             replace: cluster.replace,
             zone: cluster.zone,
             backup_url: self.backup_url.clone(),
-            memtable_bytes: resources.memtable_bytes.map_or(defaults.memtable_bytes, |bytes| bytes as usize),
+            memory: self.memory_budget(),
             disk_reserve_bytes: resources.disk_reserve_bytes,
             log_slack_entries: resources.log_slack_entries,
             move_bytes_per_second: resources.move_bytes_per_second.unwrap_or(defaults.move_bytes_per_second),
@@ -203,6 +221,19 @@ pub(crate) fn is_loopback(address: SocketAddr) -> bool {
 fn resolve(address: &str) -> Result<SocketAddr, String> {
     let found = address.to_socket_addrs().map_err(|error| format!("{error}; expected host:port"))?;
     found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the host has no address".to_owned())
+}
+
+/// That of this process's control group, or else the machine's.
+fn memory_limit() -> Option<u64> {
+    let (mut system, own) = (System::new().ok()?, sysinfo::get_current_pid().ok()?);
+    system.refresh_memory();
+    system.refresh_processes(ProcessesToUpdate::Some(&[own]), false);
+    let group = system.process(own).and_then(|process| process.cgroup_limits());
+    Some(group.map_or(system.total_memory(), |limits| limits.total_memory)).filter(|&bytes| bytes > 0)
+}
+
+fn memory_size(text: &str) -> Result<u64, String> {
+    Some(size(text)?).filter(|&bytes| bytes >= 64 << 20).ok_or_else(|| "a node needs at least 64MiB".to_owned())
 }
 
 /// Reads a flag's number of bytes.

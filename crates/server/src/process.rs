@@ -32,14 +32,14 @@ const HEALTH_NAMES: [&str; 2] = ["", SERVICE_NAME];
 pub fn serve(options: ServeOptions) -> Result<()> {
     // For the HTTPS clients that export traces and reach S3.
     let _ = tls::provider().install_default();
-    // Every generation keeps files open, and the usual soft limit is 1,024.
+    // Every connection takes a descriptor, and the usual soft limit is 1,024.
     let most_files = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files });
 
     let mut builder = tokio::runtime::Builder::new_multi_thread();
-    let runtime = builder.enable_all().thread_name("lockstep").thread_stack_size(8 << 20).build();
+    let runtime = builder.enable_all().thread_name("lockstep").thread_stack_size(lockstep_env::STACK_BYTES).build();
     let runtime = runtime.map_err(|error| Error::internal(format!("cannot start threads: {error}")))?;
-    let telemetry = Telemetry::install(&options.logs, &options.node_config().name, runtime.handle())?;
+    let telemetry = Telemetry::install(&options.logs, &options.name, runtime.handle())?;
     let result = runtime.block_on(run(&options, &telemetry));
     telemetry.flush();
     runtime.shutdown_timeout(Duration::from_secs(1));
@@ -48,21 +48,24 @@ pub fn serve(options: ServeOptions) -> Result<()> {
 
 async fn run(options: &ServeOptions, telemetry: &Telemetry) -> Result<()> {
     options.check_exposure()?;
+    options.check_peer_certificate()?;
+    let config = NodeConfig { trace_hooks: telemetry.trace_hooks(), ..options.node_config() };
+    tracing::info!(bytes = ?config.memory, "memory is divided");
     let mut signals = Signals::listen().map_err(|error| Error::internal(format!("cannot handle signals: {error}")))?;
     let tls = options.security.tls_cert.as_deref().zip(options.security.tls_key.as_deref());
     let tls = tls.map(|(certificate, key)| Tls::load(certificate, key).map(Arc::new)).transpose()?;
     let mut health = HealthReporter::new();
     report_health(&health, false).await;
     let (stop, health_service) = (CancellationToken::new(), HealthService::from_health_reporter(health.clone()));
-    let gate = Arc::new(Gate::new(options, telemetry.metrics(), health_service, stop.clone())?);
+    let gate = Arc::new(Gate::new(options, config.memory.requests, telemetry.metrics(), health_service, stop.clone())?);
 
     let cannot_listen = |error| Error::unavailable(format!("cannot listen on {}: {error}", options.listen));
     let socket = listener::bind(options.listen).map_err(cannot_listen)?;
     let address = socket.local_addr().map_err(cannot_listen)?;
     let listener = Listener::new(gate.clone(), tls.clone(), stop.clone());
-    let connections = tokio::spawn(listener.run(socket, options.resources.max_connections));
+    let connections = tokio::spawn(listener.run(socket, most_connections(options.resources.max_connections)));
 
-    let node = Node::start(NodeConfig { trace_hooks: telemetry.trace_hooks(), ..options.node_config() }).await?;
+    let node = Node::start(config).await?;
     gate.open(node.clone());
     let url = format!("{}://{address}", if tls.is_some() { "https" } else { "http" });
     tracing::info!(node = node.name(), url, version = env!("CARGO_PKG_VERSION"), "serving");
@@ -95,6 +98,14 @@ async fn run(options: &ServeOptions, telemetry: &Telemetry) -> Result<()> {
     }
     node.shutdown().await;
     result
+}
+
+/// Clients must not take the descriptors that storage and peers need.
+fn most_connections(wanted: u32) -> u32 {
+    let spare = getrlimit(Resource::Nofile).current.and_then(|files| u32::try_from(files / 2).ok());
+    let Some(most) = spare.filter(|&spare| spare < wanted) else { return wanted };
+    tracing::warn!("the limit on open files leaves room for {most} client connections, not {wanted}");
+    most
 }
 
 async fn follow_readiness(node: &Node, health: &HealthReporter) -> std::convert::Infallible {

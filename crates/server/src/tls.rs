@@ -1,4 +1,4 @@
-//! The certificate that clients see. It can be read again while the node runs.
+//! The certificate that clients see, which can be read again while the node runs, and a check of the one that peers see.
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use lockstep_model::{Error, Result};
-use rustls::ServerConfig;
+use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use rustls::{CertificateError, RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 
 pub struct Tls {
@@ -40,9 +42,47 @@ pub fn provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
+/// A node is both a client and a server to its peers, and all that they would say of a certificate for one of those
+/// purposes alone is that the connection failed. Other faults only warn: its peers may trust another authority.
+pub fn check_purposes(certificate: &Path, authority: &Path) -> Result<()> {
+    const FLAG: &str = "--peer-tls-cert";
+    let (chain, mut roots) = (certificates(FLAG, certificate)?, RootCertStore::empty());
+    roots.add_parsable_certificates(certificates("--peer-tls-ca", authority)?);
+    let (own, issuers) = chain.split_first().ok_or_else(|| unusable(FLAG, certificate, "it holds no certificate"))?;
+    let (provider, now) = (Arc::new(provider()), UnixTime::now());
+    let as_server = ParsedCertificate::try_from(own).and_then(|own| {
+        verify_server_cert_signed_by_trust_anchor(
+            &own,
+            &roots,
+            issuers,
+            now,
+            provider.signature_verification_algorithms.all,
+        )
+    });
+    let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider).build();
+    let verifier = verifier.map_err(|error| unusable("--peer-tls-ca", authority, error))?;
+    let as_client = verifier.verify_client_cert(own, issuers, now).map(drop);
+    for (purpose, verdict) in [("serverAuth", as_server), ("clientAuth", as_client)] {
+        match verdict {
+            Err(rustls::Error::InvalidCertificate(
+                CertificateError::InvalidPurpose | CertificateError::InvalidPurposeContext { .. },
+            )) => {
+                let cause = format!("its extendedKeyUsage lacks {purpose}; give it serverAuth and clientAuth, or none");
+                return Err(unusable(FLAG, certificate, cause));
+            }
+            Err(error) => tracing::warn!(%error, purpose, "a peer with this --peer-tls-ca will refuse {FLAG}"),
+            Ok(()) => {}
+        }
+    }
+    Ok(())
+}
+
+fn certificates(flag: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    CertificateDer::pem_file_iter(path).and_then(Iterator::collect).map_err(|error| unusable(flag, path, error))
+}
+
 fn read(certificate: &Path, key: &Path) -> Result<ServerConfig> {
-    let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
-    let chain = chain.map_err(|error| unusable("--tls-cert", certificate, error))?;
+    let chain = certificates("--tls-cert", certificate)?;
     // The parser's errors quote lines of the file.
     let private = PrivateKeyDer::from_pem_file(key).map_err(|error| match error {
         rustls::pki_types::pem::Error::Io(error) => unusable("--tls-key", key, error),

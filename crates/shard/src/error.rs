@@ -4,6 +4,7 @@ use std::io;
 use std::path::Path;
 
 use arrow_schema::ArrowError;
+use lockstep_env::files::exhausted_limit;
 use lockstep_model::{Corrupt, Error};
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -29,6 +30,9 @@ pub enum StorageError {
     /// What the step had written is removed again.
     #[error("no space is left to write {file}")]
     DiskFull { file: String },
+    /// The system has none left of something that others will give back. This is not damage.
+    #[error("{file}: {limit}")]
+    Exhausted { file: String, limit: &'static str },
     #[error("{file}: {reason}")]
     Io { file: String, reason: String },
     /// The shard was closed, or is taking a peer's checkpoint.
@@ -46,13 +50,14 @@ pub struct Halt(#[from] pub StorageError);
 impl StorageError {
     /// The shard is unharmed, and the same call may succeed later.
     pub fn is_retryable(&self) -> bool {
-        matches!(self, Self::DiskFull { .. } | Self::Interrupted)
+        matches!(self, Self::DiskFull { .. } | Self::Exhausted { .. } | Self::Interrupted)
     }
 
     pub(crate) fn io(path: &Path, error: &io::Error) -> Self {
         let file = path.display().to_string();
         match error.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Self::DiskFull { file },
+            _ if let Some(limit) = exhausted_limit(error) => Self::Exhausted { file, limit },
             _ => Self::Io { file, reason: error.to_string() },
         }
     }
@@ -94,6 +99,7 @@ impl From<StorageError> for Error {
     fn from(error: StorageError) -> Self {
         match error {
             StorageError::DiskFull { .. } => Self::disk_full(error.to_string()),
+            StorageError::Exhausted { .. } => Self::overloaded(error.to_string()),
             StorageError::Interrupted => Self::unavailable(error.to_string()),
             _ => Self::internal(error.to_string()),
         }

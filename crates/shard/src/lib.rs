@@ -13,6 +13,7 @@
 //! | `state` | what is replicated beside the rows: schema, clock, horizon, snapshots, codebooks |
 //! | `source` | rows, keys, visibility and side indexes of one source, and the merge |
 //! | `view`, `reader` | the shard at one instant, and at one position |
+//! | `resources`, `query_memory` | the memory that a node's shards and queries share |
 //! | `parsed_text` | the text query that the steps of one read share |
 //! | `maintain` | when and how to flush, compact and build indexes |
 //! | `derive` | makes the children of a split, and clones, from a shard's files |
@@ -29,6 +30,7 @@ mod expiry;
 mod maintain;
 mod parsed_text;
 pub mod query;
+mod query_memory;
 mod reader;
 mod resources;
 pub mod search;
@@ -42,6 +44,7 @@ mod view;
 
 pub use codebook::StoredCodebook;
 pub use error::{Halt, ReadError, StorageError};
+pub use query_memory::{QueryMemory, Reservation};
 pub use reader::{Cancel, Reader};
 pub(crate) use reader::{Part, RowAddress};
 pub(crate) use resources::CacheKey;

@@ -15,7 +15,7 @@ use crate::resources::Cache;
 use crate::source::Family;
 use crate::source::gather::{Gather, Origin};
 use crate::source::keys::HashedKey;
-use crate::{CacheKey, ReadError, Source, StoredCodebook, View};
+use crate::{CacheKey, QueryMemory, ReadError, Reservation, Source, StoredCodebook, View};
 
 /// Undoing more hides than this for a mask of the past is worth a place in the cache.
 const CACHED_CORRECTION: usize = 1024;
@@ -41,6 +41,7 @@ pub struct Reader {
     position: Position,
     parts: Arc<[Part]>,
     cancel: Cancel,
+    memory: Option<QueryMemory>,
     hurried: bool,
     pub(crate) last_parsed: LastParsed,
 }
@@ -78,6 +79,7 @@ impl Reader {
             position,
             parts,
             cancel: Cancel::default(),
+            memory: None,
             hurried: false,
             last_parsed: LastParsed::default(),
         })
@@ -87,6 +89,17 @@ impl Reader {
     pub fn with_cancel(mut self, cancel: Cancel) -> Self {
         self.cancel = cancel;
         self
+    }
+
+    /// Without this, each read counts as a query of its own.
+    #[must_use]
+    pub fn with_memory(mut self, memory: QueryMemory) -> Self {
+        self.memory = Some(memory);
+        self
+    }
+
+    pub(crate) fn reservation(&self) -> Reservation {
+        self.memory.as_ref().map_or_else(|| self.view.resources.query_memory().reservation(), QueryMemory::reservation)
     }
 
     /// A reader that gives up, as if cancelled, where a read would begin long work.
@@ -195,7 +208,12 @@ impl Reader {
     /// These rows in this order: `columns` as [`Column::field`] makes them, then `_version` as `Int64`.
     /// More than [`limits::REPLY_BYTES`] is `too_large`.
     pub(crate) fn gather(&self, rows: &[RowAddress], columns: &[Column]) -> Result<RecordBatch, ReadError> {
-        let mut gather = Gather::new(columns.to_vec(), Form::Padded);
+        self.locate(rows, columns.to_vec())?.copy()
+    }
+
+    /// The first half of [`Self::gather`], which tells the rows' size without reading their cells.
+    pub(crate) fn locate(&self, rows: &[RowAddress], columns: Vec<Column>) -> Result<Located, ReadError> {
+        let mut gather = Gather::new(columns.clone(), Form::Padded);
         let (mut cells, mut versions, mut bytes) = (Vec::with_capacity(rows.len()), Vec::with_capacity(rows.len()), 0);
         let fixed_bytes = gather.fixed_bytes();
         for &address in rows {
@@ -210,7 +228,21 @@ impl Reader {
             cells.push(cell);
             versions.push(self.source(address).version(address.row)?.0 as i64);
         }
-        reply_rows(&gather, columns, &cells, versions)
+        Ok(Located { gather, columns, cells, versions, bytes })
+    }
+}
+
+pub(crate) struct Located {
+    gather: Gather,
+    columns: Vec<Column>,
+    cells: Vec<Origin>,
+    versions: Vec<i64>,
+    pub bytes: usize,
+}
+
+impl Located {
+    pub fn copy(self) -> Result<RecordBatch, ReadError> {
+        reply_rows(&self.gather, &self.columns, &self.cells, self.versions)
     }
 }
 

@@ -1,4 +1,4 @@
-//! What all the shards of a node share: one budget for memtables, one cache, one environment.
+//! What all the shards of a node share: a budget for memtables and one for queries, one cache, one environment.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -6,16 +6,19 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use lockstep_env::Env;
 
-use crate::SourceId;
+use crate::query_memory::QueryPool;
+use crate::{QueryMemory, SourceId};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// For all memtables together. Flushes start at half of it, and back-pressure at all of it.
     pub memtable_bytes: usize,
     pub cache_bytes: u64,
+    /// For all running queries together.
+    pub query_bytes: usize,
     /// One shard's memtable is flushed at this size.
     pub flush_bytes: usize,
-    /// Compaction makes no generation larger than this, which bounds the memory that a merge needs.
+    /// No merge reads more than this, unless one source has more, which bounds the memory that a merge needs.
     pub generation_bytes: usize,
     /// The most rows in a block, up to 4,096.
     pub block_rows: usize,
@@ -26,6 +29,7 @@ impl Default for Settings {
         Self {
             memtable_bytes: 512 << 20,
             cache_bytes: 128 << 20,
+            query_bytes: usize::MAX,
             flush_bytes: 64 << 20,
             generation_bytes: 1 << 30,
             block_rows: 4096,
@@ -37,6 +41,7 @@ pub struct Resources {
     pub(crate) settings: Settings,
     pub(crate) cache: Cache,
     pub(crate) env: Env,
+    queries: Arc<QueryPool>,
     memtable_bytes: AtomicUsize,
     /// The shards whose memtable is not empty.
     memtables: AtomicUsize,
@@ -45,15 +50,32 @@ pub struct Resources {
 impl Resources {
     pub fn new(env: Env, mut settings: Settings) -> Arc<Self> {
         settings.block_rows = settings.block_rows.clamp(1, 4096);
-        let cache = Cache::new(settings.cache_bytes);
-        Arc::new(Self { settings, cache, env, memtable_bytes: AtomicUsize::new(0), memtables: AtomicUsize::new(0) })
+        let (cache, queries) = (Cache::new(settings.cache_bytes), QueryPool::new(settings.query_bytes));
+        Arc::new(Self {
+            settings,
+            cache,
+            env,
+            queries,
+            memtable_bytes: AtomicUsize::new(0),
+            memtables: AtomicUsize::new(0),
+        })
     }
 
     pub fn memtable_bytes(&self) -> usize {
         self.memtable_bytes.load(Ordering::Relaxed)
     }
 
-    /// Flushes are behind: hold back or refuse new writes. Apply itself never waits.
+    /// An account for one more query.
+    pub fn query_memory(&self) -> QueryMemory {
+        QueryMemory::new(self.queries.clone())
+    }
+
+    /// What the running queries have reserved.
+    pub fn query_bytes(&self) -> usize {
+        self.queries.reserved()
+    }
+
+    /// Flushes are behind: hold back or refuse new writes.
     pub fn is_overloaded(&self) -> bool {
         self.memtable_bytes() >= self.settings.memtable_bytes
     }
@@ -62,6 +84,13 @@ impl Resources {
     pub(crate) fn wants_back(&self, bytes: usize) -> bool {
         let (total, memtables) = (self.memtable_bytes(), self.memtables.load(Ordering::Relaxed).max(1));
         total >= self.settings.memtable_bytes / 2 && bytes >= total / memtables
+    }
+
+    /// Whether a memtable of this size may take no more. A leader holds writes back well before that, but a follower
+    /// cannot. Only those past an equal share stop, so all together stay under about twice the budget.
+    pub(crate) fn is_overdrawn_by(&self, bytes: usize) -> bool {
+        let (budget, memtables) = (self.settings.memtable_bytes, self.memtables.load(Ordering::Relaxed).max(1));
+        self.memtable_bytes() > budget.saturating_add(budget / 4) && bytes > budget / memtables
     }
 
     pub(crate) fn resize_memtable(&self, old: usize, new: usize) {

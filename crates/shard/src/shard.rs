@@ -190,6 +190,11 @@ impl Shard {
         stats
     }
 
+    /// Whether it applies nothing more until it is opened again.
+    pub fn has_halted(&self) -> bool {
+        self.writer.lock().halted.is_some()
+    }
+
     pub fn memtable_bytes(&self) -> u64 {
         self.memtable_bytes.load(Ordering::Relaxed) as u64
     }

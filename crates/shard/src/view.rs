@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use lockstep_model::{Error, IndexId, Position, ShardTime, SnapshotId, Stamp, Table};
+use lockstep_model::{Corrupt, Error, IndexId, Key, Position, ShardTime, SnapshotId, Stamp, Table};
 
 use crate::query::FeedLag;
+use crate::source::keys::HashedKey;
 use crate::state::State;
 use crate::{AnySideIndex, ReadError, Reader, Resources, Source, StoredCodebook, query, search};
 
@@ -54,6 +55,17 @@ impl View {
     /// The oldest position that is readable without a pin.
     pub fn horizon(&self) -> Position {
         self.state.retention.horizon
+    }
+
+    /// Whether any source has a row or a tombstone of this key, visible or not. It depends on the layout.
+    pub fn has_stored(&self, key: &Key) -> Result<bool, Corrupt> {
+        let key = HashedKey::new(&key.0);
+        for source in &self.sources {
+            if source.keys.newest(key, self.position())?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     pub fn pinned(&self, snapshot: SnapshotId) -> Option<Position> {

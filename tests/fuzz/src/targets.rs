@@ -41,7 +41,7 @@ pub const FILTER: Check = Check {
         let (sql, reader) = (String::from_utf8_lossy(input), latest());
         let Ok(filter) = Filter::compile(&SAMPLE.table, &sql, &params()) else { return false };
         let columns = filter.columns().iter().map(|column| column.id).collect();
-        let fetch = ShardRead::Fetch { keys: keys(), columns, highlight: None };
+        let fetch = ShardRead::Fetch { keys: keys(), columns, highlight: None, max_bytes: None };
         let Ok(ShardReply::Rows(all)) = reader.read(&fetch) else { panic!("{sql}") };
         let present = keys().into_iter().zip(all.found).filter(|(_, found)| *found).map(|(key, _)| key);
         let obvious = present.enumerate().filter(|(row, _)| filter.matches(all.rows.columns(), *row));
@@ -284,7 +284,7 @@ fn orders() -> impl Iterator<Item = Search> {
 
 fn highlighted(text: TextQuery) -> ShardRead {
     let highlight = Some(HighlightSpec { text, indexes: vec![index(1), index(2), index(6)] });
-    ShardRead::Fetch { keys: keys(), columns: columns().collect(), highlight }
+    ShardRead::Fetch { keys: keys(), columns: columns().collect(), highlight, max_bytes: None }
 }
 
 fn hits(reader: &Reader, search: Search) -> Result<Vec<Hit>, ReadError> {

@@ -34,6 +34,8 @@ use crate::{Config, Error, GroupId, ProposeError};
 
 /// What a proposal counts for in the budget beside its payload.
 const PROPOSAL_BYTES: usize = 1024;
+/// How long a proposal waits for room. One write's shares may come to more than the budget, and must take turns.
+const BUDGET_PATIENCE: Duration = Duration::from_secs(2);
 
 /// How a group begins on a node that has no log for it. With a log, it resumes and this is ignored.
 #[derive(Clone, Debug)]
@@ -189,7 +191,8 @@ impl Group {
         let cost = (payload.len() + PROPOSAL_BYTES).min(config.proposal_bytes).try_into().unwrap_or(u32::MAX);
         let _open = replica.gate.read().await;
         while replica.is_leader() {
-            let budget = budget.clone().try_acquire_many_owned(cost).map_err(|_| ProposeError::Overloaded)?;
+            let budget = replica.env().timeout(BUDGET_PATIENCE, budget.clone().acquire_many_owned(cost)).await;
+            let budget = budget.ok().and_then(Result::ok).ok_or(ProposeError::Overloaded)?;
             let (outcome, written) = oneshot::channel();
             if replica.raft.client_write_ff(Payload(payload.clone()), Some(Proposer { outcome, budget })).await.is_err()
             {

@@ -10,7 +10,7 @@ use std::path::Path;
 use bytes::Bytes;
 
 pub use self::memory::{Fault, MemoryFiles};
-pub use self::real::RealFiles;
+pub use self::real::{RealFiles, exhausted_limit};
 
 pub trait FileSystem: Send + Sync {
     /// Makes the directory and its parents, durably, unless it exists.
@@ -35,7 +35,7 @@ pub trait FileSystem: Send + Sync {
     /// Fills `buffer` from `offset` on.
     fn read_at(&self, path: &Path, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
     /// The whole file, at an address that is a multiple of 64. The bytes outlive its name. The file must be complete,
-    /// and is never written again.
+    /// and is never written again. A small one may be copied.
     fn map(&self, path: &Path) -> io::Result<Bytes>;
     /// Of a file or a directory.
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;

@@ -40,10 +40,11 @@ impl<E: Into<Error>> From<E> for Fault {
 /// `place` names a row in a message, such as `op 3`.
 pub fn conform(table: &Table, rows: &RecordBatch, place: impl Fn(usize) -> String) -> Result<RecordBatch> {
     let mut kept: Vec<(&Column, ArrayRef)> = Vec::with_capacity(rows.num_columns());
-    let fields = rows.schema_ref().fields();
-    for (number, (field, array)) in fields.iter().zip(rows.columns()).enumerate() {
-        let column = table.column(field.name())?;
-        if fields[..number].iter().any(|earlier| earlier.name() == field.name()) {
+    let (names, mut given) = (table.column_names(), vec![false; table.columns.len()]);
+    for (field, array) in rows.schema_ref().fields().iter().zip(rows.columns()) {
+        let number = names.place(field.name()).ok_or_else(|| table.unknown_column(field.name()))?;
+        let column = &table.columns[number];
+        if std::mem::replace(&mut given[number], true) {
             return Err(Error::invalid_argument(format!("column {} is given twice", quoted(&column.name))));
         }
         if array.logical_null_count() == array.len() {

@@ -6,7 +6,7 @@ use lockstep_model::{Error, QueryBatch, QueryReply, ReadOptions, Result, limits}
 
 use super::Coordinator;
 use super::attempt::{Attempt, TableRef};
-use super::fetch::check_reply_size;
+use super::fetch::{check_reply_size, row_bytes};
 use super::plan::Plan;
 use super::query::answer;
 use super::session::Session;
@@ -43,7 +43,7 @@ fn shared_options(batch: &QueryBatch) -> Result<&ReadOptions> {
 async fn run(attempt: Attempt, batch: &QueryBatch, options: &ReadOptions) -> Step<Vec<QueryReply>> {
     let now = attempt.now(None);
     let mut session = Session::open(attempt.clone(), options).await?;
-    let (mut replies, mut other_bytes) = (Vec::<QueryReply>::new(), 0);
+    let (mut replies, mut bytes) = (Vec::<QueryReply>::new(), 0);
     for (number, query) in batch.queries.iter().enumerate() {
         // Planned in its turn, since a plan can be far larger than its request.
         let plan = Plan::new(attempt.env(), &attempt.table, query, now).map_err(|error| in_query(number, error))?;
@@ -51,9 +51,10 @@ async fn run(attempt: Attempt, batch: &QueryBatch, options: &ReadOptions) -> Ste
             Failure::Final(error) => Failure::Final(in_query(number, error)),
             passing => passing,
         })?;
-        other_bytes += bytes_beside_rows(&reply);
+        bytes += row_bytes(&reply.rows)? + bytes_beside_rows(&reply);
         replies.push(reply);
-        check_reply_size(&Vec::from_iter(replies.iter().map(|reply| &reply.rows)), other_bytes)?;
+        check_reply_size(bytes)?;
+        session.reserve_only(bytes)?;
     }
     // A later query may have read shards that an earlier one did not.
     replies.iter_mut().for_each(|reply| reply.snapshot = session.token());

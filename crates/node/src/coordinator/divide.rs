@@ -9,8 +9,8 @@ use arrow_select::take::take_record_batch;
 use lockstep_filter::{Bound, Filter, NOW, Update};
 use lockstep_model::rows::{conform, hash_cell};
 use lockstep_model::{
-    Command, Error, KeyEncoder, Op, Params, RequestId, Result, SchemaVersion, ShardId, ShardWrite, Table, WriteRequest,
-    codec, ipc, limits, quoted,
+    Command, Error, KeyEncoder, NameIndex, Op, Params, RequestId, Result, SchemaVersion, ShardId, ShardWrite, Table,
+    WriteRequest, codec, ipc, limits, quoted,
 };
 use lockstep_shard::query::bind_params;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128};
@@ -152,6 +152,7 @@ fn shares(
     let keys = (rows.num_rows() > 0).then(|| KeyEncoder::new(table, rows)).transpose()?;
     let sequences = table.sequence_column().and_then(|column| rows.column_by_name(&column.name));
     let mut shares = BTreeMap::<ShardId, Share>::new();
+    let names = std::cell::LazyCell::new(|| table.column_names());
     let (mut row, mut scratch, mut expression_bytes) = (0, Vec::new(), 0);
     for (number, mut op) in ops.into_iter().enumerate() {
         let at_op = |error: Error| error.at(format_args!("op {number}"));
@@ -177,7 +178,7 @@ fn shares(
             expression_bytes += bytes;
             check_expression_bytes(expression_bytes).map_err(at_op)?;
             if let Op::Patch { columns, .. } = &mut op {
-                settle_patch_columns(table, columns, has_sequence).map_err(at_op)?;
+                settle_patch_columns(table, &names, columns, has_sequence).map_err(at_op)?;
             }
             let share = shares.entry(share_of(keys.shard(row, &mut scratch))).or_default();
             share.param_names.extend(param_names);
@@ -225,8 +226,15 @@ fn check_sequence(table: &Table, op: &Op, given: bool) -> Result<()> {
 }
 
 /// One spelling for one patch: sorted, without the key, and with the sequence if the row carries it.
-fn settle_patch_columns(table: &Table, columns: &mut Vec<String>, has_sequence: bool) -> Result<()> {
-    columns.iter().try_for_each(|name| table.column(name).map(drop))?;
+fn settle_patch_columns(
+    table: &Table,
+    names: &NameIndex<'_>,
+    columns: &mut Vec<String>,
+    has_sequence: bool,
+) -> Result<()> {
+    if let Some(unknown) = columns.iter().find(|name| names.place(name).is_none()) {
+        return Err(table.unknown_column(unknown));
+    }
     columns.retain(|name| table.key_columns().all(|key| key.name != *name));
     columns.extend(table.sequence_column().filter(|_| has_sequence).map(|column| column.name.clone()));
     columns.sort_unstable();
@@ -239,8 +247,10 @@ fn settle_patch_columns(table: &Table, columns: &mut Vec<String>, has_sequence: 
 fn digest(table: &Table, write: &ShardWrite) -> Result<u64> {
     let params = BTreeMap::from_iter(write.params.iter().filter(|(name, _)| *name != NOW));
     let mut digest = xxh3_64(&codec::encode(&(&write.ops, params, write.all_or_nothing)));
+    let names = table.column_names();
     for (field, array) in write.rows.schema_ref().fields().iter().zip(write.rows.columns()) {
-        let (ty, name) = (table.column(field.name())?.ty, xxh3_64(field.name().as_bytes()));
+        let place = names.place(field.name()).ok_or_else(|| table.unknown_column(field.name()))?;
+        let (ty, name) = (table.columns[place].ty, xxh3_64(field.name().as_bytes()));
         let cells =
             (0..array.len()).filter_map(|row| hash_cell(array, ty, row, xxh3_64_with_seed(&row.to_le_bytes(), name)));
         digest = cells.fold(digest, u64::wrapping_add);

@@ -58,7 +58,7 @@ impl FacetPlan {
         Some(&self.selection.as_ref()?.filter.as_ref()?.sql)
     }
 
-    pub fn finish(&self, counts: Counts) -> FacetCounts {
+    pub fn finish(&self, counts: &Counts) -> FacetCounts {
         let (name, column) = (self.name.clone(), self.column.clone());
         let Operand::Ranges { bounds, .. } = &self.operand else {
             return FacetCounts { name, column, counts: counts.most_frequent(self.limit), ranges: Vec::new() };

@@ -12,11 +12,32 @@ use lockstep_shard::query::{HighlightSpec, Rows, ShardRead, ShardReply};
 
 use super::session::{Session, expecting};
 use crate::peers::Step;
+use crate::replica::UNANNOUNCED_BYTES;
 
-/// The replies of the shards that were asked, and for each key its shard's reply and its place there.
-struct Scattered<T> {
-    replies: Vec<T>,
+/// In place of [`UNANNOUNCED_BYTES`] for a few keys, which a replica looks up without changing threads.
+const UNANNOUNCED_BYTES_OF_FEW: usize = 128 << 10;
+
+/// The keys of each shard, and for each key its shard's number here and its place there.
+struct Scattered {
+    shares: Vec<(ShardId, Vec<Key>)>,
     places: Vec<(usize, usize)>,
+}
+
+impl Scattered {
+    fn new(env: &Env, keys: Vec<(ShardId, Key)>) -> Self {
+        let (mut numbers, mut shares) = (BTreeMap::new(), Vec::<(ShardId, Vec<Key>)>::new());
+        let places = env.compute(Cost::Rows(keys.len()), || {
+            Vec::from_iter(keys.into_iter().map(|(shard, key)| {
+                let number = *numbers.entry(shard).or_insert_with(|| {
+                    shares.push((shard, Vec::new()));
+                    shares.len() - 1
+                });
+                shares[number].1.push(key);
+                (number, shares[number].1.len() - 1)
+            }))
+        });
+        Self { shares, places }
+    }
 }
 
 impl Session {
@@ -27,11 +48,16 @@ impl Session {
         columns: &[Column],
         highlight: Option<&HighlightSpec>,
     ) -> Step<Rows> {
-        let read = |_, keys| {
-            let columns = columns.iter().map(|column| column.id).collect();
-            Ok(ShardRead::Fetch { keys, columns, highlight: highlight.cloned() })
-        };
-        let Scattered { mut replies, places } = self.scatter(keys, read, expecting!(Rows)).await?;
+        let Scattered { shares, places } = Scattered::new(self.attempt.env(), keys);
+        let unannounced = UNANNOUNCED_BYTES / shares.len().max(1);
+        let reads = shares.into_iter().map(|(shard, keys)| {
+            let are_few = !Cost::Keys(keys.len()).is_heavy();
+            let max_bytes = Some(if are_few { unannounced.min(UNANNOUNCED_BYTES_OF_FEW) } else { unannounced });
+            let (columns, highlight) = (columns.iter().map(|column| column.id).collect(), highlight.cloned());
+            (shard, Arc::new(ShardRead::Fetch { keys, columns, highlight, max_bytes }))
+        });
+        let reads = reads.collect();
+        let mut replies = self.rows_of(reads).await?;
         if replies.len() == 1 {
             return Ok(replies.remove(0));
         }
@@ -50,7 +76,6 @@ impl Session {
             .filter_map(|&(reply, row)| replies[reply].highlights.get_mut(row).map(std::mem::take))
             .collect();
         let batches: Vec<&RecordBatch> = replies.iter().map(|reply| &reply.rows).collect();
-        check_reply_size(&batches, 0)?;
         Ok(Rows { found, rows: interleave(self.attempt.env(), row_schema(columns), &batches, &picks)?, highlights })
     }
 
@@ -61,31 +86,38 @@ impl Session {
         read: impl Fn(ShardId, Vec<Key>) -> Result<ShardRead>,
         expect: fn(ShardReply) -> Option<Vec<T>>,
     ) -> Step<Vec<T>> {
-        let Scattered { mut replies, places } = self.scatter(keys, read, expect).await?;
+        let Scattered { shares, places } = Scattered::new(self.attempt.env(), keys);
+        let reads = shares.into_iter().map(|(shard, keys)| Ok((shard, Arc::new(read(shard, keys)?))));
+        let reads = reads.collect::<Result<_>>()?;
+        let mut replies = self.ask(reads, expect).await?;
         let answers = places.into_iter().map(|(reply, place)| replies[reply].get_mut(place).map(std::mem::take));
         Ok(answers.collect::<Option<_>>().ok_or_else(|| Error::internal("a shard answered for too few keys"))?)
     }
 
-    async fn scatter<T>(
-        &mut self,
-        keys: Vec<(ShardId, Key)>,
-        read: impl Fn(ShardId, Vec<Key>) -> Result<ShardRead>,
-        expect: fn(ShardReply) -> Option<T>,
-    ) -> Step<Scattered<T>> {
-        let mut numbers = BTreeMap::new();
-        let mut groups: Vec<(ShardId, Vec<Key>)> = Vec::new();
-        let places = keys.into_iter().map(|(shard, key)| {
-            let group = *numbers.entry(shard).or_insert_with(|| {
-                groups.push((shard, Vec::new()));
-                groups.len() - 1
-            });
-            groups[group].1.push(key);
-            (group, groups[group].1.len() - 1)
-        });
-        let places = places.collect();
-        let reads = groups.into_iter().map(|(shard, keys)| Ok((shard, Arc::new(read(shard, keys)?))));
-        let reads = reads.collect::<Result<_>>()?;
-        Ok(Scattered { replies: self.ask(reads, expect).await?, places })
+    /// Asks again of the shards that only told their size, once the whole is known to fit.
+    async fn rows_of(&mut self, reads: Vec<(ShardId, Arc<ShardRead>)>) -> Step<Vec<Rows>> {
+        let first = self.ask(reads.clone(), Some).await?;
+        let (mut again, mut bytes) = (Vec::new(), 0);
+        for ((shard, mut read), reply) in reads.into_iter().zip(&first) {
+            match *reply {
+                ShardReply::RowBytes(size) => {
+                    if let ShardRead::Fetch { max_bytes, .. } = Arc::make_mut(&mut read) {
+                        *max_bytes = Some(size);
+                    }
+                    again.push((shard, read));
+                    bytes += size;
+                }
+                ShardReply::Rows(ref given) => bytes += row_bytes(&given.rows)?,
+                _ => {}
+            }
+        }
+        check_reply_size(bytes)?;
+        // The rows are copied once more, to be merged or sent.
+        self.reserve(2 * bytes)?;
+        let mut second = self.ask(again, expecting!(Rows)).await?.into_iter();
+        let rows =
+            first.into_iter().map(|reply| if let ShardReply::Rows(rows) = reply { Some(rows) } else { second.next() });
+        Ok(rows.collect::<Option<_>>().ok_or_else(|| Error::internal("a shard gave no rows"))?)
     }
 }
 
@@ -108,15 +140,15 @@ pub(super) fn interleave(
     Ok(env.compute(Cost::Rows(picks.len()), || interleave_record_batch(batches, picks))?)
 }
 
-pub(super) fn check_reply_size(batches: &[&RecordBatch], other_bytes: usize) -> Result<()> {
-    // Arrays decoded from one message each report the whole message, so this is only an upper bound.
-    if batches.iter().map(|batch| batch.get_array_memory_size()).sum::<usize>() + other_bytes <= limits::REPLY_BYTES {
-        return Ok(());
+pub(super) fn row_bytes(rows: &RecordBatch) -> Result<usize> {
+    // This is quick. But arrays that were decoded from one message each report all of it, so it is only an upper bound.
+    if let bound @ ..=UNANNOUNCED_BYTES_OF_FEW = rows.get_array_memory_size() {
+        return Ok(bound);
     }
-    let mut bytes = other_bytes;
-    for array in batches.iter().flat_map(|batch| batch.columns()) {
-        bytes += array.to_data().get_slice_memory_size()?;
-    }
+    rows.columns().iter().map(|array| Ok(array.to_data().get_slice_memory_size()?)).sum()
+}
+
+pub(super) fn check_reply_size(bytes: usize) -> Result<()> {
     if bytes > limits::REPLY_BYTES {
         let mebibytes = limits::REPLY_BYTES >> 20;
         return Err(Error::too_large(format!("the reply would pass {mebibytes} MiB; ask for fewer rows or columns")));

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::OnceLock;
 
 use arrow_array::RecordBatch;
+use lockstep_env::Cost;
 use lockstep_model::rows::conform;
 use lockstep_model::{
     Consistency, ContainsRequest, Error, GetReply, GetRequest, Key, KeyEncoder, Result, ShardId, Table, limits, quoted,
@@ -26,7 +27,9 @@ impl Coordinator {
         let get = |attempt: Attempt| async move {
             let request = build(&attempt.table)?;
             consistency.get_or_init(|| request.options.consistency);
-            let keys = encode_keys(&attempt.table, &request.keys)?;
+            let keys = attempt
+                .env()
+                .compute(Cost::Rows(request.keys.num_rows()), || encode_keys(&attempt.table, &request.keys))?;
             let columns = select(&attempt.table, request.select.as_deref(), |_| true)?;
             let rows = Session::open(attempt, &request.options).await?.fetch(keys, &columns, None).await?;
             Ok(GetReply { found: rows.found, rows: rows.rows })
@@ -44,7 +47,9 @@ impl Coordinator {
         let contains = |attempt: Attempt| async move {
             let request = build(&attempt.table)?;
             consistency.get_or_init(|| request.options.consistency);
-            let keys = encode_keys(&attempt.table, &request.keys)?;
+            let keys = attempt
+                .env()
+                .compute(Cost::Rows(request.keys.num_rows()), || encode_keys(&attempt.table, &request.keys))?;
             let mut session = Session::open(attempt, &request.options).await?;
             let since = match &request.since {
                 Some(since) => Some(session.positions_of(since).await?),

@@ -8,9 +8,10 @@ use std::sync::Arc;
 
 use arrow_array::{Float64Array, RecordBatch};
 use arrow_schema::Schema;
+use lockstep_env::Cost;
 use lockstep_filter::{Rank, Ranks};
 use lockstep_model::{ColumnType, Error, Key, QueryReply, QueryRequest, Result, ShardId, ShardPlan, TextQuery, Work};
-use lockstep_shard::query::{Counts, Hit, Hits, Nearest, Operand, Ranking, Search, ShardRead};
+use lockstep_shard::query::{Counts, Hit, Hits, Nearest, Operand, Ranking, Search, ShardRead, SortKey};
 
 use super::Coordinator;
 use super::attempt::{Attempt, TableRef};
@@ -38,6 +39,36 @@ pub(super) struct Merged {
     pub more: bool,
     pub total: u64,
     pub facets: Vec<Counts>,
+}
+
+impl Merged {
+    fn of(
+        replies: impl Iterator<Item = (ShardId, Hits)>,
+        order: &[SortKey],
+        limit: usize,
+        per_value: Option<usize>,
+        facets: usize,
+    ) -> Result<Self> {
+        let (mut merged, mut groups) =
+            (Self { facets: vec![Counts::default(); facets], ..Self::default() }, Counts::default());
+        for (shard, Hits { hits, more, total, facets, groups: share, .. }) in replies {
+            merged.hits.extend(hits.into_iter().map(|hit| (shard, hit)));
+            merged.more |= more;
+            merged.total += total;
+            merged.facets.iter_mut().zip(facets).try_for_each(|(counts, share)| counts.merge(share))?;
+            groups.merge(share)?;
+        }
+        // The stable sort finds each shard's sorted run, and so is a k-way merge.
+        merged.hits.sort_by(|(_, a), (_, b)| a.cmp_by(b, order));
+        // A row that the table keeps is kept by its shard too, and no further down there, so none is missing.
+        if let Some(rows) = per_value {
+            merged.hits.retain(keep_first(rows));
+            merged.total = groups.total_capped_at(rows as u64);
+        }
+        merged.more |= merged.hits.len() > limit;
+        merged.hits.truncate(limit);
+        Ok(merged)
+    }
 }
 
 /// The rows to return, before their columns are fetched.
@@ -91,6 +122,9 @@ pub(super) async fn answer(session: &mut Session, plan: &Plan, request: &QueryRe
         _ => return Err(Error::invalid_argument("the cursor is not one of this kind of query").into()),
     };
     let counts = run.all_facets(page.facets, nearest.as_ref()).await?;
+    let cost = Cost::Bytes(counts.iter().map(Counts::bytes).sum());
+    let finish = || plan.facets.iter().zip(counts).map(|(facet, counts)| facet.finish(&counts)).collect();
+    let facets = run.session.attempt.env().compute(cost, finish);
     let shard_plans = request.explain.then(|| run.shard_plans());
     let fetched = session.fetch(page.rows, &plan.columns, plan.highlight.as_ref()).await?;
     let cursor = page.next.map(|resume| Cursor {
@@ -107,7 +141,7 @@ pub(super) async fn answer(session: &mut Session, plan: &Plan, request: &QueryRe
         snapshot: session.token(),
         cursor: cursor.map(|cursor| issuer.cursor(&cursor)),
         total: request.count.then_some(page.total),
-        facets: plan.facets.iter().zip(counts).map(|(facet, counts)| facet.finish(counts)).collect(),
+        facets,
         plan: shard_plans,
     })
 }
@@ -183,28 +217,15 @@ impl Run<'_> {
     /// Asks the shards of `selection`, under its filter.
     pub async fn search(&mut self, selection: &Selection, search: Search) -> Step<Merged> {
         let (shards, order, limit) = (&selection.shards, search.order.clone(), search.limit);
-        let per_value = search.collapse.as_ref().map(|collapse| collapse.rows);
-        let mut merged = Merged { facets: vec![Counts::default(); search.facets.len()], ..Merged::default() };
+        let (per_value, facets) = (search.collapse.as_ref().map(|collapse| collapse.rows), search.facets.len());
         let read = ShardRead::Search(Box::new(Search { filter: selection.filter.clone(), ..search }));
-        let (replies, mut groups) = (self.session.ask_all(shards, read, expecting!(Hits)).await?, Counts::default());
-        for (&shard, Hits { hits, more, total, facets, groups: share, work }) in shards.iter().zip(replies) {
-            merged.hits.extend(hits.into_iter().map(|hit| (shard, hit)));
-            merged.more |= more;
-            merged.total += total;
-            merged.facets.iter_mut().zip(facets).for_each(|(counts, share)| counts.merge(share));
-            groups.merge(share);
-            self.record(shard, Some(limit), work);
+        let mut replies = self.session.ask_all(shards, read, expecting!(Hits)).await?;
+        for (&shard, reply) in shards.iter().zip(&mut replies) {
+            self.record(shard, Some(limit), std::mem::take(&mut reply.work));
         }
-        // The stable sort finds each shard's sorted run, and so is a k-way merge.
-        merged.hits.sort_by(|(_, a), (_, b)| a.cmp_by(b, &order));
-        // A row that the table keeps is kept by its shard too, and no further down there, so none is missing.
-        if let Some(rows) = per_value {
-            merged.hits.retain(keep_first(rows));
-            merged.total = groups.total_capped_at(rows as u64);
-        }
-        merged.more |= merged.hits.len() > limit;
-        merged.hits.truncate(limit);
-        Ok(merged)
+        let cost = Cost::Bytes(replies.iter().map(Hits::bytes).sum());
+        let merge = || Merged::of(shards.iter().copied().zip(replies), &order, limit, per_value, facets);
+        Ok(self.session.attempt.env().compute(cost, merge)?)
     }
 
     pub fn record(&mut self, shard: ShardId, mut limit: Option<usize>, mut work: Work) {

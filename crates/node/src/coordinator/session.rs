@@ -10,6 +10,8 @@ use std::time::Duration;
 use futures::future::{select_all, try_join_all};
 use lockstep_model::{Code, Consistency, Error, NodeId, Position, ReadOptions, Result, ShardId, Table, quoted};
 use lockstep_shard::query::{ShardRead, ShardReply};
+use lockstep_shard::{QueryMemory, Reservation};
+use parking_lot::Mutex;
 
 use super::Coordinator;
 use super::attempt::Attempt;
@@ -31,6 +33,9 @@ pub(super) struct Session {
     snapshot: Option<Positions>,
     lease: Option<LeaseId>,
     pins: BTreeMap<ShardId, Pin>,
+    memory: QueryMemory,
+    /// For the shards' replies, and what is made of them.
+    held: Mutex<Reservation>,
 }
 
 #[derive(Clone)]
@@ -58,8 +63,10 @@ impl Session {
         let floors = options.after.as_deref().map(|token| attempt.issuer().read_token(token)).transpose();
         let floors = floors.map_err(|error| error.at("after"))?.unwrap_or_default();
         let linearizable = options.consistency == Consistency::Linearizable;
+        let memory = attempt.coordinator.reads.query_memory();
+        let (pins, held) = (BTreeMap::new(), Mutex::new(memory.reservation()));
         let mut session =
-            Self { attempt, linearizable, only_on, floors, snapshot: None, lease: None, pins: BTreeMap::new() };
+            Self { attempt, linearizable, only_on, floors, snapshot: None, lease: None, pins, memory, held };
         session.floors = session.inherited(&session.floors)?;
         if let Some(snapshot) = &options.snapshot {
             let snapshot = session.positions_of(snapshot).await?;
@@ -134,6 +141,17 @@ impl Session {
         self.lease = Some(lease);
     }
 
+    /// Reserves memory until the session ends.
+    pub fn reserve(&self, bytes: usize) -> Result<()> {
+        self.held.lock().add(bytes)
+    }
+
+    /// Gives back all but `bytes`, once the replies so far have been used.
+    pub fn reserve_only(&mut self, bytes: usize) -> Result<()> {
+        *self.held.get_mut() = self.memory.reservation();
+        self.reserve(bytes)
+    }
+
     /// The snapshot that has been read, for every shard that was asked or that the request's snapshot covers.
     pub fn positions(&self) -> Positions {
         let mut positions = self.snapshot.clone().unwrap_or_default();
@@ -203,7 +221,13 @@ impl Session {
             let left = self.attempt.deadline.saturating_duration_since(self.attempt.env().now());
             target.patience = left.clamp(LEAST_PATIENCE, REPLICA_PATIENCE);
             match self.ask_replica(node, &target, &read).await {
-                Ok((pin, reply)) => return Ok((shard, pin, reply)),
+                Ok((pin, reply)) => {
+                    // Any other kind is as large as the request allows.
+                    if matches!(reply, ShardReply::Hits(_) | ShardReply::Groups(_) | ShardReply::Values(_)) {
+                        self.reserve(reply.bytes())?;
+                    }
+                    return Ok((shard, pin, reply));
+                }
                 Err(Failure::Passing(cause)) => {
                     causes.push(format!("{}: {cause}", self.attempt.catalog.node_name(node)))
                 }
@@ -258,7 +282,7 @@ impl Session {
             Some(opened) => opened,
             None => reads.open(target, &**router).await?,
         };
-        let reply = reads.read(&opened, target, read.clone()).await?;
+        let reply = reads.read(&opened, target, read.clone(), &self.memory).await?;
         Ok((Pin { position: opened.position(), node, local: Some(opened) }, reply))
     }
 }

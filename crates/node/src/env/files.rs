@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use lockstep_env::files::FileSystem;
+use lockstep_env::files::{FileSystem, exhausted_limit};
 use lockstep_model::{Error, Result};
 
 /// A large file is copied in pieces of this size.
@@ -13,6 +13,7 @@ pub fn io_error(path: &Path, error: &io::Error) -> Error {
     let message = format!("{}: {error}", path.display());
     match error.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Error::disk_full(message),
+        _ if let Some(limit) = exhausted_limit(error) => Error::overloaded(format!("{}: {limit}", path.display())),
         _ => Error::internal(message),
     }
 }

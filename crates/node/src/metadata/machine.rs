@@ -98,11 +98,14 @@ impl CatalogMachine {
         self.changed.subscribe()
     }
 
-    /// To fail would stop the node, which can serve reads until there is space again.
+    /// To fail would stop the node, which can serve reads until there is space again, or a free descriptor.
     fn store_when_there_is_space(&self, catalog: Arc<Catalog>, mark: &Mark) -> Result<()> {
         loop {
             match self.store(catalog.clone(), mark.clone()) {
-                Err(error) if error.code == Code::DiskFull && !self.is_stopping.load(Ordering::Relaxed) => {
+                Err(error)
+                    if matches!(error.code, Code::DiskFull | Code::Overloaded)
+                        && !self.is_stopping.load(Ordering::Relaxed) =>
+                {
                     self.env.block_for(FULL_DISK_PAUSE);
                 }
                 outcome => return outcome,

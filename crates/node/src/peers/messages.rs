@@ -97,6 +97,8 @@ pub enum ControlRequest {
     Refresh,
     /// This and those that follow need the second feature level.
     WallClock,
+    /// Whether the caller's memtables are over their budget.
+    FlushesBehind(bool),
     MiddleHash {
         table: TableId,
         shard: ShardId,

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use futures::future::join_all;
 use lockstep_catalog::Member;
 use lockstep_consensus::{Call, CallError, Host};
-use lockstep_env::Env;
+use lockstep_env::{Cost, Env};
 use lockstep_model::{Code, Error, Event, FeatureLevel, NodeId, Position, Result, ShardId, TableId, codec};
 use lockstep_shard::query::{ShardRead, ShardReply};
 use parking_lot::RwLock;
@@ -74,8 +74,9 @@ impl Peers {
 
     /// One step of a read, and the position at which it was answered.
     pub async fn read(&self, peer: NodeId, target: &ReadTarget, read: &ShardRead) -> Step<(Position, ShardReply)> {
-        let answer = self.call(peer, method::READ, codec::encode(&(target, read)).into()).await;
-        codec::decode::<Step<_>>(&answer.map_err(Failure::unavailable)?)?
+        let request = self.env.compute(Cost::Rows(read.keys().len()), || codec::encode(&(target, read)));
+        let answer = self.call(peer, method::READ, request.into()).await.map_err(Failure::unavailable)?;
+        self.env.compute(Cost::Bytes(answer.len()), || codec::decode::<Step<_>>(&answer))?
     }
 
     /// Has the catalog's leader commit an encoded proposal. Gives the entry's index and its encoded outcome.
@@ -136,6 +137,11 @@ impl Peers {
 
     pub async fn tell_disk_is_full(&self, peer: NodeId, is_full: bool) -> Result<()> {
         self.ask(peer, ControlRequest::DiskFull(is_full)).await
+    }
+
+    /// Tells those of `nodes` that are up. Needs the second feature level.
+    pub async fn tell_flushes_are_behind(&self, nodes: impl Iterator<Item = NodeId>, are_behind: bool) {
+        self.ask_those_up::<()>(nodes, || ControlRequest::FlushesBehind(are_behind)).await;
     }
 
     pub async fn flush(&self, peer: NodeId, table: TableId, compact: bool) -> Result<()> {

@@ -4,24 +4,19 @@
 //! majority of its replicas no longer has space; the reserve is left for deletes, drops and compaction.
 //! A full node whose shards go on without it uses up half its reserve, and then stops following them.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use futures::future::join_all;
 use lockstep_catalog::{Placement, has_majority};
-use lockstep_env::{Env, Instant};
+use lockstep_env::Env;
 use lockstep_model::{Error, NodeId, Result, ShardId, TableId};
-use parking_lot::RwLock;
 
+use super::notices::{NOTICE_LASTS, Notices, POLL};
 use crate::env::Process;
 use crate::metadata::Metadata;
 use crate::peers::Peers;
 
-const POLL: Duration = Duration::from_millis(250);
-/// A full node repeats that it is at every poll, so one that has not for this long is taken to have space.
-const NOTICE_LASTS: Duration = Duration::from_secs(3);
 const LARGEST_DEFAULT_RESERVE: u64 = 512 << 20;
 
 pub struct Disks {
@@ -29,28 +24,33 @@ pub struct Disks {
     process: Arc<Process>,
     peers: Arc<Peers>,
     metadata: Arc<Metadata>,
-    /// When each full node, this one included, last said so.
-    full: RwLock<HashMap<NodeId, Instant>>,
+    /// This node included.
+    full: Notices,
     nearly_exhausted: AtomicBool,
 }
 
 impl Disks {
     pub fn new(env: Env, process: Arc<Process>, peers: Arc<Peers>, metadata: Arc<Metadata>) -> Self {
-        Self { env, process, peers, metadata, full: RwLock::default(), nearly_exhausted: AtomicBool::new(false) }
+        Self {
+            full: Notices::new(env.clone()),
+            env,
+            process,
+            peers,
+            metadata,
+            nearly_exhausted: AtomicBool::new(false),
+        }
     }
 
     pub fn note(&self, node: NodeId, full: bool) {
-        let mut notices = self.full.write();
-        notices.retain(|&other, since| other != node && self.env.elapsed(*since) < NOTICE_LASTS);
-        notices.extend(full.then(|| (node, self.env.now())));
+        self.full.note(node, full);
     }
 
     pub fn is_full(&self, node: NodeId) -> bool {
-        self.full.read().get(&node).is_some_and(|since| self.env.elapsed(*since) < NOTICE_LASTS)
+        self.full.is_short(node)
     }
 
     pub fn check_space(&self, table: TableId, shard: ShardId) -> Result<()> {
-        if self.full.read().is_empty() {
+        if self.full.is_empty() {
             return Ok(());
         }
         let catalog = self.metadata.catalog();

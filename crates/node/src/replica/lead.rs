@@ -3,6 +3,7 @@
 //!
 //! Any leader can go on with a move: add learners, let them catch up, change the voters, and tell the catalog.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use lockstep_catalog::{Change, GroupState, Membership, MembershipStep, Phase, Placement};
@@ -88,8 +89,8 @@ impl Leader<'_> {
         if view.table().is_none_or(|table| table.version < record.table.version) {
             commands.push(Command::SetSchema(Box::new(record.table.as_ref().clone())));
         }
-        let is_named = |pin| record.snapshots.values().any(|snapshot| snapshot.id == pin);
-        let released = view.pins().map(|(pin, _)| pin).filter(|&pin| pin.0 <= catalog.last_id && !is_named(pin));
+        let named = BTreeSet::from_iter(record.snapshots.values().map(|snapshot| snapshot.id));
+        let released = view.pins().map(|(pin, _)| pin).filter(|&pin| pin.0 <= catalog.last_id && !named.contains(&pin));
         commands.extend(released.map(Command::ReleaseSnapshot));
         if self.env.elapsed(self.last_tick) >= TICK_INTERVAL && view.wants_tick(self.replica.machine.stamp()) {
             self.last_tick = self.env.now();

@@ -12,16 +12,14 @@ use tokio::sync::SetOnce;
 
 use super::clock::Clock;
 
-/// A short `update_where` can fill the memtable, and a replica that catches up meets no back-pressure. So one waits
-/// for a flush while the memtable is larger than this.
-const MEMTABLE_BYTES_BEFORE_AN_UPDATE: u64 = 256 << 20;
-
 pub(super) struct ShardMachine {
     env: Env,
     pub shard: Shard,
     clock: Mutex<Clock>,
     /// Damage that was found while a checkpoint was made for a peer.
     pub damage: SetOnce<StorageError>,
+    /// What the system had run out of, if that halted it. Its files are sound, so it only needs to start again.
+    pub shortage: SetOnce<StorageError>,
 }
 
 /// The mark under which a new group's founders store the files that it begins with.
@@ -29,9 +27,9 @@ pub fn seeded_mark(voters: &[NodeId]) -> lockstep_shard::Mark {
     stored(&Mark::seeded(voters))
 }
 
-fn updates_by_filter(entry: &Entry) -> bool {
+fn writes_by_filter(entry: &Entry) -> bool {
     let ops = entry.payload.as_deref().and_then(Command::ops_of);
-    ops.is_some_and(|ops| ops.iter().any(|op| matches!(op, Op::UpdateWhere { .. })))
+    ops.is_some_and(|ops| ops.iter().any(|op| !op.takes_row()))
 }
 
 fn stored(mark: &Mark) -> lockstep_shard::Mark {
@@ -44,19 +42,33 @@ fn loaded(mark: lockstep_shard::Mark) -> Mark {
 
 impl ShardMachine {
     pub fn new(env: Env, shard: Shard) -> Self {
-        Self { clock: Mutex::new(Clock::starting_at(&env, &shard.view())), env, shard, damage: SetOnce::new() }
+        Self {
+            clock: Mutex::new(Clock::starting_at(&env, &shard.view())),
+            env,
+            shard,
+            damage: SetOnce::new(),
+            shortage: SetOnce::new(),
+        }
     }
 
     pub fn stamp(&self) -> Stamp {
         self.clock.lock().stamp()
     }
 
-    fn make_room_for(&self, entries: &[Entry]) -> Result<(), StorageError> {
-        if self.shard.memtable_bytes() <= MEMTABLE_BYTES_BEFORE_AN_UPDATE || !entries.iter().any(updates_by_filter) {
+    /// A replica that follows or catches up cannot refuse an entry, so it waits for a flush instead.
+    fn make_room(&self) -> Result<(), StorageError> {
+        if !self.shard.needs_room() {
             return Ok(());
         }
         // A committed entry must be applied even while the disk is full.
-        self.shard.flush().or_else(|error| if error.is_retryable() { Ok(()) } else { Err(error) })
+        let made = self.env.compute(Cost::Unbounded, || self.shard.make_room());
+        made.or_else(|error| if error.is_retryable() { Ok(()) } else { Err(error) })
+    }
+
+    fn note_halt(&self, cause: &StorageError) {
+        if matches!(cause, StorageError::Exhausted { .. }) {
+            self.shortage.set(cause.clone()).ok();
+        }
     }
 }
 
@@ -66,9 +78,9 @@ impl StateMachine for ShardMachine {
     }
 
     fn apply(&self, entries: &[Entry], mark: &Mark) -> Result<Vec<Bytes>, MachineError> {
-        self.make_room_for(entries)?;
-        let applied =
-            self.shard.apply(entries.iter().map(|entry| (entry.index, entry.payload.clone())), stored(mark))?;
+        self.make_room()?;
+        let applied = self.shard.apply(entries.iter().map(|entry| (entry.index, entry.payload.clone())), stored(mark));
+        let applied = applied.inspect_err(|halt| self.note_halt(&halt.0))?;
         match entries.iter().all(|entry| entry.is_own || entry.payload.is_none()) {
             true => self.clock.lock().note_applied(&self.shard.view()),
             false => *self.clock.lock() = Clock::starting_at(&self.env, &self.shard.view()),
@@ -85,11 +97,13 @@ impl StateMachine for ShardMachine {
         let payloads = || entries.iter().filter_map(|entry| entry.payload.as_ref());
         let largest_bytes = payloads().map(Bytes::len).max().unwrap_or(0);
         !Cost::Apply { entries: entries.len(), largest_bytes }.is_heavy()
+            && !self.shard.needs_room()
             && payloads().all(|entry| Command::ops_of(entry).is_some_and(|ops| ops.iter().all(is_bounded)))
     }
 
+    /// A short entry with a filter can fill the memtable, so the next may have to wait for room.
     fn ends_batch(&self, entry: &Entry) -> bool {
-        updates_by_filter(entry)
+        writes_by_filter(entry)
     }
 
     fn request_flush(&self) {
@@ -109,7 +123,7 @@ impl StateMachine for ShardMachine {
     }
 
     fn install(&self, dir: &Path, _: &Mark) -> Result<(), MachineError> {
-        self.shard.install(dir)?;
+        self.shard.install(dir).inspect_err(|error| self.note_halt(error))?;
         *self.clock.lock() = Clock::starting_at(&self.env, &self.shard.view());
         Ok(())
     }

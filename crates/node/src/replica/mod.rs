@@ -5,7 +5,8 @@
 //! | `clock` | the time that a leader stamps on entries |
 //! | `machine` | a shard as a Raft state machine |
 //! | `running` | one replica that is running |
-//! | `disk` | which nodes are short of disk space |
+//! | `notices` | which nodes say that they are short of something |
+//! | `disk`, `back_pressure` | hold writes back from replicas that lack disk space, or memory |
 //! | `registry` | all the replicas here, and what others may ask of them |
 //! | `offspring` | makes the files of a split's children, and of clones |
 //! | `members` | changes a Raft group's members |
@@ -16,6 +17,7 @@
 //! | `maintenance` | the threads that flush, compact and scrub |
 //! | `leases`, `reads` | answers the steps of reads |
 
+mod back_pressure;
 mod clock;
 mod disk;
 mod expiry;
@@ -24,6 +26,7 @@ mod leases;
 mod machine;
 pub mod maintenance;
 pub mod members;
+mod notices;
 mod offspring;
 mod reads;
 pub mod reconcile;
@@ -32,6 +35,6 @@ mod running;
 mod supervise;
 
 pub use self::machine::seeded_mark;
-pub use self::reads::{OpenReader, ReadService, SchemaPublisher};
+pub use self::reads::{OpenReader, ReadService, SchemaPublisher, UNANNOUNCED_BYTES};
 pub use self::registry::{Replicas, Slot};
 pub use self::running::Replica;

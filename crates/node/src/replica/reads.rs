@@ -12,7 +12,7 @@ use futures::future::BoxFuture;
 use lockstep_env::{Cost, Env};
 use lockstep_model::{Error, Position, ShardId, TableId, codec};
 use lockstep_shard::query::{FeedLag, ShardRead, ShardReply};
-use lockstep_shard::{ReadError, Reader, View};
+use lockstep_shard::{QueryMemory, ReadError, Reader, View};
 use tokio::sync::Semaphore;
 use tracing::Instrument;
 
@@ -21,6 +21,9 @@ use super::registry::Replicas;
 use super::running::Replica;
 use crate::peers::{Failure, LeaseId, ReadTarget, Step};
 
+/// The rows that all shards together give when they are first asked to fetch. Of more, they tell the size, so that a
+/// reply which is too large is refused before it is read.
+pub const UNANNOUNCED_BYTES: usize = 2 << 20;
 const SCHEMA_PATIENCE: Duration = Duration::from_millis(500);
 const LEASE_SWEEP_INTERVAL: Duration = Duration::from_millis(500);
 /// More than one, so that a few long scans do not keep short queries waiting.
@@ -76,23 +79,29 @@ impl ReadService {
         }
     }
 
+    /// An account for one more query.
+    pub fn query_memory(&self) -> QueryMemory {
+        self.replicas.resources.query_memory()
+    }
+
     pub async fn serve_peer(&self, request: Bytes, publisher: &dyn SchemaPublisher) -> Bytes {
+        let memory = self.query_memory();
+        let mut rows = memory.reservation();
         let answer = async {
             let (target, read): (ReadTarget, ShardRead) =
                 self.env.compute(Cost::Bytes(request.len()), || codec::decode(&request))?;
             let open = self.open(&target, publisher).await?;
-            Ok((open.position(), self.read(&open, &target, Arc::new(read)).await?))
+            // A smaller bound is only a ceiling, which the rows are likely to be far below.
+            if let ShardRead::Fetch { max_bytes: Some(bytes), .. } = read
+                && bytes > UNANNOUNCED_BYTES
+            {
+                rows.add(bytes)?;
+            }
+            Ok((open.position(), self.read(&open, &target, Arc::new(read), &memory).await?))
         };
         let answer: Step<(Position, ShardReply)> = answer.await;
-        match answer {
-            Ok((_, ShardReply::Chunk(_) | ShardReply::Groups(_))) => {
-                self.env.compute(Cost::Unbounded, || codec::encode(&answer)).into()
-            }
-            Ok((_, ShardReply::Changes(ref page))) => {
-                self.env.compute(Cost::Bytes(page.bytes), || codec::encode(&answer)).into()
-            }
-            _ => codec::encode(&answer).into(),
-        }
+        let bytes = answer.as_ref().map_or(0, |(_, reply)| reply.bytes());
+        self.env.compute(Cost::Bytes(bytes), move || codec::encode(&answer)).into()
     }
 
     pub async fn open(&self, target: &ReadTarget, publisher: &dyn SchemaPublisher) -> Step<OpenReader> {
@@ -116,10 +125,16 @@ impl ReadService {
         Ok(open)
     }
 
-    pub async fn read(&self, open: &OpenReader, target: &ReadTarget, read: Arc<ShardRead>) -> Step<ShardReply> {
+    pub async fn read(
+        &self,
+        open: &OpenReader,
+        target: &ReadTarget,
+        read: Arc<ShardRead>,
+        memory: &QueryMemory,
+    ) -> Step<ShardReply> {
         let span = tracing::debug_span!("shard.read", shard = target.shard.0, node = self.replicas.process.name());
         let reply = if cost_of(&read).is_heavy() {
-            self.read_where_it_is_quickest(&open.reader, read).instrument(span).await
+            self.read_where_it_is_quickest(open.reader.clone().with_memory(memory.clone()), read).instrument(span).await
         } else {
             span.in_scope(|| open.reader.read(&read))
         };
@@ -176,7 +191,7 @@ impl ReadService {
 
     /// Waking another thread takes as long as a brief search. But one that waits for the disk would hold up this
     /// thread's other tasks, so searches stay here only while the last one was quick.
-    async fn read_where_it_is_quickest(&self, reader: &Reader, read: Arc<ShardRead>) -> Result<ShardReply, ReadError> {
+    async fn read_where_it_is_quickest(&self, reader: Reader, read: Arc<ShardRead>) -> Result<ShardReply, ReadError> {
         let was_quick = match *read {
             ShardRead::Search(_) => &self.last_search_was_quick,
             ShardRead::Fetch { highlight: Some(_), .. } => &self.last_highlights_were_quick,
@@ -192,10 +207,10 @@ impl ReadService {
         Ok(reply)
     }
 
-    async fn read_on_a_search_thread(&self, reader: &Reader, read: Arc<ShardRead>) -> Result<ShardReply, ReadError> {
+    async fn read_on_a_search_thread(&self, reader: Reader, read: Arc<ShardRead>) -> Result<ShardReply, ReadError> {
         let turn = self.searches.clone().acquire_owned().await;
         let abandoned = CancelOnDrop::default();
-        let reader = reader.clone().with_cancel(abandoned.0.clone());
+        let reader = reader.with_cancel(abandoned.0.clone());
         let search = self.env.blocking(move || {
             let _turn = turn;
             reader.read(&read)
@@ -206,6 +221,9 @@ impl ReadService {
 
 fn cost_of(read: &ShardRead) -> Cost {
     match read {
+        ShardRead::Fetch { max_bytes, .. } if max_bytes.is_none_or(|bytes| Cost::Bytes(bytes).is_heavy()) => {
+            Cost::Unbounded
+        }
         ShardRead::Fetch { keys, highlight: None, .. } | ShardRead::Contains { keys, .. } => Cost::Keys(keys.len()),
         ShardRead::Feeds { .. } => Cost::Keys(0),
         _ => Cost::Unbounded,

@@ -13,6 +13,7 @@ use lockstep_model::{Error, Result, ShardId, TableId};
 use lockstep_shard::{Resources, Settings, Shard};
 use parking_lot::RwLock;
 
+use super::back_pressure::BackPressure;
 use super::disk::Disks;
 use super::running::Replica;
 use crate::env::Process;
@@ -31,6 +32,7 @@ pub struct Replicas {
     pub(super) metadata: Arc<Metadata>,
     pub resources: Arc<Resources>,
     pub disks: Disks,
+    pub back_pressure: BackPressure,
     /// One for each replica that has a supervisor.
     pub(super) slots: RwLock<BTreeMap<(TableId, ShardId), Slot>>,
 }
@@ -42,8 +44,8 @@ pub enum Slot {
     Running(Arc<Replica>),
     /// Stopped, for this reason, until it is rebuilt.
     Damaged(String),
-    /// Stopped until the disk has space.
-    SittingOut,
+    /// Sound, but stopped for this reason, which will pass.
+    Waiting(String),
 }
 
 impl Slot {
@@ -57,10 +59,19 @@ impl Slot {
 
 impl Replicas {
     pub fn new(env: Env, process: Arc<Process>, peers: Arc<Peers>, metadata: Arc<Metadata>) -> Self {
-        let settings = Settings { memtable_bytes: process.config.memtable_bytes, ..Settings::default() };
+        let memory = process.config.memory;
+        let settings = Settings {
+            memtable_bytes: memory.memtables,
+            cache_bytes: memory.cache as u64,
+            query_bytes: memory.queries,
+            flush_bytes: memory.flush,
+            generation_bytes: memory.merge,
+            ..Settings::default()
+        };
         let resources = Resources::new(env.clone(), settings);
         let disks = Disks::new(env.clone(), process.clone(), peers.clone(), metadata.clone());
-        Self { env, process, peers, metadata, resources, disks, slots: RwLock::default() }
+        let back_pressure = BackPressure::new(env.clone(), peers.clone(), metadata.clone(), resources.clone());
+        Self { env, process, peers, metadata, resources, disks, back_pressure, slots: RwLock::default() }
     }
 
     pub fn slots(&self) -> Vec<Slot> {
@@ -81,7 +92,7 @@ impl Replicas {
         let name = self.process.name();
         match self.slots.read().get(&(table, shard))? {
             Slot::Damaged(why) => Some(format!("its replica on {name} is set aside: {why}")),
-            Slot::SittingOut => Some(format!("its replica on {name} is waiting for disk space")),
+            Slot::Waiting(why) => Some(format!("its replica on {name} is waiting: {why}")),
             Slot::Changing | Slot::Running(_) => None,
         }
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use bytes::Bytes;
 use lockstep_consensus::{Group, ProposeError};
 use lockstep_env::Env;
-use lockstep_model::{Command, Corrupt, Error, Position, ReplicaId, Result, ShardId, TableId};
+use lockstep_model::{Command, Corrupt, Error, KeyEncoder, Position, ReplicaId, Result, ShardId, TableId};
 use lockstep_shard::{Shard, StorageError};
 use tokio::sync::SetOnce;
 
@@ -125,6 +125,23 @@ impl Replica {
         .await
     }
 
+    /// Whether an entry is a write whose deletes would mostly leave lasting tombstones of keys that the shard never had.
+    pub async fn adds_tombstones(self: &Arc<Self>, entry: Bytes) -> bool {
+        let view = self.shard().view();
+        let Some(table) = view.table().filter(|table| table.sequence.is_some()).cloned() else { return false };
+        let count = move || {
+            let (_, Command::Write(write)) = Command::decode(&entry)? else { return Ok(false) };
+            let encoder = KeyEncoder::new(&table, &write.rows)?;
+            let mut new = 0;
+            for row in 0..write.rows.num_rows() {
+                new += usize::from(!view.has_stored(&encoder.key(row))?);
+            }
+            Ok(2 * new > write.rows.num_rows())
+        };
+        // One that has no keys, or is for another schema, adds none.
+        blocking(&self.env, count).await.unwrap_or(false)
+    }
+
     pub fn report(&self) -> ReplicaReport {
         let view = self.shard().view();
         ReplicaReport {
@@ -143,6 +160,8 @@ impl Replica {
     pub(super) fn note_failure(&self, error: &StorageError) {
         if !error.is_retryable() {
             self.set_damage(error.to_string());
+        } else if matches!(error, StorageError::Exhausted { .. }) && self.shard().has_halted() {
+            self.machine.shortage.set(error.clone()).ok();
         }
     }
 

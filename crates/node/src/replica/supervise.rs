@@ -78,8 +78,7 @@ impl Supervisor<'_> {
                 continue;
             };
             if self.replicas.disks.must_sit_out(placement) {
-                self.show(Slot::SittingOut);
-                self.env.sleep(RECHECK).await;
+                self.wait("it needs disk space".into()).await;
                 continue;
             }
             let id = replica_on(placement, self.peers.own_id());
@@ -108,6 +107,10 @@ impl Supervisor<'_> {
             let damage = match started.await {
                 Ok(replica) => self.serve(replica, unrepaired.take()).await,
                 Err(error @ StorageError::NewerFormat { .. }) => return self.process.fail(error.into()),
+                Err(error) if error.is_retryable() => {
+                    self.wait(error.to_string()).await;
+                    continue;
+                }
                 Err(error) => Some(error.to_string()),
             };
             let Some(why) = damage else { continue };
@@ -125,6 +128,15 @@ impl Supervisor<'_> {
                 self.env.sleep(2 * RECHECK).await;
             }
         }
+    }
+
+    /// Sits out a round.
+    async fn wait(&self, why: String) {
+        let before = self.replicas.slots.write().insert((self.table, self.shard), Slot::Waiting(why.clone()));
+        if !matches!(before, Some(Slot::Waiting(_))) {
+            tracing::warn!(table = %self.table, shard = %self.shard, why, "a replica must wait");
+        }
+        self.env.sleep(RECHECK).await;
     }
 
     /// Comes before the first start of `id`. It deletes an earlier incarnation, which left while this node was down.
@@ -212,12 +224,18 @@ impl Supervisor<'_> {
         let damage = tokio::select! {
             why = replica.group().halted() => why,
             why = self.repairable_damage(&replica, repair_from) => Some(why),
+            _ = replica.machine.shortage.wait() => None,
             () = self.unwanted(replica.id) => None,
             () = duties => None,
         };
         self.show(Slot::Changing);
         self.peers.host.stop_group(self.group).await;
+        let shortage = replica.machine.shortage.get().map(StorageError::to_string);
         self.env.blocking(move || replica.shard().close()).await.ok();
+        if let Some(why) = shortage {
+            self.wait(why).await;
+            return None;
+        }
         damage
     }
 

@@ -3,12 +3,13 @@
 //! Invariant: a row that is refused leaves no trace, and the batch never outgrows its budget. A NULL vector
 //! takes as much room as any other, so a small input could otherwise describe a huge batch.
 
+use std::cell::OnceCell;
 use std::fmt;
 use std::sync::Arc;
 
 use arrow_array::{RecordBatch, RecordBatchOptions};
 use arrow_schema::Schema;
-use lockstep_model::{Column, Error, Result, limits, nearest_hint, quoted};
+use lockstep_model::{Column, Error, NameIndex, Result, limits, nearest_hint, quoted};
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, Visitor};
 
 use super::cells::Cells;
@@ -19,6 +20,8 @@ const BATCH_BYTES: usize = 2 * limits::REQUEST_BYTES;
 
 pub struct RowReader<'a> {
     slots: Vec<Slot<'a>>,
+    /// Made by the first row that has its columns in another order.
+    by_name: OnceCell<NameIndex<'a>>,
     /// The slots that the last row named, in its order.
     named: Vec<usize>,
     rows: usize,
@@ -41,7 +44,16 @@ struct Slot<'a> {
 impl<'a> RowReader<'a> {
     pub fn new(columns: impl IntoIterator<Item = &'a Column>) -> Self {
         let slots = columns.into_iter().map(|column| Slot { column, cells: None, named: false }).collect();
-        Self { slots, named: Vec::new(), rows: 0, text_bytes: 0, row_width: 0, current: None, fault: None }
+        Self {
+            slots,
+            by_name: OnceCell::new(),
+            named: Vec::new(),
+            rows: 0,
+            text_bytes: 0,
+            row_width: 0,
+            current: None,
+            fault: None,
+        }
     }
 
     /// Appends one JSON object. An error names the column; the caller knows the row.
@@ -96,7 +108,12 @@ impl<'a> RowReader<'a> {
     fn find(&self, name: &str) -> Result<usize> {
         // Rows mostly list their columns in the table's order.
         let next = self.named.last().map_or(0, |last| last + 1);
-        let found = (next..self.slots.len()).chain(0..next).find(|&index| self.slots[index].column.name == name);
+        let found = match self.slots.get(next) {
+            Some(slot) if slot.column.name == name => Some(next),
+            _ => {
+                self.by_name.get_or_init(|| NameIndex::new(self.slots.iter().map(|slot| &slot.column.name))).place(name)
+            }
+        };
         let Some(index) = found else {
             let hint = nearest_hint(name, self.slots.iter().map(|slot| slot.column.name.as_str()));
             return Err(Error::invalid_argument(format!("unknown column {}{hint}", quoted(name))));

@@ -2,20 +2,35 @@
 //!
 //! Two bytes of protobuf can decode to sixty, so everything in a message but its rows has a lower limit.
 
-use http::HeaderName;
-use lockstep_model::{Error, Result, limits};
+use http::{HeaderMap, HeaderName, HeaderValue, Response};
+use lockstep_model::{Code, Error, Result, limits};
 use lockstep_proto::FIELD_BYTES;
 use prost::encoding::{DecodeContext, decode_key, skip_field};
+use tonic::Status;
+use tonic::body::Body;
 
 use crate::call::compute;
 
 pub const ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
+const ENCODINGS: &str = "identity,gzip,zstd";
 /// A flag for compression, and the message's length.
 pub const PREFIX_BYTES: usize = 5;
 /// Where `Write` has its rows, and `Get` and `Contains` their keys. Other messages are small as a whole.
 const ROWS_FIELD: u32 = 2;
 /// The ops, and room for the other fields and the params.
 const MAX_FIELDS: usize = limits::REQUEST_ROWS + (1 << 16);
+
+/// The reply that gRPC's specification asks for, if the message's encoding is unknown.
+pub fn refuse_encoding(headers: &HeaderMap) -> Option<Response<Body>> {
+    let given = headers.get(ENCODING)?.as_bytes();
+    if ENCODINGS.split(',').any(|known| known.as_bytes().eq_ignore_ascii_case(given)) {
+        return None;
+    }
+    let mut response = Status::unimplemented(format!("grpc-encoding must be one of {ENCODINGS}")).into_http();
+    response.headers_mut().insert("grpc-accept-encoding", HeaderValue::from_static(ENCODINGS));
+    response.extensions_mut().insert(Code::InvalidArgument);
+    Some(response)
+}
 
 pub fn is_compressed(frame: &[u8]) -> Result<bool> {
     match frame.split_first_chunk() {

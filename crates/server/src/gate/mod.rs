@@ -66,6 +66,7 @@ pub struct Gate {
 impl Gate {
     pub fn new(
         options: &ServeOptions,
+        request_bytes: usize,
         metrics: Metrics,
         health: HealthService,
         stop: CancellationToken,
@@ -86,7 +87,7 @@ impl Gate {
             token_file: options.security.token_file.clone(),
             tokens: ArcSwapOption::empty(),
             browsers: BrowserGuard::new(options),
-            admission: Admission::new(options.resources.max_requests, options.resources.max_inflight_bytes),
+            admission: Admission::new(options.resources.max_requests, request_bytes),
             waits: Waits::new(stop),
             slow_query: Duration::from_millis(options.logs.slow_query_ms),
             metrics,
@@ -143,6 +144,7 @@ impl Gate {
         let wait_limit = self.waits.limit();
         let grant = self.authorize(&head, target)?;
         match target {
+            Target::Rpc(_) if let Some(refusal) = frame::refuse_encoding(&head.headers) => Ok(refusal),
             Target::Rest(_) | Target::Rpc(_) => {
                 self.serve_api(target, head, upload, grant, wait_limit, observation).await
             }
@@ -199,6 +201,9 @@ impl Gate {
         let mut ticket = self.admission.ticket();
         let work = async {
             let body = upload.read(&mut ticket).await?;
+            if matches!(target.operation().kind, Kind::Lookup | Kind::Search) {
+                self.admission.check_replies()?;
+            }
             match target {
                 Target::Rest(route) => serve_route(route, &call, &head, &body).await,
                 _ => self.serve_rpc(call.clone(), head, body).await,

@@ -40,10 +40,12 @@ impl Telemetry {
             LogFormat::Text => logs.with_ansi(io::stderr().is_terminal()).boxed(),
             LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).boxed(),
         };
-        let tracer = traces::provider(node, runtime)?;
+        let mut warnings = Vec::new();
+        let tracer = traces::provider(node, runtime, &mut warnings);
         let layers: Vec<_> = tracer.iter().map(traces::layer).chain([logs.with_filter(filter).boxed()]).collect();
         let broken = |error: &dyn std::error::Error| Error::internal(format!("setting up telemetry: {error}"));
         tracing_subscriber::registry().with(layers).try_init().map_err(|error| broken(&error))?;
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 
         let recorder =
             PrometheusBuilder::new().set_buckets_for_metric(Matcher::Suffix("_seconds".into()), SECONDS_BUCKETS);

@@ -1,21 +1,24 @@
 //! Exports spans over OTLP, as the standard `OTEL_*` variables say.
 //!
-//! Invariant: with no endpoint and no exporter named, nothing is set up, sent or paid for.
+//! Invariant: with no endpoint and no exporter named, nothing is set up, sent or paid for. A value that
+//! cannot be used gives a warning and never stops the node, as OpenTelemetry's specification asks.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
-use lockstep_model::{Error, Result, quoted};
+use lockstep_model::quoted;
 use lockstep_node::TraceHooks;
 use opentelemetry::KeyValue;
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{TraceContextExt, TracerProvider};
+use opentelemetry_otlp::{ExporterBuildError, WithTonicConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::resource::{EnvResourceDetector, TelemetryResourceDetector};
 use opentelemetry_sdk::trace::{SdkTracerProvider, SpanData, SpanExporter};
 use tokio::runtime::Handle;
+use tonic::transport::ClientTlsConfig;
 use tracing::{Level, Span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::filter::Targets;
@@ -28,29 +31,42 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn is_wanted() -> Result<bool> {
-    if variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true")) {
-        return Ok(false);
-    }
-    match variable("OTEL_TRACES_EXPORTER").as_deref() {
-        None => {
-            Ok(variable("OTEL_EXPORTER_OTLP_ENDPOINT").or(variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")).is_some())
-        }
-        Some("otlp") => Ok(true),
-        Some("none") => Ok(false),
-        Some(other) => {
-            Err(Error::invalid_argument(format!("OTEL_TRACES_EXPORTER is {}, not otlp or none", quoted(other))))
-        }
-    }
+/// The one for traces, or else the one for every signal.
+fn otlp_variable(name: &str) -> Option<String> {
+    variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}")).or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
 }
 
-pub fn provider(node: &str, runtime: &Handle) -> Result<Option<SdkTracerProvider>> {
-    if !is_wanted()? {
-        return Ok(None);
+fn is_wanted(warnings: &mut Vec<String>) -> bool {
+    if variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true")) {
+        return false;
+    }
+    let Some(list) = variable("OTEL_TRACES_EXPORTER") else { return otlp_variable("ENDPOINT").is_some() };
+    let names = Vec::from_iter(list.split(',').map(|name| name.trim().to_lowercase()));
+    let unknown = names.iter().filter(|name| !["otlp", "none", ""].contains(&name.as_str()));
+    warnings.extend(
+        unknown.map(|name| format!("OTEL_TRACES_EXPORTER: {} is ignored; only otlp is built in", quoted(name))),
+    );
+    names.iter().any(|name| name == "otlp")
+}
+
+fn exporter() -> Result<opentelemetry_otlp::SpanExporter, ExporterBuildError> {
+    let builder = opentelemetry_otlp::SpanExporter::builder();
+    let is_grpc = otlp_variable("PROTOCOL").is_some_and(|protocol| protocol.eq_ignore_ascii_case("grpc"));
+    if is_grpc && otlp_variable("ENDPOINT").is_some_and(|url| url.to_lowercase().starts_with("https:")) {
+        // Left alone, the gRPC exporter trusts no authority at all.
+        return builder.with_tonic().with_tls_config(ClientTlsConfig::new().with_native_roots()).build();
+    }
+    builder.build()
+}
+
+/// It runs before there is a log, so it gives back its `warnings`.
+pub fn provider(node: &str, runtime: &Handle, warnings: &mut Vec<String>) -> Option<SdkTracerProvider> {
+    if !is_wanted(warnings) {
+        return None;
     }
     let _entered = runtime.enter();
-    let exporter = opentelemetry_otlp::SpanExporter::builder().build();
-    let exporter = exporter.map_err(|error| Error::invalid_argument(format!("the OTEL_* variables: {error}")))?;
+    let exporter =
+        exporter().map_err(|error| warnings.push(format!("no traces are sent: the OTEL_* variables: {error}"))).ok()?;
     let own = [
         KeyValue::new("service.name", "lockstep"),
         KeyValue::new("service.version", env!("CARGO_PKG_VERSION")),
@@ -61,7 +77,7 @@ pub fn provider(node: &str, runtime: &Handle) -> Result<Option<SdkTracerProvider
         .with_detectors(&[Box::new(TelemetryResourceDetector), Box::new(EnvResourceDetector::new())])
         .with_attributes(variable("OTEL_SERVICE_NAME").map(|name| KeyValue::new("service.name", name)));
     let exporter = OnRuntime { exporter, runtime: runtime.clone() };
-    Ok(Some(SdkTracerProvider::builder().with_resource(resource.build()).with_batch_exporter(exporter).build()))
+    Some(SdkTracerProvider::builder().with_resource(resource.build()).with_batch_exporter(exporter).build())
 }
 
 pub fn layer(provider: &SdkTracerProvider) -> Box<dyn Layer<Registry> + Send + Sync> {

@@ -4,8 +4,10 @@
 //! layout of the sources. It reads no clock. A local failure is never an outcome: it halts the replica.
 
 mod ascending;
+mod bulk_delete;
 mod matches;
 pub mod requests;
+mod sequences;
 mod staging;
 mod update;
 mod write;
@@ -80,7 +82,9 @@ impl Writer {
             self.state.position = position;
             self.replay_bytes += entry.as_ref().map_or(0, Bytes::len);
             outcomes.push(entry.map(|entry| self.apply_entry(&entry, &mut staging)).transpose()?);
-            self.seal(staging.take_if(|staging| staging.updated_bytes > STAGED_UPDATE_BYTES))?;
+            self.seal(
+                staging.take_if(|staging| staging.has_bulk_deletes() || staging.updated_bytes > STAGED_UPDATE_BYTES),
+            )?;
         }
         self.seal(staging)?;
         self.merge_small_runs()?;

@@ -6,17 +6,16 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use arrow_array::cast::AsArray;
-use arrow_array::types::{Int64Type, TimestampMicrosecondType};
-use arrow_array::{Array, ArrayRef, Int64Array};
 use bytes::Bytes;
 use foldhash::HashMap;
 use lockstep_filter::Filter;
 use lockstep_model::vectors::Form;
-use lockstep_model::{Column, ColumnType, Corrupt, Position, Table};
+use lockstep_model::{Column, Corrupt, Position, Table};
 
 use super::Writer;
+use super::bulk_delete::BulkDelete;
 use super::matches::{Holds, Matches, SourceMatches};
+use super::sequences::{sequence_array, stored_sequence, tombstone_run};
 use crate::source::Family;
 use crate::source::gather::{Cells, Gather, Origin};
 use crate::source::hides::Hide;
@@ -33,6 +32,9 @@ pub struct Staging {
     /// Runs that cover the records from the first on, so that a filter can search them. Each is larger than
     /// the next, which keeps a request of many such ops from being quadratic.
     searchable: Vec<Searchable>,
+    /// All are of the last request, since the batch is sealed after one that has any. So a record that replaces one of
+    /// their rows has the same version, and that row's tombstone is never visible.
+    bulk_deletes: Vec<BulkDelete>,
     /// About what updates have made it hold, even those that were rolled back.
     pub updated_bytes: usize,
 }
@@ -87,6 +89,7 @@ impl Staging {
             records: Vec::new(),
             latest: HashMap::default(),
             searchable: Vec::new(),
+            bulk_deletes: Vec::new(),
             updated_bytes: 0,
         }
     }
@@ -116,12 +119,13 @@ impl Staging {
                 (if record.cells.is_some() { record.version } else { Position::ABSENT }, record.sequence)
             }
             Place::Stored { source, row } => {
-                let (source, mut sequence) = (&writer.sources[source], None);
-                if let Some(column) = self.table.sequence {
-                    let (block, place) = source.locate(row);
-                    sequence = source.stored_column(block, column)?.and_then(|array| sequence_at(array, place));
+                let (delete, source) = (self.bulk_delete_of(place), &writer.sources[source]);
+                let sequence = stored_sequence(&self.table, source, row)?;
+                match delete {
+                    Some(delete) => (Position::ABSENT, delete.sequence.or(sequence)),
+                    None if source.family == Family::Rows => (source.version(row)?, sequence),
+                    None => (Position::ABSENT, sequence),
                 }
-                (if source.family == Family::Rows { source.version(row)? } else { Position::ABSENT }, sequence)
             }
         };
         Ok(Current { version, sequence, place: Some(place) })
@@ -157,8 +161,23 @@ impl Staging {
         self.records.push(Record { key, version, sequence, cells, replaces: current.place });
     }
 
-    /// Forgets all but the first `len` records.
+    pub fn delete_in_bulk(&mut self, delete: BulkDelete) {
+        self.bulk_deletes.extend((!delete.is_empty()).then_some(delete));
+    }
+
+    /// If so, the batch must be sealed before its next request.
+    pub fn has_bulk_deletes(&self) -> bool {
+        !self.bulk_deletes.is_empty()
+    }
+
+    fn bulk_delete_of(&self, place: Place) -> Option<&BulkDelete> {
+        let Place::Stored { source, row } = place else { return None };
+        self.bulk_deletes.iter().find(|delete| delete.contains(source, row))
+    }
+
+    /// Undoes the last request, before which there were `len` records.
     pub fn roll_back(&mut self, len: usize) {
+        self.bulk_deletes.clear();
         for record in self.records.drain(len..).rev() {
             match record.replaces {
                 Some(Place::Staged(number)) => self.latest.insert(record.key, number),
@@ -187,9 +206,12 @@ impl Staging {
         for (part, rows) in reader.parts().iter().zip(query::matching_rows(&reader, filter)?) {
             let Some((source, holds)) = homes.remove(&part.source().id()).filter(|_| rows.any()) else { continue };
             let mut matches = SourceMatches { source: source.clone(), rows: rows.clone(), holds };
-            // A row that a record replaces is not hidden until the batch is sealed.
-            for row in rows.rows().take_while(|_| !self.latest.is_empty()) {
-                if self.latest.get(source.key(row)?).is_some_and(|&last| matches.place(row) != Place::Staged(last)) {
+            // A row that is replaced or deleted is not hidden until the batch is sealed.
+            for row in rows.rows().take_while(|_| !self.latest.is_empty() || self.has_bulk_deletes()) {
+                let place = matches.place(row);
+                if self.bulk_delete_of(place).is_some()
+                    || self.latest.get(source.key(row)?).is_some_and(|&last| place != Place::Staged(last))
+                {
                     matches.rows.remove(row);
                 }
             }
@@ -206,6 +228,7 @@ impl Staging {
                 Some(Place::Staged(number)) => hidden_at[number] = Some(record.version),
                 Some(Place::Stored { source, row }) => {
                     writer.sources[source].hides.extend([Hide { position: record.version, row }]);
+                    self.bulk_deletes.iter_mut().for_each(|delete| delete.remove(source, row));
                 }
                 None => {}
             }
@@ -223,6 +246,9 @@ impl Staging {
             hides.sort_unstable();
             run.hides.extend(hides);
             runs.push(run);
+        }
+        for delete in self.bulk_deletes {
+            runs.extend(delete.seal(&self.table, &writer.sources, writer.resources.settings.block_rows)?);
         }
         Ok(runs)
     }
@@ -259,38 +285,16 @@ impl Staging {
         numbers.sort_unstable_by_key(|&number| (&records[number].key[..], Reverse(records[number].version)));
         let record = |row: usize| &records[numbers[row]];
         let keys = Keys::encode(numbers.len(), |row| Ok((&record(row).key, record(row).version)))?;
-
-        let mut tombstones;
-        let gather = match family {
-            Family::Rows => &mut self.gather,
+        let block_rows = writer.resources.settings.block_rows;
+        let run = match family {
+            Family::Rows => {
+                let cells = |row: usize| record(row).cells.clone().expect("a row's record has cells");
+                self.gather.run(family, keys, block_rows, |_, row| Ok(cells(row)))?
+            }
             Family::Tombstones => {
-                let column = self.table.sequence_column();
-                let sequences = (0..numbers.len()).map(|row| record(row).sequence);
-                tombstones = Gather::new(column.into_iter().cloned().collect(), Form::Packed);
-                tombstones.add(column.map(|column| Some(sequence_array(column, sequences))).into_iter().collect());
-                &mut tombstones
+                tombstone_run(&self.table, keys, (0..numbers.len()).map(|row| record(row).sequence), block_rows)?
             }
         };
-        let cells =
-            |row: usize| record(row).cells.clone().unwrap_or(Cells::Whole(Origin { chunk: 0, row: row as u32 }));
-        let run = gather.run(family, keys, writer.resources.settings.block_rows, |_, row| Ok(cells(row)))?;
         Ok(Some(Arc::new(run)))
-    }
-}
-
-/// A cell of a sequence column.
-pub fn sequence_at(array: &ArrayRef, row: usize) -> Option<i64> {
-    let values = match array.as_primitive_opt::<Int64Type>() {
-        Some(numbers) => numbers.values(),
-        None => array.as_primitive_opt::<TimestampMicrosecondType>()?.values(),
-    };
-    array.is_valid(row).then(|| values[row])
-}
-
-fn sequence_array(column: &Column, sequences: impl Iterator<Item = Option<i64>>) -> ArrayRef {
-    let numbers: Int64Array = sequences.collect();
-    match column.ty {
-        ColumnType::Timestamp => Arc::new(numbers.reinterpret_cast::<TimestampMicrosecondType>().with_timezone("UTC")),
-        _ => Arc::new(numbers),
     }
 }

@@ -12,7 +12,8 @@ use lockstep_filter::Update;
 use lockstep_model::{Error, Table, Value, quoted, rows, timestamp};
 
 use super::Writer;
-use super::staging::{Current, Staging, sequence_at};
+use super::sequences::sequence_at;
+use super::staging::{Current, Staging};
 use super::write::{WriteError, is_stale};
 use crate::StorageError;
 use crate::source::gather::{Cells, Gather, Origin};

@@ -1,5 +1,6 @@
 //! The rules of each op: `if_version` first, then the sequence, then whether the row exists.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -7,11 +8,13 @@ use arrow_array::ArrayRef;
 use bytes::Bytes;
 use lockstep_filter::{Filter, Update};
 use lockstep_model::{
-    Corrupt, Error, KeyEncoder, Op, OpResult, Position, ShardWrite, Table, limits, quoted, rows, vectors,
+    Corrupt, Error, KeyEncoder, NameIndex, Op, OpResult, Position, ShardWrite, Table, limits, quoted, rows, vectors,
 };
 
 use super::Writer;
-use super::staging::{Current, Staging, sequence_at};
+use super::bulk_delete::BulkDelete;
+use super::sequences::sequence_at;
+use super::staging::{Current, Place, Staging};
 use super::update::{Allowance, Block, Updater};
 use crate::StorageError;
 use crate::source::gather::{Cells, Chunk, Origin};
@@ -56,6 +59,7 @@ pub fn apply(writer: &Writer, staging: &mut Staging, write: &ShardWrite) -> Resu
         patched_bytes: 0,
         allowance: Allowance::default(),
         last_update: None,
+        column_names: OnceCell::new(),
     };
 
     let mut next_row = || keys.next().ok_or_else(|| Error::internal("a write has more ops than rows"));
@@ -93,6 +97,7 @@ struct Request<'a> {
     allowance: Allowance,
     /// Many ops often share one `set` and sequence, which are then compiled once.
     last_update: Option<(&'a Set, Option<i64>, Rc<Updater>)>,
+    column_names: OnceCell<NameIndex<'a>>,
 }
 
 type Set = BTreeMap<String, String>;
@@ -139,10 +144,13 @@ impl<'a> Request<'a> {
     ) -> Result<Cells, WriteError> {
         let old = self.staging.cells(self.writer, current)?;
         let (mut origins, mut bytes, mut sets_vector) = (Vec::with_capacity(self.table.columns.len()), 0, false);
+        let (places, mut is_named) =
+            (self.column_names.get_or_init(|| self.table.column_names()), vec![false; self.table.columns.len()]);
+        names.iter().filter_map(|name| places.place(name)).for_each(|place| is_named[place] = true);
         for (place, column) in self.table.columns.iter().enumerate() {
             let is_new = match Some(column.id) == self.table.sequence {
                 true => sequenced,
-                false => self.table.key.contains(&column.id) || names.contains(&column.name),
+                false => self.table.key.contains(&column.id) || is_named[place],
             };
             let origin = if is_new { row } else { old.origin(place) };
             let array = self.staging.gather.array(origin, place);
@@ -173,15 +181,28 @@ impl<'a> Request<'a> {
 
     fn delete_where(&mut self, filter: &str, sequence: Option<i64>) -> Result<OpResult, WriteError> {
         let filter = Filter::compile(self.table, filter, &self.write.params)?;
-        let mut deleted = 0;
-        for found in self.staging.matches(self.writer, &filter)?.by_key() {
-            let (key, place) = found?;
-            let current = self.staging.at(self.writer, place)?;
-            if !is_stale(sequence, &current) {
-                self.staging.put(Bytes::copy_from_slice(key), current, self.writer.state.position, sequence, None);
+        let (matches, mut deleted) = (self.staging.matches(self.writer, &filter)?, 0);
+        // The few rows of a small delete are staged as any others, so that it need not end its batch.
+        let is_large = matches.places().nth(self.writer.resources.settings.block_rows).is_some();
+        let mut bulk = BulkDelete::new(self.writer.state.position, sequence);
+        for matches in &matches.0 {
+            for row in matches.rows.rows() {
+                let place = matches.place(row);
+                let current = self.staging.at(self.writer, place)?;
+                if is_stale(sequence, &current) {
+                    continue;
+                }
                 deleted += 1;
+                match place {
+                    Place::Stored { source, row } if is_large => bulk.insert(source, row),
+                    _ => {
+                        let key = Bytes::copy_from_slice(matches.source.key(row)?);
+                        self.staging.put(key, current, self.writer.state.position, sequence, None);
+                    }
+                }
             }
         }
+        self.staging.delete_in_bulk(bulk);
         Ok(OpResult::Deleted(deleted))
     }
 
@@ -267,13 +288,15 @@ pub fn is_stale(sequence: Option<i64>, current: &Current) -> bool {
 
 /// The request's arrays in the table's order. Everything that follows relies on their types.
 fn typed_columns(table: &Table, write: &ShardWrite) -> Result<Chunk, Error> {
-    let arrays = table.columns.iter().map(|column| match write.rows.column_by_name(&column.name) {
-        Some(array) if !vectors::fits(array, column.ty) => {
-            let (name, ty) = (quoted(&column.name), array.data_type());
-            Err(Error::internal(format!("a write has column {name} as {ty}, and the table as {}", column.ty)))
-        }
-        array => Ok(array.cloned()),
-    });
+    let given = NameIndex::new(write.rows.schema_ref().fields().iter().map(|field| field.name()));
+    let arrays =
+        table.columns.iter().map(|column| match given.place(&column.name).map(|place| write.rows.column(place)) {
+            Some(array) if !vectors::fits(array, column.ty) => {
+                let (name, ty) = (quoted(&column.name), array.data_type());
+                Err(Error::internal(format!("a write has column {name} as {ty}, and the table as {}", column.ty)))
+            }
+            array => Ok(array.cloned()),
+        });
     arrays.collect()
 }
 

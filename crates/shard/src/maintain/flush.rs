@@ -63,7 +63,8 @@ impl Shard {
 
         let (rows, tombstones): (Vec<_>, Vec<_>) = runs.into_iter().partition(|run| run.family == Family::Rows);
         let (mut lease, mut replacements, mut generations) = (self.dir.lease(), Vec::new(), Vec::new());
-        for runs in [&rows, &tombstones] {
+        let most_bytes = self.resources.settings.generation_bytes;
+        for runs in [&rows, &tombstones].into_iter().flat_map(|runs| policy::in_merges_of(runs, most_bytes)) {
             let (mut replacement, written) = self.write_generations(&mut lease, runs, &state)?;
             replacement.carry_hides(state.position);
             replacements.push(replacement);

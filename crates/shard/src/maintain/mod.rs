@@ -22,7 +22,7 @@ use crate::store::dir::Lease;
 use crate::store::generation::Generation;
 use crate::{Shard, Source, StorageError};
 
-/// How long a lane rests after finding the disk full.
+/// How long a lane rests after finding the disk full, or the system out of something else.
 const REST: Duration = Duration::from_secs(2);
 /// A memtable is flushed at this age at the latest.
 const FLUSH_AGE: Duration = Duration::from_secs(300);
@@ -51,7 +51,8 @@ impl Lane {
             return Ok(false);
         }
         let worked = step(self);
-        self.resting_until = matches!(worked, Err(StorageError::DiskFull { .. })).then(|| env.now() + REST);
+        self.resting_until = matches!(worked, Err(StorageError::DiskFull { .. } | StorageError::Exhausted { .. }))
+            .then(|| env.now() + REST);
         worked
     }
 }
@@ -78,6 +79,17 @@ impl Shard {
             Err(StorageError::DiskFull { .. }) if self.compact_once()? => Ok(true),
             Err(error) => Err(error),
         })
+    }
+
+    /// Whether [`Shard::make_room`] would wait for a flush.
+    pub fn needs_room(&self) -> bool {
+        self.resources.is_overdrawn_by(self.memtable_bytes.load(Ordering::Relaxed))
+    }
+
+    /// Flushes if the node's memtables are far over their budget, and this is among the larger.
+    pub fn make_room(&self) -> Result<(), StorageError> {
+        let flush = |lane: &mut Lane| if self.needs_room() { self.flush_in(lane).map(|()| true) } else { Ok(false) };
+        self.flushing.lock().run(&self.resources.env, flush).map(drop)
     }
 
     /// Asks [`Shard::maintain`] to make everything that is applied durable.

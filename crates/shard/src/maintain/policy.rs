@@ -30,6 +30,18 @@ pub fn runs_to_merge<'a>(runs: impl Iterator<Item = &'a Arc<Source>>, most_bytes
     })
 }
 
+/// Cuts `runs` into stretches that come to at most `most_bytes`, or are one run.
+pub fn in_merges_of(mut runs: &[Arc<Source>], most_bytes: usize) -> impl Iterator<Item = &[Arc<Source>]> {
+    std::iter::from_fn(move || {
+        let mut total = 0;
+        let fitting = runs.iter().take_while(|run| {
+            total += run.bytes();
+            total <= most_bytes
+        });
+        runs.split_off(..fitting.count().max(1))
+    })
+}
+
 /// The merges of generations that are due, those that free space first. They may overlap.
 pub fn due_merges(durable: &Durable, most_bytes: usize) -> impl Iterator<Item = Vec<Arc<Source>>> {
     let tiers =

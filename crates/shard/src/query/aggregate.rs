@@ -39,7 +39,7 @@ pub struct Aggregation {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Groups {
     groups: BTreeMap<Vec<Value>, Vec<State>>,
-    bytes: usize,
+    pub(super) bytes: usize,
 }
 
 impl Aggregation {
@@ -134,11 +134,11 @@ impl Aggregation {
         let (reader, table) = (selector.reader, selector.reader.table());
         let inputs =
             self.metrics.iter().map(|metric| metric.field.as_ref().map(|input| input.field(table)).transpose());
-        let mut grouper = Grouper { aggregation: self, groups: Buckets::default(), bytes: ReplyBytes::default() };
+        let mut grouper = Grouper { aggregation: self, groups: Buckets::default(), bytes: ReplyBytes::of(reader) };
         let keys = self.group_by.iter().map(|(_, input)| input.field(table)).collect::<Result<Vec<_>>>()?;
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         selector.for_each(|_, selected| grouper.add(&keys, &inputs, &selected, || reader.check_cancelled()))?;
-        Ok(Groups { groups: grouper.groups.finish(), bytes: grouper.bytes.0 })
+        Ok(Groups { groups: grouper.groups.finish(), bytes: grouper.bytes.bytes })
     }
 
     fn start(&self) -> Vec<State> {
@@ -148,7 +148,7 @@ impl Aggregation {
 
 impl Groups {
     pub fn merge(&mut self, other: Self) -> Result<()> {
-        let mut bytes = ReplyBytes(self.bytes);
+        let mut bytes = ReplyBytes { bytes: self.bytes, reservation: None };
         for (group, states) in other.groups {
             match self.groups.entry(group) {
                 Entry::Vacant(entry) => {
@@ -164,7 +164,7 @@ impl Groups {
                 }
             }
         }
-        self.bytes = bytes.0;
+        self.bytes = bytes.bytes;
         check_count(self.groups.len())
     }
 }

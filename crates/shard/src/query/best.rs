@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use lockstep_model::{Result, Value};
 
-use super::{Hit, ReplyBytes, SortKey, field};
+use super::{Hit, ReplyBytes, SortKey};
 
 pub struct Best<'a> {
     order: &'a [SortKey],
@@ -22,8 +22,8 @@ pub struct Best<'a> {
 }
 
 impl<'a> Best<'a> {
-    pub fn new(order: &'a [SortKey], limit: usize, per_value: Option<usize>) -> Self {
-        Self { order, limit, per_value, hits: BTreeSet::new(), by_value: BTreeMap::new(), bytes: ReplyBytes::default() }
+    pub(super) fn new(order: &'a [SortKey], limit: usize, per_value: Option<usize>, bytes: ReplyBytes) -> Self {
+        Self { order, limit, per_value, hits: BTreeSet::new(), by_value: BTreeMap::new(), bytes }
     }
 
     /// The hit that a row must beat, once there are enough.
@@ -32,7 +32,7 @@ impl<'a> Best<'a> {
     }
 
     pub fn offer(&mut self, hit: Hit) -> Result<()> {
-        let (mut beaten, bytes) = (None, bytes_of(&hit));
+        let (mut beaten, bytes) = (None, hit.bytes());
         let ranked = Ranked { hit: Rc::new(hit), order: self.order };
         if let Some((most, value)) = self.per_value.zip(ranked.hit.rank.last()) {
             let peers = self.by_value.entry(value.clone()).or_default();
@@ -56,17 +56,13 @@ impl<'a> Best<'a> {
         {
             self.by_value.remove(value);
         }
-        bytes_of(&beaten.hit)
+        beaten.hit.bytes()
     }
 
     pub fn into_sorted(self) -> Vec<Hit> {
         drop(self.by_value);
         self.hits.into_iter().map(|ranked| Rc::unwrap_or_clone(ranked.hit)).collect()
     }
-}
-
-fn bytes_of(hit: &Hit) -> usize {
-    size_of::<Hit>() + hit.key.0.len() + field::bytes_of(&hit.rank)
 }
 
 #[derive(Clone)]

@@ -15,14 +15,17 @@ const MOST_QUERY_BYTES: usize = 64;
 const MOST_TEXT_ROWS: u64 = 1 << 18;
 const MOST_TEXT_HITS: usize = 32;
 const MOST_SNIPPETS: usize = 32;
+const MOST_ROW_BYTES: usize = 256 << 10;
 
 impl Reader {
     /// `None` if the read may take long, or must first build an index.
     pub fn read_if_brief(&self, read: &ShardRead) -> Result<Option<ShardReply>, ReadError> {
         let reply = match read {
             ShardRead::Search(search) => self.search_if_brief(search),
-            ShardRead::Fetch { keys, highlight: Some(HighlightSpec { text, indexes }), .. }
-                if keys.len() * indexes.len() <= MOST_SNIPPETS && is_one_short_query(text) =>
+            ShardRead::Fetch { keys, highlight: Some(HighlightSpec { text, indexes }), max_bytes, .. }
+                if max_bytes.is_none_or(|bytes| bytes <= MOST_ROW_BYTES)
+                    && keys.len() * indexes.len() <= MOST_SNIPPETS
+                    && is_one_short_query(text) =>
             {
                 self.clone().hurried().read(read).map(Some)
             }

@@ -1,5 +1,4 @@
-//! Sorts rows into buckets by their values. Facets, ranges, the totals of a collapse and an aggregate's groups all
-//! fill one of these on each shard, and differ only in what a bucket holds.
+//! Sorts rows into buckets by several values each, for an aggregate's groups.
 
 use foldhash::HashMap;
 use lockstep_filter::Scalar;

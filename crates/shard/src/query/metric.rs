@@ -81,7 +81,7 @@ pub enum State {
     },
     Min(Value),
     Max(Value),
-    Distinct(Counts),
+    Distinct(Box<Counts>),
 }
 
 impl Metric {
@@ -135,7 +135,7 @@ impl Metric {
             Function::Sum | Function::Avg => State::Sum { count: 0, ints: 0, floats: None },
             Function::Min => State::Min(Value::Null),
             Function::Max => State::Max(Value::Null),
-            Function::CountDistinct => State::Distinct(Counts::default()),
+            Function::CountDistinct => State::Distinct(Box::default()),
         }
     }
 
@@ -209,7 +209,7 @@ impl State {
             }
             (Self::Min(best), Self::Min(other)) if other.cmp_directed(best, false).is_lt() => *best = other,
             (Self::Max(best), Self::Max(other)) if other.cmp_directed(best, true).is_lt() => *best = other,
-            (Self::Distinct(values), Self::Distinct(more)) => values.merge(more),
+            (Self::Distinct(values), Self::Distinct(more)) => values.merge(*more)?,
             (Self::Min(_), Self::Min(_)) | (Self::Max(_), Self::Max(_)) => {}
             _ => return Err(Error::internal("two shards computed different metrics")),
         }
@@ -222,7 +222,7 @@ impl State {
         size_of::<Self>()
             + match self {
                 Self::Count(_) => 0,
-                Self::Distinct(values) => values.bytes(),
+                Self::Distinct(values) => size_of::<Counts>() + values.bytes(),
                 Self::Sum { floats, .. } => floats.as_ref().map_or(0, ExactSum::heap_bytes),
                 Self::Min(value) | Self::Max(value) => value.bytes(),
             }

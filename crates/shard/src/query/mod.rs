@@ -34,7 +34,7 @@ mod value_index;
 mod zones;
 
 use lockstep_filter::Filter;
-use lockstep_model::{Error, RowMask};
+use lockstep_model::{Error, Key, RowMask};
 
 pub use self::aggregate::{Aggregation, Groups};
 use self::changes::VersionOrder;
@@ -46,7 +46,7 @@ use self::selector::{Selector, Shortcuts};
 use self::value_index::ValueIndex;
 use self::zones::ZoneMaps;
 use crate::search::text::TextSearch;
-use crate::{AnySideIndex, ReadError, Reader, View};
+use crate::{AnySideIndex, ReadError, Reader, Reservation, View};
 
 impl Reader {
     pub fn read(&self, read: &ShardRead) -> Result<ShardReply, ReadError> {
@@ -57,8 +57,8 @@ impl Reader {
         let filter = read.filter().map(|text| Filter::compile(self.table(), &text.sql, &text.params)).transpose()?;
         let selector = || Selector::new(self, filter.as_ref(), shortcuts);
         Ok(match read {
-            ShardRead::Fetch { keys, columns, highlight } => {
-                ShardReply::Rows(rows::fetch(self, keys, columns, highlight.as_ref())?)
+            ShardRead::Fetch { keys, columns, highlight, max_bytes } => {
+                rows::fetch(self, keys, columns, highlight.as_ref(), *max_bytes)?
             }
             ShardRead::Contains { keys, since } => ShardReply::Flags(rows::contains(self, keys, *since)?),
             ShardRead::Values { keys, targets, ranks } => ShardReply::Values(rows::values(self, keys, targets, ranks)?),
@@ -86,6 +86,14 @@ impl Reader {
 }
 
 impl ShardRead {
+    /// Those of the rows that it names.
+    pub fn keys(&self) -> &[Key] {
+        match self {
+            Self::Fetch { keys, .. } | Self::Contains { keys, .. } | Self::Values { keys, .. } => keys,
+            _ => &[],
+        }
+    }
+
     fn filter(&self) -> Option<&FilterText> {
         match self {
             Self::Search(search) => search.filter.as_ref(),
@@ -110,22 +118,29 @@ pub(crate) fn matching_rows(reader: &Reader, filter: &Filter) -> Result<Vec<RowM
     Selector::new(reader, Some(filter), Shortcuts::Built)?.take_matches()
 }
 
-/// Counts the bytes that a reply will hold, and refuses to go past the limit.
-#[derive(Default)]
-struct ReplyBytes(usize);
+/// Counts the bytes that a reply will hold, and refuses to go past the limit or past the query's memory.
+struct ReplyBytes {
+    bytes: usize,
+    /// `None` while replies are merged, which have theirs already.
+    reservation: Option<Reservation>,
+}
 
 impl ReplyBytes {
+    fn of(reader: &Reader) -> Self {
+        Self { bytes: 0, reservation: Some(reader.reservation()) }
+    }
+
+    #[inline]
     fn add(&mut self, bytes: usize, what: &str) -> Result<(), Error> {
-        self.0 += bytes;
+        self.bytes += bytes;
         let most = lockstep_model::limits::REPLY_BYTES;
-        if self.0 > most {
-            Err(Error::too_large(format!("the {what} come to over {} MiB", most >> 20)))
-        } else {
-            Ok(())
+        if self.bytes > most {
+            return Err(Error::too_large(format!("the {what} come to over {} MiB", most >> 20)));
         }
+        self.reservation.as_mut().map_or(Ok(()), |reservation| reservation.cover(self.bytes))
     }
 
     fn remove(&mut self, bytes: usize) {
-        self.0 -= bytes;
+        self.bytes -= bytes;
     }
 }

@@ -20,7 +20,14 @@ use crate::search::text::TextStats;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ShardRead {
     /// The rows of these keys. Gives [`ShardReply::Rows`].
-    Fetch { keys: Vec<Key>, columns: Vec<ColumnId>, highlight: Option<HighlightSpec> },
+    Fetch {
+        keys: Vec<Key>,
+        columns: Vec<ColumnId>,
+        highlight: Option<HighlightSpec>,
+        /// Rows that come to more give [`ShardReply::RowBytes`] instead. The first release ignores it.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        max_bytes: Option<usize>,
+    },
     /// Whether each key is visible or, with `since`, was written or deleted after it. Gives [`ShardReply::Flags`].
     Contains { keys: Vec<Key>, since: Option<Position> },
     /// For each key, which must be visible, its value at each target. Gives [`ShardReply::Values`].
@@ -71,6 +78,22 @@ pub enum ShardReply {
     Digest(Digest),
     Changes(ChangePage),
     Feeds(Feeds),
+    RowBytes(usize),
+}
+
+impl ShardReply {
+    /// About what it takes in memory, if that can be much.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Rows(Rows { rows, .. }) | Self::Chunk(Chunk { rows, .. }) => rows.get_array_memory_size(),
+            Self::Flags(flags) => flags.len(),
+            Self::Values(rows) => rows.iter().flatten().map(Value::bytes).sum(),
+            Self::Hits(hits) => hits.bytes(),
+            Self::Groups(groups) => groups.bytes,
+            Self::Changes(page) => page.bytes,
+            Self::TextStats(_) | Self::Census(_) | Self::Digest(_) | Self::Feeds(_) | Self::RowBytes(_) => 0,
+        }
+    }
 }
 
 /// A filter or an expression as the user wrote it. Each shard compiles it against the coordinator's schema version.
@@ -191,6 +214,10 @@ pub struct Hit {
 }
 
 impl Hit {
+    pub(super) fn bytes(&self) -> usize {
+        size_of::<Self>() + self.key.0.len() + self.rank.iter().map(Value::bytes).sum::<usize>()
+    }
+
     /// The order of a page: by rank, NULLs last, then by key.
     pub fn cmp_by(&self, other: &Self, order: &[SortKey]) -> Ordering {
         let mut columns =
@@ -212,6 +239,14 @@ pub struct Hits {
     #[serde(default, skip_serializing_if = "Counts::is_empty")]
     pub groups: Counts,
     pub work: Work,
+}
+
+impl Hits {
+    /// About what it takes in memory.
+    pub fn bytes(&self) -> usize {
+        let counts = self.facets.iter().chain([&self.groups]).map(Counts::bytes);
+        self.hits.iter().map(Hit::bytes).chain(counts).sum()
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use lockstep_model::{Column, ColumnId, Error, Key, Position, Value};
 use super::field::{self, Field};
 use super::key_order::KeyOrder;
 use super::selector::Selector;
-use super::{Chunk, HighlightSpec, Operand, ReplyBytes, Rows};
+use super::{Chunk, HighlightSpec, Operand, ReplyBytes, Rows, ShardReply};
 use crate::search::text::Highlights;
 use crate::{ReadError, Reader, RowAddress};
 
@@ -19,11 +19,16 @@ pub fn fetch(
     keys: &[Key],
     columns: &[ColumnId],
     highlight: Option<&HighlightSpec>,
-) -> Result<Rows, ReadError> {
+    max_bytes: Option<usize>,
+) -> Result<ShardReply, ReadError> {
     let addresses = each_key(reader, keys, |key| Ok(reader.find(key)?))?;
     let found = addresses.iter().map(Option::is_some).collect();
     let addresses: Vec<RowAddress> = addresses.into_iter().flatten().collect();
-    let rows = reader.gather(&addresses, &resolve(reader, columns)?)?;
+    let located = reader.locate(&addresses, resolve(reader, columns)?)?;
+    if max_bytes.is_some_and(|most| located.bytes > most) {
+        return Ok(ShardReply::RowBytes(located.bytes));
+    }
+    let rows = located.copy()?;
     let mut highlights = Vec::new();
     if let Some(spec) = highlight {
         let highlighter = Highlights::new(reader, spec)?;
@@ -32,7 +37,7 @@ pub fn fetch(
             highlights.push(highlighter.of_row(reader, address)?);
         }
     }
-    Ok(Rows { found, rows, highlights })
+    Ok(ShardReply::Rows(Rows { found, rows, highlights }))
 }
 
 pub fn contains(reader: &Reader, keys: &[Key], since: Option<Position>) -> Result<Vec<bool>, ReadError> {
@@ -48,7 +53,7 @@ pub fn values(
     operands: &[Operand],
     ranks: &[[Option<f64>; 3]],
 ) -> Result<Vec<Vec<Value>>, ReadError> {
-    let (fields, mut bytes) = (Field::all(reader.table(), operands)?, ReplyBytes::default());
+    let (fields, mut bytes) = (Field::all(reader.table(), operands)?, ReplyBytes::of(reader));
     let mut ranks = ranks.iter().copied().map(Ranks);
     each_key(reader, keys, |key| {
         let ranks = ranks.next().unwrap_or_default();

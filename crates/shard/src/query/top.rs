@@ -15,7 +15,7 @@ use super::best::Best;
 use super::field::{self, Field};
 use super::selector::{Selected, Selector};
 use super::zones::ZoneMaps;
-use super::{Hit, Operand, Search, SortKey};
+use super::{Hit, Operand, ReplyBytes, Search, SortKey};
 use crate::ReadError;
 
 /// For each part, the score of each match, by ascending row.
@@ -31,7 +31,12 @@ pub fn top(selector: &mut Selector<'_>, scores: Option<&Scores>, request: &Searc
         fields: ranked_by.map(field).collect::<Result<_, _>>()?,
         score: field(request.score.as_ref())?,
         after: request.after.as_ref(),
-        best: Best::new(order, request.lookahead(), collapse.as_ref().map(|collapse| collapse.rows)),
+        best: Best::new(
+            order,
+            request.lookahead(),
+            collapse.as_ref().map(|collapse| collapse.rows),
+            ReplyBytes::of(reader),
+        ),
     };
     for block in top.plan(selector)? {
         let source = reader.parts()[block.part].source();

@@ -59,9 +59,9 @@ pub fn select<'a>(inputs: &'a [Arc<Source>], state: &State, history: History) ->
 fn kept_rows(source: &Source, state: &State) -> Result<(RowMask, RowMask), Corrupt> {
     let mut visible = Arc::unwrap_or_clone(source.hides.mask(source.hides.counts(state.position).recent));
     let mut needed = RowMask::none(source.rows());
-    let oldest = state.retention.oldest();
+    let (oldest, needs) = (state.retention.oldest(), state.retention.needs_each());
     for hide in source.hides.between(oldest, state.position) {
-        if state.retention.needs(source.version(hide.row)?, hide.position) {
+        if needs(source.version(hide.row)?, hide.position) {
             needed.insert(hide.row);
         }
     }

@@ -110,9 +110,15 @@ impl Source {
         &self.columns
     }
 
+    /// They are in the table's order, and so ascend by id.
+    #[inline]
+    fn place_of(&self, column: ColumnId) -> Option<usize> {
+        self.columns.binary_search_by_key(&column, |stored| stored.id).ok()
+    }
+
     /// Whether some block stores the column.
     pub fn stores(&self, column: ColumnId) -> bool {
-        self.columns.iter().position(|stored| stored.id == column).is_some_and(|place| match &self.blocks {
+        self.place_of(column).is_some_and(|place| match &self.blocks {
             Blocks::Memory(blocks) => blocks.iter().any(|block| block[place].is_some()),
             Blocks::Mapped(_) => true,
         })
@@ -121,7 +127,7 @@ impl Source {
     /// One block of one column, without a copy; `None` if it is not stored, and so all NULL.
     #[inline]
     pub fn stored_column(&self, block: usize, column: ColumnId) -> Result<Option<&ArrayRef>, Corrupt> {
-        let Some(place) = self.columns.iter().position(|stored| stored.id == column) else { return Ok(None) };
+        let Some(place) = self.place_of(column) else { return Ok(None) };
         match &self.blocks {
             Blocks::Memory(blocks) => Ok(blocks[block][place].as_ref()),
             Blocks::Mapped(file) => file.column(block, place, self.block_rows(block).len()).map(Some),

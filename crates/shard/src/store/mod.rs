@@ -192,7 +192,10 @@ impl Durable {
         if let Err(error) = files.rename(&path.join(draft.name), &target).and_then(|()| files.sync_dir(path)) {
             dir.freeze();
             let (file, reason) = (target.display().to_string(), format!("it may not have been replaced: {error}"));
-            return Err(CommitError::InDoubt(StorageError::Io { file, reason }));
+            return Err(CommitError::InDoubt(match StorageError::io(&target, &error) {
+                exhausted @ StorageError::Exhausted { .. } => exhausted,
+                _ => StorageError::Io { file, reason },
+            }));
         }
         self.keep_files(dir);
         Ok(())

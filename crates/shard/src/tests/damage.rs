@@ -66,7 +66,12 @@ fn a_read_of_a_damaged_page_fails_and_reads_of_other_pages_do_not() {
     fixture.files.put(&path, &bytes);
     fixture.reopen(fixture.files.clone());
     assert_eq!(fetch(&fixture.reader(), [0, 2]).len(), 2);
-    let read = ShardRead::Fetch { keys: vec![key(1)], columns: vec![fixture.table.columns[1].id], highlight: None };
+    let read = ShardRead::Fetch {
+        keys: vec![key(1)],
+        columns: vec![fixture.table.columns[1].id],
+        highlight: None,
+        max_bytes: None,
+    };
     assert!(
         matches!(fixture.reader().read(&read), Err(ReadError::Corrupt(corrupt)) if path == Path::new(&corrupt.file))
     );

@@ -45,7 +45,12 @@ pub fn ids(reader: &Reader, filter: Option<&str>) -> Vec<i64> {
 pub fn fetch(reader: &Reader, ids: impl IntoIterator<Item = i64>) -> Vec<Vec<Value>> {
     let columns = &reader.table().columns;
     let keys = ids.into_iter().map(key).collect();
-    let read = ShardRead::Fetch { keys, columns: columns.iter().map(|column| column.id).collect(), highlight: None };
+    let read = ShardRead::Fetch {
+        keys,
+        columns: columns.iter().map(|column| column.id).collect(),
+        highlight: None,
+        max_bytes: None,
+    };
     let ShardReply::Rows(found) = reader.read(&read).unwrap() else { unreachable!() };
     let types = || columns.iter().map(|column| column.ty).chain([ColumnType::Int64]);
     let row =

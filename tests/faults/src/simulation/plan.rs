@@ -7,7 +7,7 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use lockstep_node::{Bootstrap, NodeConfig};
+use lockstep_node::{Bootstrap, MemoryBudget, NodeConfig};
 use rand::prelude::*;
 
 use crate::operator::SAFE_COPIES;
@@ -149,7 +149,7 @@ impl Plan {
             bootstrap,
             zone: number.checked_rem(self.zones).map(|zone| format!("z{zone}")),
             log_slack_entries: Some(self.log_slack_entries),
-            memtable_bytes: self.memtable_bytes,
+            memory: MemoryBudget { memtables: self.memtable_bytes, ..MemoryBudget::default() },
             // A simulated node opens no socket.
             ..NodeConfig::new(format!("n{number}"), "/data", (Ipv4Addr::LOCALHOST, 0).into())
         }

@@ -59,6 +59,7 @@ pub async fn run(env: Env, process: Arc<Process>, peers: Arc<Peers>, metadata: A
             .set(stats.iter().map(|stats| stats.compaction_debt).sum::<u64>() as f64);
         gauge!("lockstep_stored_bytes").set(stats.iter().map(|stats| stats.bytes).sum::<u64>() as f64);
         gauge!("lockstep_memtable_bytes").set(held.resources.memtable_bytes() as f64);
+        gauge!("lockstep_query_bytes").set(held.resources.query_bytes() as f64);
         feeds = publish_feeds(&catalog, &replicas, feeds);
         env.sleep(ROUND).await;
     }

@@ -213,8 +213,18 @@ fn elements(value: Value) -> BTreeSet<Value> {
     }
 }
 
-fn facet(table: &Table, rows: &Rows, operand: &Operand) -> Counts {
-    rows.values().flat_map(|row| elements(value_at(table, row, operand))).map(|value| (value, 1)).collect()
+fn facet(table: &Table, rows: &Rows, operand: &Operand) -> BTreeMap<Value, u64> {
+    let mut counts = BTreeMap::new();
+    for value in rows.values().flat_map(|row| elements(value_at(table, row, operand))) {
+        *counts.entry(value).or_default() += 1;
+    }
+    counts
+}
+
+fn as_map(counts: &Counts) -> BTreeMap<Value, u64> {
+    let map = BTreeMap::from_iter(counts.most_frequent(usize::MAX));
+    assert_eq!(map.len(), counts.distinct(), "a value is counted in two forms");
+    map
 }
 
 /// Checks every page of `request`, and gives them as text, in which −0.0 and `1.0` would show.
@@ -229,11 +239,10 @@ fn check_pages(reader: &Reader, mut request: Search, shortcuts: Shortcuts, match
     };
     let mut sorted: Vec<Hit> = matches.iter().map(hit).collect();
     sorted.sort_by(|a, b| a.cmp_by(b, &request.order));
-    let (all, mut groups) = (sorted.len() as u64, Counts::default());
+    let (all, mut groups) = (sorted.len() as u64, BTreeMap::<Value, u64>::new());
     if let Some(Collapse { rows, .. }) = request.collapse {
         sorted.retain(|hit| {
-            groups.add(hit.rank.last().unwrap().clone(), 1);
-            groups.of(hit.rank.last().unwrap()) <= rows as u64
+            *groups.entry(hit.rank.last().unwrap().clone()).and_modify(|count| *count += 1).or_insert(1) <= rows as u64
         });
     }
     let facets: Vec<_> = request.facets.iter().map(|target| facet(table, matches, target)).collect();
@@ -243,8 +252,8 @@ fn check_pages(reader: &Reader, mut request: Search, shortcuts: Shortcuts, match
         assert_eq!(page.hits, left.split_off(..request.limit.min(left.len())).unwrap(), "{case}");
         assert_eq!(page.more, !left.is_empty(), "{case}");
         assert_eq!(page.total, if request.count { all } else { 0 }, "{case}");
-        assert!(page.groups == groups || !request.count, "{case}");
-        assert_eq!(page.facets, facets, "{case}");
+        assert!(as_map(&page.groups) == groups || !request.count, "{case}");
+        assert_eq!(Vec::from_iter(page.facets.iter().map(as_map)), facets, "{case}");
         assert!(page.work.blocks_read <= page.work.blocks && page.work.rows_read <= reader.rows(), "{case}");
         pages += &format!("{:?}", (&page.hits, &page.facets));
         if !page.more || request.collapse.is_some() {

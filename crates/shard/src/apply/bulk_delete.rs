@@ -1,0 +1,69 @@
+//! The stored rows that one large `delete_where` removes. Until its batch is sealed, each costs about a bit.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use lockstep_model::{Position, Table};
+use roaring::RoaringBitmap;
+
+use super::sequences::{stored_sequence, tombstone_run};
+use crate::source::hides::Hide;
+use crate::source::keys::Keys;
+use crate::{Source, StorageError};
+
+/// Tombstones are made this many blocks at a time, so that making them takes little beside keeping them.
+const BLOCKS_IN_A_RUN: usize = 32;
+
+pub struct BulkDelete {
+    version: Position,
+    /// Without one, each tombstone keeps its row's.
+    pub sequence: Option<i64>,
+    /// By the source's place among the writer's.
+    rows: BTreeMap<usize, RoaringBitmap>,
+}
+
+impl BulkDelete {
+    pub fn new(version: Position, sequence: Option<i64>) -> Self {
+        Self { version, sequence, rows: BTreeMap::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty()
+    }
+
+    pub fn insert(&mut self, source: usize, row: u32) {
+        self.rows.entry(source).or_default().insert(row);
+    }
+
+    pub fn contains(&self, source: usize, row: u32) -> bool {
+        self.rows.get(&source).is_some_and(|rows| rows.contains(row))
+    }
+
+    pub fn remove(&mut self, source: usize, row: u32) {
+        self.rows.get_mut(&source).map(|rows| rows.remove(row));
+    }
+
+    /// Hides the rows, and gives the runs of their tombstones. A source's rows are in key order, so nothing is sorted.
+    pub fn seal(
+        self,
+        table: &Table,
+        sources: &[Arc<Source>],
+        block_rows: usize,
+    ) -> Result<Vec<Arc<Source>>, StorageError> {
+        let mut runs = Vec::new();
+        for (&number, all) in &self.rows {
+            let (source, mut all) = (&*sources[number], all.iter());
+            while let rows = Vec::from_iter(all.by_ref().take(BLOCKS_IN_A_RUN * block_rows))
+                && !rows.is_empty()
+            {
+                let keys = Keys::encode(rows.len(), |place| Ok((source.key(rows[place])?, self.version)))?;
+                let stored = rows.iter().map(|&row| stored_sequence(table, source, row));
+                let stored = stored.collect::<Result<Vec<_>, _>>()?;
+                let sequences = stored.into_iter().map(|stored| self.sequence.or(stored));
+                runs.push(Arc::new(tombstone_run(table, keys, sequences, block_rows)?));
+                source.hides.extend(rows.into_iter().map(|row| Hide { position: self.version, row }));
+            }
+        }
+        Ok(runs)
+    }
+}
