@@ -1,28 +1,38 @@
 //! The memory that a node's running queries share.
 //!
 //! Invariant: nothing waits for it. A query that finds none is refused and gives back what it had, so the others finish.
+//!
+//! Queries that grow side by side would refuse one another for as long as their clients retry. So the end of the pool is
+//! kept for one at a time, which then gets its answer, or learns that it is too large.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use lockstep_model::{Error, Result};
+use parking_lot::Mutex;
 
 /// Memory is reserved in whole steps. Less than one is free, so small queries pass while large ones fill the pool.
 const STEP_BYTES: usize = 256 << 10;
+/// One part in this many of the pool is headroom: it lets one query grow on while the others are refused.
+const HEADROOM_PARTS: usize = 8;
 
 pub(crate) struct QueryPool {
     size: usize,
-    reserved: AtomicUsize,
+    usage: Mutex<Usage>,
+}
+
+#[derive(Default)]
+struct Usage {
+    reserved: usize,
+    is_headroom_taken: bool,
 }
 
 impl QueryPool {
     pub fn new(size: usize) -> Arc<Self> {
-        Arc::new(Self { size, reserved: AtomicUsize::new(0) })
+        Arc::new(Self { size, usage: Mutex::default() })
     }
 
     pub fn reserved(&self) -> usize {
-        self.reserved.load(Relaxed)
+        self.usage.lock().reserved
     }
 }
 
@@ -32,12 +42,13 @@ pub struct QueryMemory(Arc<Account>);
 
 struct Account {
     pool: Arc<QueryPool>,
-    reserved: AtomicUsize,
+    /// Locked before the pool's.
+    usage: Mutex<Usage>,
 }
 
 impl QueryMemory {
     pub(crate) fn new(pool: Arc<QueryPool>) -> Self {
-        Self(Arc::new(Account { pool, reserved: AtomicUsize::new(0) }))
+        Self(Arc::new(Account { pool, usage: Mutex::default() }))
     }
 
     pub fn reservation(&self) -> Reservation {
@@ -69,17 +80,20 @@ impl Reservation {
     }
 
     fn reserve(&mut self, more: usize) -> Result<()> {
-        let Account { pool, reserved } = &*self.account;
-        let fits = |held: usize| held.checked_add(more).filter(|&all| all <= pool.size);
+        let pool = &self.account.pool;
+        let (mut own, mut all) = (self.account.usage.lock(), pool.usage.lock());
         let share = || format!("the {} MiB that --memory-bytes leaves for a node's queries", pool.size >> 20);
-        // The account is charged first and credited last, so a query never takes its own shards for other queries.
-        if reserved.try_update(Relaxed, Relaxed, fits).is_err() {
+        if more > pool.size - own.reserved {
             let remedy = "narrow the filter, or ask for fewer rows, columns, facets or groups";
             return Err(Error::too_large(format!("the query needs more than {}; {remedy}", share())));
         }
-        if pool.reserved.try_update(Relaxed, Relaxed, fits).is_err() {
-            reserved.fetch_sub(more, Relaxed);
+        let needs_headroom = all.reserved + more > pool.size - pool.size / HEADROOM_PARTS;
+        if more > pool.size - all.reserved || needs_headroom && all.is_headroom_taken && !own.is_headroom_taken {
             return Err(Error::overloaded(format!("{} are in use; retry later, or ask for less", share())));
+        }
+        for usage in [&mut own, &mut all] {
+            usage.reserved += more;
+            usage.is_headroom_taken |= needs_headroom;
         }
         self.reserved += more;
         Ok(())
@@ -89,8 +103,12 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         if self.reserved > 0 {
-            self.account.pool.reserved.fetch_sub(self.reserved, Relaxed);
-            self.account.reserved.fetch_sub(self.reserved, Relaxed);
+            let (mut own, mut all) = (self.account.usage.lock(), self.account.pool.usage.lock());
+            own.reserved -= self.reserved;
+            all.reserved -= self.reserved;
+            if own.reserved == 0 && std::mem::take(&mut own.is_headroom_taken) {
+                all.is_headroom_taken = false;
+            }
         }
     }
 }
@@ -98,6 +116,7 @@ impl Drop for Reservation {
 #[cfg(test)]
 mod tests {
     use lockstep_model::Code;
+    use rand::prelude::*;
 
     use super::*;
 
@@ -113,5 +132,25 @@ mod tests {
         drop(held);
         second.reservation().add(8 << 20).unwrap();
         assert_eq!(pool.reserved(), 0);
+    }
+
+    #[test]
+    fn queries_that_retry_at_once_each_learn_that_they_are_too_large() {
+        let pool = QueryPool::new(64 << 20);
+        let attempt = || QueryMemory::new(pool.clone()).reservation();
+        let (mut growing, rng) = (Vec::from_iter((0..4).map(|_| attempt())), &mut StdRng::seed_from_u64(0));
+        // Alone, each would take 257 steps.
+        for _ in 0..4000 {
+            let number = rng.random_range(0..growing.len());
+            match growing[number].add(STEP_BYTES).map_err(|error| error.code) {
+                Ok(()) => assert!(pool.reserved() <= 64 << 20),
+                Err(Code::TooLarge) => drop(growing.remove(number)),
+                Err(_) => growing[number] = attempt(),
+            }
+            if growing.is_empty() {
+                return;
+            }
+        }
+        panic!("{} queries still refuse one another", growing.len());
     }
 }
