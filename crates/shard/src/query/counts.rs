@@ -151,19 +151,36 @@ impl Counts {
             self.chunks[chunk][start..start + ROWS_BYTES].copy_from_slice(&all.to_le_bytes());
             return;
         }
+        if self.places.len() == self.places.capacity() {
+            self.grow();
+        }
         let size = HEADER_BYTES + spelling.len();
         if self.chunks.last().is_none_or(|last| last.len() + size > CHUNK_BYTES) {
             // Most counts are small, so the first chunk grows as it is needed.
             self.chunks.push(Vec::with_capacity(if self.chunks.is_empty() { size } else { size.max(CHUNK_BYTES) }));
         }
-        let Self { chunks, places, hasher, chunk_bytes, .. } = self;
+        let Self { chunks, places, chunk_bytes, .. } = self;
         let number = chunks.len() - 1;
         let place = (number << OFFSET_BITS | chunks[number].len()) as u32;
         chunks[number].extend(rows.to_le_bytes());
         chunks[number].extend((spelling.len() as u32).to_le_bytes());
         chunks[number].extend_from_slice(spelling);
         *chunk_bytes += size;
-        places.insert_unique(hash, place, |&place| hasher.hash_one(entry_at(chunks, place).0));
+        places.insert_unique(hash, place, |_| unreachable!("it has just grown"));
+    }
+
+    /// Doubles the table. Left to itself, it would read the entries in its own order, with a cache miss for each.
+    #[cold]
+    fn grow(&mut self) {
+        let Self { chunks, places, hasher, .. } = self;
+        *places = HashTable::with_capacity(2 * places.len() + 1);
+        for (number, chunk) in chunks.iter().enumerate() {
+            let mut place = (number << OFFSET_BITS) as u32;
+            for (spelling, _) in entries(chunk) {
+                places.insert_unique(hasher.hash_one(spelling), place, |_| unreachable!("there is room for all"));
+                place += (HEADER_BYTES + spelling.len()) as u32;
+            }
+        }
     }
 
     #[inline]
