@@ -31,7 +31,7 @@ impl Shard {
         let due = policy::due_merges(&durable, self.resources.settings.generation_bytes).next();
         let Some(inputs) = due.filter(|_| self.compacts_by_itself()) else { return Ok(false) };
         drop(durable);
-        let Some(turn) = self.resources.compactions.try_take(bytes_of(&inputs)) else { return Ok(false) };
+        let Some(turn) = self.resources.try_compaction(bytes_of(&inputs)) else { return Ok(false) };
         self.merge_in_turn(&inputs, &turn).map(|()| true)
     }
 

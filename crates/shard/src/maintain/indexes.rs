@@ -33,7 +33,7 @@ impl Shard {
         else {
             return Ok(false);
         };
-        let Some(_turn) = self.resources.compactions.try_take(due.source.bytes()) else { return Ok(false) };
+        let Some(_turn) = self.resources.try_compaction(due.source.bytes()) else { return Ok(false) };
         let (mut updated, mut lease) = (due.clone(), self.dir.lease());
         updated.files.sides.retain(|(key, _)| is_used(*key));
         for index in wanted.iter().filter(|index| !due.has_side(index.side_key())) {
