@@ -28,6 +28,11 @@ def test_the_whole_file_names_its_encoding(csv):
     assert table.get(2)["x"] == "Zoë"
 
 
+def test_a_mark_that_contradicts_the_flag_is_pointed_out(csv):
+    table, result = csv("id,x\n1,Zoë\n".encode("utf-8-sig"), "--encoding", "latin1")
+    assert rows_of(table, result) == [{"id": 1, "x": "Zoë"}] and "mark says UTF-8" in result.stderr
+
+
 def test_a_replacement_character_in_utf16_loads_with_a_notice(csv):
     table, result = csv("id,x\n1,a\ufffdb\n".encode("utf-16"))
     assert rows_of(table, result) == [{"id": 1, "x": "a\ufffdb"}] and "U+FFFD" in result.stderr

@@ -68,8 +68,7 @@ def test_int96_says_that_it_is_cut(single, tmp_path):
 
 
 def test_an_existing_table_points_out_each_column_that_it_changes_once(single, tmp_path):
-    changed = {"wide": (Decimal("12345678901234567890.12"), "float64"), "odd": (2**53 + 1, "float64"), "code": ("007", "int64"),
-               "cost": ("$5", "int64"), "local": ("1,5", "float64"), "day": ("01.02.24", "timestamp")}
+    changed = {"wide": (Decimal("12345678901234567890.12"), "float64"), "odd": (2**53 + 1, "float64")}
     kept = {"price": (Decimal("19.90"), "float64"), "count": (7, "float64"), "digits": ("42", "int64"), "iso": (DAY, "timestamp")}
     cases = changed | kept
     table = single.create({"id": "int64"} | {name: ty for name, (_, ty) in cases.items()})
@@ -77,6 +76,18 @@ def test_an_existing_table_points_out_each_column_that_it_changes_once(single, t
     _, result = load(single, path, table=table)
     assert len(rows_of(table, result)) == 2
     assert [result.stderr.count(f'column "{name}"') for name in cases] == [name in changed for name in cases], result.stderr
+
+
+@pytest.mark.parametrize("value, ty, flags, expected", [
+    ("007", "int64", ["--decimal", "point"], 7), ("$5", "int64", ["--decimal", "point"], 5), ("1,5", "float64", ["--decimal", "comma"], 1.5),
+    ("31.01.24", "timestamp", ["--dates", "dmy"], DAY), ("yes", "bool", None, None), ("{a,b}", "string_list", None, None),
+])  # fmt: skip
+def test_a_string_goes_through_the_rules_for_text_only_if_a_flag_asks(single, tmp_path, value, ty, flags, expected):
+    table, path = single.create({"id": "int64", "x": ty}), parquet(tmp_path / "typed.parquet", {"id": [1], "x": [value]})
+    message = refusal_of(*load(single, path, table=table))
+    assert f'column "x": expected {ty}, found the string "{value}"' in message
+    if flags:
+        assert flags[0] in message and rows_of(*load(single, path, *flags, table=table)) == [{"id": 1, "x": expected}]
 
 
 def test_duckdbs_logical_types(single, tmp_path):

@@ -55,7 +55,11 @@ impl Input {
         let (bytes, compressed) = decompress(source)?;
         let (head, bytes) = peek(bytes)?;
         let is_file = path != "-" && path.is_file();
-        let stated = Encoding::for_bom(&head).map(|(marked, _)| marked).or(options.encoding);
+        let marked = Encoding::for_bom(&head).map(|(marked, _)| marked);
+        if let Some(marked) = marked.filter(|&marked| options.encoding.is_some_and(|flag| flag != marked)) {
+            notice(format!("{name}: its byte-order mark says {}, so --encoding does not apply to it", marked.name()));
+        }
+        let stated = marked.or(options.encoding);
         let named = (is_file && stated.is_none()).then(|| encoding::name_utf16(&head)).flatten();
         let encoding = stated.or(named);
         let format = InputFormat::of(&head, encoding, path, options)?;

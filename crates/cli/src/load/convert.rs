@@ -103,6 +103,20 @@ pub fn convert<'a>(cell: &'a Cell, ty: ColumnType, style: Style) -> Result<Datum
     })
 }
 
+/// Refuses a string of Parquet or Arrow that only the rules for text could give the type `ty`, unless `flags` ask for them.
+pub fn check_plain(cell: &Cell, ty: ColumnType, flags: Style) -> Result<(), String> {
+    use ColumnType as T;
+    let Cell::String(text) = cell else { return Ok(()) };
+    let (is_plain, remedy) = match ty {
+        T::String | T::Json | T::Binary => return Ok(()),
+        T::Timestamp => (flags.dates.is_some() || date::starts_with_year(text, '-'), ", or pass --dates"),
+        T::Int64 | T::Float64 => (flags.decimal.is_some() || json::is_valid(text), ", or pass --decimal"),
+        _ => (json::is_valid(text), ""),
+    };
+    let why = || format!("expected {ty}, found the string {}; cast the column in the file{remedy}", quoted(text));
+    is_plain.then_some(()).ok_or_else(why)
+}
+
 /// How `datum`, which [`convert`] made of `cell`, may differ from what was meant.
 /// A stream has no survey, so this is asked of every value. The survey speaks for the rules that text went through.
 pub fn caveat(cell: &Cell, datum: &Datum, ty: ColumnType, style: Style) -> Option<&'static str> {

@@ -8,13 +8,13 @@ use lockstep_model::{ColumnType, TableSpec, nearest_hint, quoted, timestamp};
 
 use super::LoadArgs;
 use super::change::{Action, Changes, Fault};
-use super::convert::{Datum, caveat, convert};
+use super::convert::{Datum, caveat, check_plain, convert};
 use super::names::NameCache;
 use super::outlet::Outlet;
 use super::rejects::Rejects;
 use super::survey::Survey;
 use super::writer::{Row, Writer};
-use crate::files::{Event, Field, Input, Origin};
+use crate::files::{Event, Field, Input, InputFormat, Origin};
 use crate::output::note;
 use crate::spelling::{Style, find_name};
 
@@ -28,6 +28,8 @@ pub struct Loader<'a> {
     names: NameCache<Binding>,
     /// Whether the input may outlast the table's present columns.
     is_live: bool,
+    /// Whether the input states its columns' types.
+    is_typed: bool,
     /// What comes before a line's number in a message, and the line that is being read.
     at: (String, u64),
     /// The caveats that have been printed, each with its column.
@@ -47,6 +49,7 @@ impl<'a> Loader<'a> {
             changes,
             names: NameCache::default(),
             is_live: false,
+            is_typed: false,
             at: Default::default(),
             noticed: HashSet::new(),
             rejects,
@@ -57,6 +60,7 @@ impl<'a> Loader<'a> {
     pub fn load(&mut self, input: &mut Input, survey: &Survey, progress: &ProgressBar) -> Result<()> {
         let (file, unit) = (input.name.clone(), if input.format.is_text() { "" } else { " row " });
         (self.names, self.is_live) = (NameCache::default(), input.is_stream());
+        self.is_typed = input.format == InputFormat::Columnar;
         self.at.0 = format!("{file}:{unit}");
         self.changes.start_file(input, false);
         let read = input.read(&self.args.read, progress, &mut |event| {
@@ -115,8 +119,9 @@ impl<'a> Loader<'a> {
             };
             let column = &spec.columns[index];
             if self.writer.batcher.reads(action, index) {
-                let datum =
-                    convert(cell, column.ty, style).map_err(|why| format!("column {}: {why}", quoted(&column.name)))?;
+                let datum = (if self.is_typed { check_plain(cell, column.ty, args.style()) } else { Ok(()) })
+                    .and_then(|()| convert(cell, column.ty, style))
+                    .map_err(|why| format!("column {}: {why}", quoted(&column.name)))?;
                 if let Some(why) = caveat(cell, &datum, column.ty, style)
                     && self.noticed.insert((index, why))
                 {
