@@ -1,0 +1,1 @@
+"""Lockstep's benchmarks. `python -m bench` lists them."""

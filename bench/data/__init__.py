@@ -1,0 +1,1 @@
+"""The data sets, and the queries that are drawn from them."""

@@ -1,0 +1,1 @@
+"""Starts or wraps the systems that Lockstep is compared with."""
