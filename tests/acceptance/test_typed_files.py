@@ -180,6 +180,13 @@ def test_a_moment_before_midnight_is_the_next_day(single, tmp_path):
     assert rows_of(*load(single, path)) == [{"id": 1, "at": DAY}]
 
 
+def test_numbers_among_mostly_text_cells_become_text_with_a_notice(single, tmp_path):
+    path = workbook(tmp_path / "mixed.xlsx", one=[["id", "price"], [1, 24.9], [2, "1,249.5"], [3, "1,999.99"]])
+    table, result = load(single, path)
+    assert rows_of(table, result)[0]["price"] == "24.9" and '"1,249.5" is text in the sheet' in result.stderr
+    assert [row["price"] for row in rows_of(*load(single, path, "--type", "price=float64"))] == [24.9, 1249.5, 1999.99]
+
+
 def test_of_two_tables_in_a_workbook_one_must_be_named(single, tmp_path):
     path = workbook(tmp_path / "years.xlsx", old=[["id"], [1]], new=[["id"], [2]])
     assert '"old", "new"' in refusal_of(*load(single, path))

@@ -348,6 +348,11 @@ impl Evidence {
             ColumnType::String if is_sheet && self.readings & JSON_STRING != 0 && is_value() => {
                 "is text in the sheet, and stays so; --type reads it as a number or a date"
             }
+            ColumnType::String if is_sheet && self.readings & JSON_STRING == 0 && self.surprise().is_none() => {
+                let (line, text) = self.first(Kind::Odd)?;
+                let why = "is text in the sheet, so the column's other values become text too; --type changes that";
+                return Some((line, format!("{} {why}", quoted(text))));
+            }
             _ => return None,
         };
         Some((line, format!("{} {why}", quoted(text))))
