@@ -1,5 +1,7 @@
 """Half-precision vectors, and NULL ones among others."""
 
+import base64
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
@@ -91,3 +93,16 @@ def test_a_batch_in_which_few_rows_have_a_vector_is_small_in_the_log_too(own_clu
     assert table.call("POST", "/aggregate", {"metrics": ["count(emb)"]})["rows"] == [{"count(emb)": 40}]
     assert table.get(1500)["emb"] == [1500] * 1536 and table.get(1501)["emb"] is None
     assert stored_bytes(table) < 3 * (2 << 20)
+
+
+def test_a_query_vector_may_be_its_bytes_in_base64(twins):
+    _, table, rounded = twins
+
+    def packed(values, cut=0):
+        return base64.b64encode(np.asarray(values, "<f4").tobytes()[cut:]).decode()
+
+    assert table.rows(vector={"near": packed(rounded[5])}) == table.rows(vector={"near": rounded[5].tolist()})
+    for near, cause in [(packed(rounded[5], cut=1), "399 bytes"), (packed(rounded[5], cut=4), "99 dimensions"), ("[1, 2]", "base64"),
+                        (packed([np.nan] * DIMENSIONS), "finite"), (7, "array of numbers")]:  # fmt: skip
+        error = refusal(lambda near=near: table.rows(vector={"near": near}))
+        assert error.code == "invalid_argument" and "near" in error.message and cause in error.message, error.message

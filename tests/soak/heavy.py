@@ -1,4 +1,4 @@
-"""The requests that take the most memory. A step gives "refused" or "shed" if the node said that it lacks the memory."""
+"""The requests that take the most memory. A step gives "refused" if the node said that it lacks the memory."""
 
 import contextlib
 import http.client
@@ -29,10 +29,9 @@ def document(key):
 def may_be_refused(request):
     try:
         return request()
-    except (lockstep.TooLarge, lockstep.Overloaded) as error:
-        # Several queries that are each too large can keep one another from finding that out.
+    except lockstep.TooLarge as error:
         assert "--memory-bytes" in str(error), error
-        return "refused" if isinstance(error, lockstep.TooLarge) else "shed"
+        return "refused"
 
 
 def despite_a_slow_disk(change, *arguments):

@@ -18,8 +18,8 @@ pub enum Cost {
     Rows(usize),
     /// Looking up this many keys.
     Keys(usize),
-    /// Applying this many upserts and deletes from the log, of which the largest entry has this many bytes.
-    Apply { entries: usize, largest_bytes: usize },
+    /// Applying log entries of this many bytes.
+    Entries(usize),
     /// Work like that which last took this long.
     LastTook(Duration),
     /// Work that grows with the table, not with the request.
@@ -34,7 +34,7 @@ impl Cost {
             Self::Body(bytes) => bytes > 128 << 10,
             Self::Rows(rows) => rows > 1000,
             Self::Keys(keys) => keys > 32,
-            Self::Apply { entries, largest_bytes } => entries > 2 || largest_bytes > 8 << 10,
+            Self::Entries(bytes) => bytes > 16 << 10,
             Self::LastTook(time) => time >= Duration::from_millis(2),
             Self::Unbounded => true,
         }

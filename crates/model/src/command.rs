@@ -1,7 +1,8 @@
 //! What a shard's log holds, and what applying it gives back. Both are part of the stored format.
 //!
 //! An entry is the leader's [`Stamp`], the feature level that it needs, a header in the [`codec`], and for a write
-//! its rows as Arrow IPC. The stamp comes first so that a leader can set it without decoding the rest.
+//! its rows as Arrow IPC. The stamp comes first so that a leader can set it without decoding the rest. An entry of
+//! [`small_writes`] has a header of no bytes, and then their records.
 
 use arrow_array::RecordBatch;
 use bytes::Bytes;
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Error, FeatureLevel, FeedPlace, IndexId, Op, OpResult, Params, Position, Result, SchemaVersion, ShardId, ShardTime,
-    SnapshotId, Table, codec, ipc,
+    SmallWrite, SnapshotId, Table, codec, ipc, small_writes,
 };
 
 const STAMP_BYTES: usize = 3 * 8;
@@ -78,6 +79,20 @@ pub enum Command {
         name: String,
         place: Option<FeedPlace>,
     },
+    /// At least one. Each has a position of its own, as if it were an entry. [`Command::encode_write`] makes them.
+    #[serde(skip)]
+    SmallWrites(Vec<SmallWrite>),
+}
+
+/// What the ops of an entry must read in order to apply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// This many keys.
+    Keys(usize),
+    /// The stored rows of their keys.
+    Rows,
+    /// Any row, by a filter.
+    Table,
 }
 
 /// The ops of one request that fall in one shard, already validated against `schema`.
@@ -131,6 +146,8 @@ pub enum Applied {
         digest: u64,
         first: Box<Applied>,
     },
+    /// One for each of an entry's small writes.
+    Each(Vec<Applied>),
 }
 
 impl Command {
@@ -168,6 +185,33 @@ impl Command {
         Ok(entry)
     }
 
+    /// The entry of a write that was validated against `table`, in the compact form if it is small.
+    pub fn encode_write(table: &Table, write: ShardWrite) -> Result<Vec<u8>> {
+        let mut entry = Self::small_prefix(512);
+        let is_small = !table.level.is_first() && small_writes::put(table, &write, &mut entry).is_some();
+        if is_small { Ok(entry) } else { Self::Write(write).encode() }
+    }
+
+    /// Whether an entry holds small writes.
+    pub fn is_small(entry: &[u8]) -> bool {
+        entry.get(STAMP_BYTES + 1..PREFIX_BYTES) == Some(&[0; 4])
+    }
+
+    /// One entry for the small writes of all `entries`, with room for a few more bytes.
+    pub fn join_small<'a>(entries: impl IntoIterator<Item = &'a [u8], IntoIter: Clone>) -> Vec<u8> {
+        let entries = entries.into_iter();
+        let mut joined = Self::small_prefix(entries.clone().map(<[u8]>::len).sum::<usize>() + PREFIX_BYTES);
+        entries.for_each(|entry| joined.extend_from_slice(&entry[PREFIX_BYTES..]));
+        joined
+    }
+
+    fn small_prefix(capacity: usize) -> Vec<u8> {
+        let mut entry = Vec::with_capacity(capacity);
+        entry.resize(PREFIX_BYTES, 0);
+        entry[STAMP_BYTES] = FeatureLevel::SECOND.0 as u8;
+        entry
+    }
+
     /// A build below this level halts at the entry, instead of skipping the fields that it does not know.
     fn level(&self) -> FeatureLevel {
         match self {
@@ -187,7 +231,11 @@ impl Command {
     }
 
     pub fn decode(entry: &Bytes) -> Result<(Stamp, Self)> {
-        let (stamp, mut command, rows_start) = Self::decode_header(entry)?;
+        let (stamp, header) = Self::split(entry)?;
+        if Self::is_small(entry) {
+            return Ok((stamp, Self::SmallWrites(SmallWrite::decode_all(&entry.slice(PREFIX_BYTES..))?)));
+        }
+        let (mut command, rows_start) = (codec::decode(header)?, (PREFIX_BYTES + header.len()).next_multiple_of(8));
         if let Self::Write(write) = &mut command
             && rows_start < entry.len()
         {
@@ -196,14 +244,24 @@ impl Command {
         Ok((stamp, command))
     }
 
-    /// The ops of an entry that is a write, without the cost of decoding its rows.
-    pub fn ops_of(entry: &[u8]) -> Option<Vec<Op>> {
-        let Ok((_, Self::Write(write), _)) = Self::decode_header(entry) else { return None };
-        Some(write.ops)
+    /// Spares the cost of decoding its rows. `None` unless it holds writes.
+    pub fn reach(entry: &[u8]) -> Option<Reach> {
+        if Self::is_small(entry) {
+            let keys = small_writes::records(&entry[PREFIX_BYTES..]).flatten().map(|(keys, ..)| usize::from(keys));
+            return Some(
+                keys.map(|keys| (keys > 0).then_some(keys)).sum::<Option<_>>().map_or(Reach::Rows, Reach::Keys),
+            );
+        }
+        let Self::Write(ShardWrite { ops, .. }) = codec::decode(Self::split(entry).ok()?.1).ok()? else { return None };
+        Some(match (ops.iter().all(Op::takes_row), ops.iter().any(Op::copies_rows)) {
+            (false, _) => Reach::Table,
+            (true, true) => Reach::Rows,
+            (true, false) => Reach::Keys(ops.len()),
+        })
     }
 
-    /// Gives where the rows start, too.
-    fn decode_header(entry: &[u8]) -> Result<(Stamp, Self, usize)> {
+    /// The stamp and the header.
+    fn split(entry: &[u8]) -> Result<(Stamp, &[u8])> {
         let short = || Error::internal("a log entry is cut short");
         let (stamp, rest) = entry.split_first_chunk::<STAMP_BYTES>().ok_or_else(short)?;
         let (&format, rest) = rest.split_first().ok_or_else(short)?;
@@ -217,7 +275,6 @@ impl Command {
         let header = rest.get(..u32::from_le_bytes(*length) as usize).ok_or_else(short)?;
         let [now, time, position] = std::array::from_fn(|word| u64::from_le_bytes(stamp.as_chunks().0[word]));
         let applied = Moment { time: ShardTime(time), position: Position(position) };
-        let rows_start = (PREFIX_BYTES + header.len()).next_multiple_of(8);
-        Ok((Stamp { now: ShardTime(now), applied }, codec::decode(header)?, rows_start))
+        Ok((Stamp { now: ShardTime(now), applied }, header))
     }
 }

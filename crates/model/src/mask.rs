@@ -4,6 +4,8 @@
 
 use std::ops::Range;
 
+use crate::simd::vectorized;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RowMask {
     words: Vec<u64>,
@@ -64,7 +66,10 @@ impl RowMask {
     }
 
     pub fn count(&self) -> usize {
-        self.words.iter().map(|word| word.count_ones() as usize).sum()
+        vectorized(
+            #[inline(always)]
+            || self.words.iter().map(|word| word.count_ones() as usize).sum(),
+        )
     }
 
     pub fn any(&self) -> bool {

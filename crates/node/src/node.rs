@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use lockstep_consensus::{Handler, Incoming};
-use lockstep_env::Env;
+use lockstep_env::{Cost, Env};
 use lockstep_journal::Journal;
 use lockstep_model::{
     AggregateReply, AggregateRequest, BackupInfo, ChangesReply, ChangesRequest, ClusterStatus, ContainsRequest, Error,
@@ -433,6 +433,10 @@ struct Dispatcher(Arc<Layers>);
 impl Handler for Dispatcher {
     /// A call arrives on Raft's threads, and is answered on those of requests.
     fn handle(&self, incoming: Incoming) -> BoxFuture<'static, Bytes> {
+        // A short proposal only waits for Raft, and would wake a thread each way to do so.
+        if incoming.call.method == method::PROPOSE && !Cost::Bytes(incoming.call.body.len()).is_heavy() {
+            return self.answer(incoming);
+        }
         let (env, answer) = (self.0.env.clone(), self.answer(incoming));
         let answer = async move { AbortOnDropHandle::new(env.spawn(answer)).await };
         answer.map(|answer| answer.unwrap_or_else(|failure| std::panic::resume_unwind(Box::new(failure)))).boxed()

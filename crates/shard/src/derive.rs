@@ -58,7 +58,7 @@ impl Shard {
         let (mut state, range) = (durable.state.clone(), table.shards.range(child));
         state.is_split = false;
         state.ancestors = state.ancestors.iter().copied().chain([(parent, state.position)]).collect();
-        state.base = state.position.0 - mark.index;
+        (state.base, state.extra_positions) = (state.position.0 - mark.index, 0);
         state.rows_written = share_of(state.rows_written, &table.shards.range(parent), &range);
         let left_out = |source: &Source| self.rows_outside(source, table, &range);
         #[cfg(feature = "planted-bugs")]

@@ -27,6 +27,7 @@ mod codebook;
 mod derive;
 mod error;
 mod expiry;
+mod filters;
 mod maintain;
 mod parsed_text;
 pub mod query;

@@ -23,8 +23,11 @@ pub const REQUEST_MEMORY_MILLIS: u64 = limits::REQUEST_MEMORY.as_millis() as u64
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
-    /// A position less its log index.
+    /// The position before this log's first entry.
     pub base: u64,
+    /// How many more positions than entries the log has had, since each of an entry's small writes takes one.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub extra_positions: u64,
     pub position: Position,
     pub clock: ShardTime,
     pub table: Option<Arc<Table>>,
@@ -88,7 +91,16 @@ impl Retention {
     }
 }
 
+fn is_zero(number: &u64) -> bool {
+    *number == 0
+}
+
 impl State {
+    /// The index of the last applied entry.
+    pub fn index(&self) -> u64 {
+        self.position.0 - self.base - self.extra_positions
+    }
+
     /// Moves the clock and the horizon for the entry at `self.position`.
     pub fn advance(&mut self, stamp: Stamp, is_tick: bool) {
         self.clock = self.clock.max(stamp.now);
@@ -162,7 +174,7 @@ impl State {
     pub fn rebase(&mut self, gap: u64, index: u64) {
         // What ended the old shard does not end the new one.
         (self.dropped, self.is_split, self.ancestors) = (false, false, Arc::default());
-        self.base = self.position.0 + gap;
+        (self.base, self.extra_positions) = (self.position.0 + gap, 0);
         self.position = Position(self.base + index);
         self.retention = Retention { horizon: self.position, ..Retention::default() };
         self.overdue_horizon = None;

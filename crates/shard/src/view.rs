@@ -20,17 +20,12 @@ pub struct View {
 impl View {
     /// The index of the last applied log entry.
     pub fn index(&self) -> u64 {
-        self.state.position.0 - self.state.base
+        self.state.index()
     }
 
     /// The position of the last applied log entry.
     pub fn position(&self) -> Position {
         self.state.position
-    }
-
-    /// The log index that has, or will have, this position; 0 for one from before a restore.
-    pub fn index_of(&self, position: Position) -> u64 {
-        position.0.saturating_sub(self.state.base)
     }
 
     /// `None` before the first schema is applied.

@@ -49,12 +49,13 @@ pub(crate) fn texts(rng: &mut StdRng, rows: usize) -> Vec<String> {
 }
 
 pub(crate) fn query_text(rng: &mut StdRng) -> String {
+    let units = *[1, 1, 2, 2, 3, 4, 5].choose(rng).unwrap();
     let unit = |rng: &mut StdRng| match rng.random_range(0..8) {
         0 => format!("\"{} {}\"", word(rng), word(rng)),
         1 => format!("\"{} the {}\"", word(rng), word(rng)),
         _ => word(rng),
     };
-    (0..rng.random_range(1..6)).map(|_| unit(rng)).collect::<Vec<_>>().join(" ")
+    (0..units).map(|_| unit(rng)).collect::<Vec<_>>().join(" ")
 }
 
 pub(crate) fn mask(rng: &mut StdRng, rows: usize) -> RowMask {
@@ -122,9 +123,9 @@ fn searches_and_counts_equal_reading_every_row() {
             indexes.push(index(analyzer, &texts));
             rows.push(texts.iter().map(|text| tokens(analyzer, text)).collect());
         }
-        for _ in 0..16 {
+        for _ in 0..24 {
             let (text, allowed) = (query_text(rng), mask(rng, size));
-            let syntax = Syntax { require_all: rng.random_bool(0.2), prefix: rng.random_bool(0.3) };
+            let syntax = Syntax { require_all: rng.random_bool(0.4), prefix: rng.random_bool(0.3) };
             let query = Query::parse(&text, syntax, &fields).unwrap();
             let case = format!("seed {seed}: {text} {syntax:?}");
 
@@ -161,6 +162,7 @@ fn searches_and_counts_equal_reading_every_row() {
             let mut obvious = read_every_row(&scorer, &rows, &allowed);
             assert_eq!(searcher.score_all(&scorer).unwrap(), obvious, "{case}");
             assert!(searcher.matches().unwrap().rows().eq(obvious.iter().map(|hit| hit.row)), "{case}");
+            assert_eq!(searcher.count(), Ok(obvious.len() as u64), "{case}");
             obvious.sort_by(|a, b| b.score.total_cmp(&a.score));
             for k in [1, 3, 10, 200] {
                 let floor = obvious.choose(rng).filter(|_| rng.random_bool(0.3)).map_or(0.0, |hit| hit.score);
@@ -168,7 +170,18 @@ fn searches_and_counts_equal_reading_every_row() {
                 let after = obvious[..skipped].last().map(|hit| After { score: hit.score, next_row: hit.row + 1 });
                 let expected: Vec<_> =
                     obvious[skipped..].iter().copied().filter(|hit| hit.score >= floor).take(k).collect();
-                assert_eq!(searcher.top_k(&scorer, TopK { k, floor, after }).unwrap().0, expected, "{case}, k = {k}");
+                let wanted = TopK { k, floor, rivals: &[], after };
+                // This one has yet to read any positions.
+                let fresh = Searcher::new(&query, &indexes.iter().collect::<Vec<_>>(), &allowed).unwrap();
+                for searcher in [&searcher, &fresh] {
+                    assert_eq!(searcher.top_k(&scorer, wanted).unwrap().0, expected, "{case}, k = {k}");
+                }
+
+                let rivals = Vec::from_iter(expected.iter().filter(|_| rng.random()).map(|hit| hit.score));
+                let place = |at: usize| at + rivals.iter().filter(|&&rival| rival > expected[at].score).count();
+                let unbeaten = &expected[..(0..expected.len()).take_while(|&at| place(at) < k).count()];
+                let found = fresh.top_k(&scorer, TopK { rivals: &rivals, ..wanted }).unwrap().0;
+                assert_eq!(found, unbeaten, "{case}, k = {k}, among rivals");
             }
         }
     }
@@ -315,7 +328,9 @@ fn malformed_bytes_are_reported_without_a_panic() {
     let sound = encode(IndexBuilder::new(Analyzer::Standard), &texts);
     let fields = [Field { analyzer: Analyzer::Standard, weight: 1.0 }];
     let query = Query::parse("a b1 c7 \"b2 a\" \"a c\"", Syntax { require_all: false, prefix: true }, &fields).unwrap();
-    let scorer = Scorer::new(&query, 600, &[FieldStatistics { tokens: 2400, rows_with_term: &[9; 5], typos: &[] }]);
+    let required = Query::parse("b1 c7 \"b1 a\"", Syntax { require_all: true, prefix: false }, &fields).unwrap();
+    let counts = [FieldStatistics { tokens: 2400, rows_with_term: &[9; 5], typos: &[] }];
+    let scorer = |query| Scorer::new(query, 600, &counts);
     let typed =
         TextQuery { query: "\"b2 a\" c7 b1 a c".into(), mode: TextMode::Search, prefix: true, ..TextQuery::default() };
     let tree = Tree::parse(&typed, &Synonyms::default(), |_| Ok(fields.into())).unwrap();
@@ -331,12 +346,14 @@ fn malformed_bytes_are_reported_without_a_panic() {
         index.candidates(&Typos::of("cabin", true).unwrap(), |_, stored| Ok(stored))?;
         let cached = index.with_cache(Arc::<Keeper>::default());
         let searcher = TreeSearcher::new(&tree_scorer, &[&cached], &all)?;
-        searcher.top_k(TopK { k: 5, floor: 0.0, after: None })?;
+        searcher.top_k(TopK { k: 5, ..TopK::default() })?;
         searcher.score_all()?;
-        let searcher = Searcher::new(&query, &[&index], &all)?;
-        searcher.top_k(&scorer, TopK { k: 5, floor: 0.0, after: None })?;
-        searcher.score_all(&scorer)?;
-        searcher.matches()?;
+        for query in [&query, &required] {
+            let (searcher, scorer) = (Searcher::new(query, &[&index], &all)?, scorer(query));
+            searcher.top_k(&scorer, TopK { k: 5, ..TopK::default() })?;
+            searcher.score_all(&scorer)?;
+            searcher.count()?;
+        }
         merge(&[MergeInput { index: &index, new_rows: &rows }], 600)
     };
     assert!(exercise(sound.clone()).is_ok());

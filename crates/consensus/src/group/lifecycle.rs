@@ -32,7 +32,12 @@ impl RaftReplica {
             None => SnapshotMeta::default(),
         };
         let log = open_log(store, id, member, &start, durable.last_log_id).await?;
-        let machine = MachineHandle::new(context.env.clone(), machine, durable.last_log_id.index().unwrap_or(0));
+        let machine = MachineHandle::new(
+            context.env.clone(),
+            context.stalls.clone(),
+            machine,
+            durable.last_log_id.index().unwrap_or(0),
+        );
         log.attach(&machine);
         let awaited = watch::Sender::new(0);
         let network = GroupNetwork {

@@ -28,7 +28,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::checkpoint::{Loans, Throttle};
 use crate::log::GroupLog;
-use crate::raft::{MachineHandle, Payload, Proposer, Raft, Types, Vote};
+use crate::raft::{MachineHandle, Payload, Proposer, Raft, Stalls, Types, Vote};
 use crate::transport::{Route, Transport};
 use crate::{Config, Error, GroupId, ProposeError};
 
@@ -90,6 +90,7 @@ pub(crate) struct HostContext {
     /// One permit for each byte of `proposal_bytes`.
     pub budget: Arc<Semaphore>,
     pub throttle: Throttle,
+    pub stalls: Arc<Stalls>,
     /// The node is shutting down, and takes on no leadership.
     pub is_leaving: AtomicBool,
 }
@@ -98,7 +99,7 @@ impl HostContext {
     pub fn new(config: Config, env: Env, transport: Arc<Transport>) -> Self {
         let budget = Arc::new(Semaphore::new(config.proposal_bytes));
         let throttle = Throttle::new(env.clone(), config.checkpoint_bytes_per_second);
-        Self { config, env, transport, budget, throttle, is_leaving: AtomicBool::new(false) }
+        Self { config, env, transport, budget, throttle, stalls: Arc::default(), is_leaving: AtomicBool::new(false) }
     }
 
     pub fn is_leaving(&self) -> bool {

@@ -14,12 +14,14 @@ use openraft::storage::{ApplyResponder, EntryResponder, RaftStateMachine};
 use openraft::{EntryPayload, LogIdOptionExt, RaftSnapshotBuilder};
 use tokio::sync::{RwLock, watch};
 
+use super::Stalls;
 use super::{BATCH_BYTES, BATCH_ENTRIES, LogId, Snapshot, SnapshotData, SnapshotMeta, StoredMembership, Types, wire};
 use crate::{Entry, MachineError, Mark, StateMachine};
 
 /// The owner's machine, for as long as its group runs.
 pub struct MachineHandle {
     env: Env,
+    stalls: Arc<Stalls>,
     inner: Arc<RwLock<Option<Arc<dyn StateMachine>>>>,
     pub applied: watch::Sender<u64>,
     /// The error that halted it, in its own words.
@@ -27,9 +29,9 @@ pub struct MachineHandle {
 }
 
 impl MachineHandle {
-    pub fn new(env: Env, machine: Arc<dyn StateMachine>, applied: u64) -> Arc<Self> {
+    pub fn new(env: Env, stalls: Arc<Stalls>, machine: Arc<dyn StateMachine>, applied: u64) -> Arc<Self> {
         let inner = Arc::new(RwLock::new(Some(machine)));
-        Arc::new(Self { env, inner, applied: watch::Sender::new(applied), failure: OnceLock::new() })
+        Arc::new(Self { env, stalls, inner, applied: watch::Sender::new(applied), failure: OnceLock::new() })
     }
 
     /// Calls a method that does not block, unless the machine is being released.
@@ -46,14 +48,22 @@ impl MachineHandle {
     }
 
     async fn apply(&self, entries: Vec<Entry>, mark: Mark) -> Result<Vec<Bytes>, MachineError> {
-        let apply_here = |machine: &dyn StateMachine| {
-            let apply = AssertUnwindSafe(|| machine.apply(&entries, &mark));
-            machine.is_quick(&entries).then(|| catch_unwind(apply).unwrap_or_else(|_| Err("apply panicked".into())))
+        let is_quick = self.peek(|machine| machine.is_quick(&entries)) == Some(true);
+        let (env, stalls) = (self.env.clone(), self.stalls.clone());
+        let apply = move |machine: &dyn StateMachine| {
+            let (started, replies) = (env.now(), machine.apply(&entries, &mark));
+            if is_quick {
+                stalls.note(started, env.now());
+            }
+            replies
         };
-        match self.peek(apply_here).flatten() {
-            Some(replies) => replies,
-            None => self.run(move |machine| machine.apply(&entries, &mark)).await,
+        if is_quick
+            && !self.stalls.are_recent(self.env.now())
+            && let Some(replies) = self.peek(|machine| catch_unwind(AssertUnwindSafe(|| apply(machine))))
+        {
+            return replies.unwrap_or_else(|_| Err("apply panicked".into()));
         }
+        self.run(apply).await
     }
 
     /// Waits for the calls under way, and lets no other begin.

@@ -52,6 +52,7 @@
 
 mod applier;
 mod network;
+mod stalls;
 pub mod wire;
 
 use std::collections::BTreeSet;
@@ -65,6 +66,7 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 pub use applier::{Applier, MachineHandle};
 pub use network::GroupNetwork;
+pub use stalls::Stalls;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Types;

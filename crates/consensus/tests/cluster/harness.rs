@@ -34,6 +34,10 @@ pub struct List {
     pub flushed: Mutex<ListState>,
     pub installs: AtomicU64,
     pub fails: AtomicBool,
+    pub is_slow: AtomicBool,
+    /// The batches that were applied on the async thread, which is the one that asks `is_quick`.
+    pub applied_inline: AtomicU64,
+    pub async_thread: Mutex<Option<std::thread::ThreadId>>,
 }
 
 impl List {
@@ -51,6 +55,11 @@ impl StateMachine for List {
         if self.fails.load(SeqCst) {
             return Err("list.dat is damaged".into());
         }
+        self.applied_inline
+            .fetch_add(u64::from(*self.async_thread.lock() == Some(std::thread::current().id())), SeqCst);
+        if self.is_slow.load(SeqCst) {
+            std::thread::sleep(Duration::from_millis(25));
+        }
         let mut live = self.live.lock();
         let next = live.mark.as_ref().map_or(1, |mark| mark.index + 1);
         assert!(entries.iter().map(|entry| entry.index).eq(next..=mark.index), "a gap or a repeat after {next}");
@@ -63,6 +72,7 @@ impl StateMachine for List {
     }
 
     fn is_quick(&self, entries: &[Entry]) -> bool {
+        *self.async_thread.lock() = Some(std::thread::current().id());
         entries.first().is_some_and(|entry| entry.index.is_multiple_of(2))
     }
 

@@ -171,3 +171,15 @@ async fn proposals_past_the_budget_are_refused_even_if_their_callers_left() {
     leader.propose(item(0)).await.unwrap();
     assert_eq!(leader.propose(payload).await.unwrap().reply, "4");
 }
+
+#[tokio::test]
+async fn a_machine_that_stalls_on_quick_entries_leaves_rafts_thread() {
+    let cluster = Cluster::of_three(patient).await;
+    let list = cluster.list(0);
+    list.is_slow.store(true, SeqCst);
+    for item in items(10) {
+        cluster.group(0).propose(item).await.unwrap();
+    }
+    // Of the five that are quick, only the first stalled it. Raft's own first entry may have come before.
+    assert!(list.applied_inline.load(SeqCst) <= 2);
+}

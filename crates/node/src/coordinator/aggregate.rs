@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use lockstep_env::Cost;
-use lockstep_model::{AggregateReply, AggregateRequest, Result, Table};
-use lockstep_shard::query::{Aggregation, Groups, Scope, ShardRead};
+use lockstep_model::{AggregateReply, AggregateRequest, Result};
+use lockstep_shard::query::{Aggregation, Groups, ShardRead};
 use lockstep_shard::search::text;
 
 use super::Coordinator;
@@ -21,8 +21,12 @@ impl Coordinator {
 }
 
 /// What to compute, the rows of the filter, and those of `text.statistics`.
-fn plan(table: &Table, request: &AggregateRequest, now: i64) -> Result<(Aggregation, Selection, Option<Selection>)> {
-    let scope = &mut Scope::new(table, &request.params, now);
+fn plan(
+    attempt: &Attempt,
+    request: &AggregateRequest,
+    now: i64,
+) -> Result<(Aggregation, Selection, Option<Selection>)> {
+    let scope = &mut attempt.scope(&request.params, now);
     let aggregation =
         Aggregation::new(scope, &request.group_by, &request.metrics)?.ordered(&request.order_by, request.limit)?;
     let selection = Selection::new(scope, request.filter.as_deref())?;
@@ -34,7 +38,7 @@ async fn run(attempt: Attempt, request: &AggregateRequest) -> Step<AggregateRepl
     let statistics_sql = request.text.iter().flat_map(|text| &text.statistics);
     let texts = request.filter.iter().chain(statistics_sql).chain(&request.group_by).chain(&request.metrics);
     let (aggregation, selection, statistics) =
-        env.compute(Cost::Filter(texts.map(String::len).sum()), || plan(table, request, attempt.now(None)))?;
+        env.compute(Cost::Filter(texts.map(String::len).sum()), || plan(&attempt, request, attempt.now(None)))?;
     let Selection { filter, shards, .. } = selection.within(statistics.as_ref());
     if let Some(query) = &request.text {
         text::check(table, query)?;

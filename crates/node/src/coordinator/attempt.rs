@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use lockstep_catalog::{Catalog, TableRecord};
 use lockstep_env::{Env, Instant};
-use lockstep_model::{Code, Consistency, Error, Result, Table, TableId, limits};
+use lockstep_model::{Code, Consistency, Error, Params, Result, Table, TableId, limits};
+use lockstep_shard::query::Scope;
 
 use super::Coordinator;
 use super::token::Issuer;
@@ -42,6 +43,10 @@ impl Attempt {
     /// What `now()` stands for in a request that came with `cursor`.
     pub fn now(&self, cursor: Option<&str>) -> i64 {
         cursor.and_then(|cursor| self.issuer().time_of(cursor)).unwrap_or_else(|| self.env().wall_clock())
+    }
+
+    pub fn scope(&self, params: &Params, now: i64) -> Scope<'_> {
+        Scope::new(self.coordinator.reads.resources(), &self.table, params, now)
     }
 
     pub fn issuer(&self) -> Issuer {

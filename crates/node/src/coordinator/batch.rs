@@ -46,7 +46,7 @@ async fn run(attempt: Attempt, batch: &QueryBatch, options: &ReadOptions) -> Ste
     let (mut replies, mut bytes) = (Vec::<QueryReply>::new(), 0);
     for (number, query) in batch.queries.iter().enumerate() {
         // Planned in its turn, since a plan can be far larger than its request.
-        let plan = Plan::new(attempt.env(), &attempt.table, query, now).map_err(|error| in_query(number, error))?;
+        let plan = Plan::new(&attempt, query, now).map_err(|error| in_query(number, error))?;
         let reply = answer(&mut session, &plan, query).await.map_err(|failure| match failure {
             Failure::Final(error) => Failure::Final(in_query(number, error)),
             passing => passing,

@@ -108,7 +108,7 @@ pub(super) fn divide(
         if client_id.is_some() {
             write.digest = digest(table, &write)?;
         }
-        Ok(Part { shard, op_numbers, digest: write.digest, entry: Command::Write(write).encode()? })
+        Ok(Part { shard, op_numbers, digest: write.digest, entry: Command::encode_write(table, write)? })
     });
     parts.collect()
 }
@@ -289,11 +289,18 @@ mod tests {
         WriteRequest { request_id: Some("once".into()), ops, rows, params: Params::new(), all_or_nothing: false }
     }
 
-    fn writes(request: WriteRequest) -> Result<Vec<(Vec<usize>, ShardWrite)>> {
-        let decode = |part: Part| match Command::decode(&part.entry.into()).unwrap() {
-            (_, Command::Write(write)) => (part.op_numbers, write),
+    fn decoded(table: &Table, entry: Vec<u8>) -> ShardWrite {
+        match Command::decode(&entry.into()).unwrap().1 {
+            Command::Write(write) => write,
+            Command::SmallWrites(one) => {
+                ShardWrite { rows: lockstep_model::SmallWrite::rows(table, &one).unwrap(), ..one[0].write.clone() }
+            }
             other => panic!("{other:?}"),
-        };
+        }
+    }
+
+    fn writes(request: WriteRequest) -> Result<Vec<(Vec<usize>, ShardWrite)>> {
+        let decode = |part: Part| (part.op_numbers, decoded(&table(), part.entry));
         Ok(divide(&table(), request, RequestId(0), 0, usize::MAX, &|shard| shard)?.into_iter().map(decode).collect())
     }
 
@@ -338,7 +345,7 @@ mod tests {
         table.level = FeatureLevel::SECOND;
         let part = |sql, now| only_part(&table, update(sql, None, None), now).unwrap();
         let sql = "stock + $by + extract(year FROM now())";
-        let (_, Command::Write(write)) = Command::decode(&part(sql, 5).entry.into()).unwrap() else { panic!() };
+        let write = decoded(&table, part(sql, 5).entry);
         assert_eq!(write.params, [("by".into(), 2.into()), (NOW.into(), Value::Timestamp(5))].into());
         assert_eq!(part(sql, 5).digest, part(sql, 6).digest);
         assert_ne!(part(sql, 5).digest, part("stock + $by", 5).digest);

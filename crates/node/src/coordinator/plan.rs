@@ -1,6 +1,6 @@
 //! Checks a query against a table and resolves its names and defaults. Nothing here asks a shard.
 
-use lockstep_env::{Cost, Env};
+use lockstep_env::Cost;
 use lockstep_filter::Rank;
 use lockstep_model::{
     Column, DISTANCE_COLUMN, Error, FeatureLevel, Fusion, IndexId, IndexKind, OrderBy, QueryRequest, Result,
@@ -10,6 +10,7 @@ use lockstep_shard::query::{Collapse, HighlightSpec, Operand, Scope, SortKey};
 use lockstep_shard::search::text;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::attempt::Attempt;
 use super::facets::FacetPlan;
 use super::nearest::{VectorPlan, check_fusion};
 use super::selection::Selection;
@@ -68,14 +69,14 @@ impl Sort {
 }
 
 impl Plan {
-    pub fn new(env: &Env, table: &Table, request: &QueryRequest, now: i64) -> Result<Self> {
+    pub fn new(attempt: &Attempt, request: &QueryRequest, now: i64) -> Result<Self> {
         let QueryRequest { text, filter, score, order_by, collapse, facets, facet_queries, .. } = request;
         let texts = (filter.iter().chain(score).chain(collapse.iter().map(|collapse| &collapse.column)))
             .chain(text.iter().flat_map(|text| &text.statistics))
             .chain(order_by.iter().map(|by| &by.column).chain(facets.iter().map(|facet| &facet.column)))
             .chain(facet_queries.iter().flat_map(|facet| facet.filter.iter().chain([&facet.column])));
         let cost = Cost::Filter(texts.map(String::len).sum());
-        env.compute(cost, || Self::in_scope(&mut Scope::new(table, &request.params, now), request))
+        attempt.env().compute(cost, || Self::in_scope(&mut attempt.scope(&request.params, now), request))
     }
 
     fn in_scope(scope: &mut Scope<'_>, request: &QueryRequest) -> Result<Self> {

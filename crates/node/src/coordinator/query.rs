@@ -89,7 +89,7 @@ impl Coordinator {
 }
 
 async fn run(attempt: Attempt, request: &QueryRequest) -> Step<QueryReply> {
-    let plan = Plan::new(attempt.env(), &attempt.table, request, attempt.now(request.cursor.as_deref()))?;
+    let plan = Plan::new(&attempt, request, attempt.now(request.cursor.as_deref()))?;
     answer(&mut Session::open(attempt, &request.options).await?, &plan, request).await
 }
 

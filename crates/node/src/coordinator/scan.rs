@@ -13,7 +13,7 @@ use lockstep_env::Cost;
 use lockstep_model::{
     Column, ColumnId, Consistency, Error, Key, ReadOptions, Result, ScanChunk, ScanRequest, ShardId, codec,
 };
-use lockstep_shard::query::{Chunk, FilterText, Hit, Scope, ShardRead};
+use lockstep_shard::query::{Chunk, FilterText, Hit, ShardRead};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Coordinator;
@@ -69,7 +69,7 @@ impl Coordinator {
 impl Scan {
     async fn start(attempt: Attempt, request: &ScanRequest) -> Step<Self> {
         let (coordinator, table, issuer) = (attempt.coordinator.clone(), attempt.table.clone(), attempt.issuer());
-        let mut scope = Scope::new(&table, &request.params, attempt.now(request.cursor.as_deref()));
+        let mut scope = attempt.scope(&request.params, attempt.now(request.cursor.as_deref()));
         let (sql, cost) = (request.filter.as_deref(), Cost::Filter(request.filter.as_ref().map_or(0, String::len)));
         let Selection { filter, shards, columns: filter_columns } =
             attempt.env().compute(cost, || Selection::new(&mut scope, sql))?;

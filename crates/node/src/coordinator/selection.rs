@@ -1,5 +1,7 @@
 //! The rows that a filter can match, and the shards that can hold them.
 
+use std::sync::Arc;
+
 use lockstep_filter::Filter;
 use lockstep_model::{ColumnId, Result, ShardId, TextQuery};
 use lockstep_shard::query::{FilterText, Scope};
@@ -38,11 +40,11 @@ impl Selection {
         self
     }
 
-    pub fn of(scope: &Scope<'_>, compiled: Option<(Filter, FilterText)>) -> Self {
+    pub fn of(scope: &Scope<'_>, compiled: Option<(Arc<Filter>, FilterText)>) -> Self {
         let (table, (compiled, filter)) = (scope.table, compiled.unzip());
         Self {
             filter,
-            columns: compiled.iter().flat_map(Filter::columns).map(|column| column.id).collect(),
+            columns: compiled.iter().flat_map(|filter| filter.columns()).map(|column| column.id).collect(),
             shards: compiled.and_then(|filter| filter.shards(table)).unwrap_or_else(|| table.shard_ids().collect()),
         }
     }

@@ -218,7 +218,9 @@ impl WriteProgress {
             Applied::Dropped => Err(Failure::unavailable("the table is being dropped")),
             Applied::IdReused => Err(id_reused().into()),
             Applied::Refused(error) => Err(error.into()),
-            Applied::Done(_) => Err(Error::internal(format!("shard {shard} took a write for another command")).into()),
+            Applied::Done(_) | Applied::Each(_) => {
+                Err(Error::internal(format!("shard {shard} took a write for another command")).into())
+            }
         }
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use bytes::Bytes;
 use lockstep_consensus::{Checkpoint, Entry, MachineError, Mark, StateMachine};
 use lockstep_env::{Cost, Env};
-use lockstep_model::{Command, NodeId, Op, Stamp, codec};
+use lockstep_model::{Command, NodeId, Reach, Stamp, codec};
 use lockstep_shard::{Shard, StorageError};
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
@@ -25,11 +25,6 @@ pub(super) struct ShardMachine {
 /// The mark under which a new group's founders store the files that it begins with.
 pub fn seeded_mark(voters: &[NodeId]) -> lockstep_shard::Mark {
     stored(&Mark::seeded(voters))
-}
-
-fn writes_by_filter(entry: &Entry) -> bool {
-    let ops = entry.payload.as_deref().and_then(Command::ops_of);
-    ops.is_some_and(|ops| ops.iter().any(|op| !op.takes_row()))
 }
 
 fn stored(mark: &Mark) -> lockstep_shard::Mark {
@@ -85,25 +80,23 @@ impl StateMachine for ShardMachine {
             true => self.clock.lock().note_applied(&self.shard.view()),
             false => *self.clock.lock() = Clock::starting_at(&self.env, &self.shard.view()),
         }
-        Ok(applied
-            .iter()
-            .map(|reply| reply.as_ref().map_or_else(Bytes::new, |reply| codec::encode(reply).into()))
-            .collect())
+        // Nobody waits here for the reply to another's entry.
+        let replies = entries.iter().zip(applied).map(|(entry, reply)| reply.filter(|_| entry.is_own));
+        Ok(replies.map(|reply| reply.map_or_else(Bytes::new, |reply| codec::encode(&reply).into())).collect())
     }
 
     fn is_quick(&self, entries: &[Entry]) -> bool {
         // A patch or an update copies the stored row, and an op with a filter scans. So may a command that is no write.
-        let is_bounded = |op: &Op| matches!(op, Op::Upsert { .. } | Op::Delete { .. });
+        let keys = |entry: &Bytes| if let Some(Reach::Keys(keys)) = Command::reach(entry) { Some(keys) } else { None };
         let payloads = || entries.iter().filter_map(|entry| entry.payload.as_ref());
-        let largest_bytes = payloads().map(Bytes::len).max().unwrap_or(0);
-        !Cost::Apply { entries: entries.len(), largest_bytes }.is_heavy()
+        !Cost::Entries(payloads().map(Bytes::len).sum()).is_heavy()
             && !self.shard.needs_room()
-            && payloads().all(|entry| Command::ops_of(entry).is_some_and(|ops| ops.iter().all(is_bounded)))
+            && payloads().map(keys).sum::<Option<usize>>().is_some_and(|keys| !Cost::Keys(keys).is_heavy())
     }
 
     /// A short entry with a filter can fill the memtable, so the next may have to wait for room.
     fn ends_batch(&self, entry: &Entry) -> bool {
-        writes_by_filter(entry)
+        entry.payload.as_deref().and_then(Command::reach) == Some(Reach::Table)
     }
 
     fn request_flush(&self) {

@@ -12,7 +12,7 @@ use futures::future::BoxFuture;
 use lockstep_env::{Cost, Env};
 use lockstep_model::{Error, Position, ShardId, TableId, codec};
 use lockstep_shard::query::{FeedLag, ShardRead, ShardReply};
-use lockstep_shard::{QueryMemory, ReadError, Reader, View};
+use lockstep_shard::{QueryMemory, ReadError, Reader, Resources, View};
 use tokio::sync::Semaphore;
 use tracing::Instrument;
 
@@ -77,6 +77,10 @@ impl ReadService {
             last_search_was_quick: false.into(),
             last_highlights_were_quick: false.into(),
         }
+    }
+
+    pub fn resources(&self) -> &Resources {
+        &self.replicas.resources
     }
 
     /// An account for one more query.

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use bytes::Bytes;
 use lockstep_consensus::{Group, ProposeError};
 use lockstep_env::Env;
-use lockstep_model::{Command, Corrupt, Error, KeyEncoder, Position, ReplicaId, Result, ShardId, TableId};
+use lockstep_model::{Command, Corrupt, Error, KeyEncoder, Position, ReplicaId, Result, ShardId, SmallWrite, TableId};
 use lockstep_shard::{Shard, StorageError};
 use tokio::sync::SetOnce;
 
@@ -70,13 +70,14 @@ impl Replica {
 
     /// Has no deadline, but fails once the replica stops.
     pub async fn wait_position(&self, position: Position) -> Result<()> {
+        let mut index = 0;
         loop {
             let view = self.shard().view();
             if view.position() >= position {
                 return Ok(());
             }
-            // A replica with no schema may yet be given a checkpoint that numbers its positions otherwise.
-            let index = if view.table().is_some() { view.index_of(position) } else { view.index() + 1 };
+            // An entry may take many positions, so the very next one may reach it. After a split the view stands still.
+            index = index.max(view.index()) + 1;
             drop(view);
             self.group.wait_applied(index).await?;
         }
@@ -130,13 +131,16 @@ impl Replica {
         let view = self.shard().view();
         let Some(table) = view.table().filter(|table| table.sequence.is_some()).cloned() else { return false };
         let count = move || {
-            let (_, Command::Write(write)) = Command::decode(&entry)? else { return Ok(false) };
-            let encoder = KeyEncoder::new(&table, &write.rows)?;
-            let mut new = 0;
-            for row in 0..write.rows.num_rows() {
+            let rows = match Command::decode(&entry)?.1 {
+                Command::Write(write) => write.rows,
+                Command::SmallWrites(writes) => SmallWrite::rows(&table, &writes)?,
+                _ => return Ok(false),
+            };
+            let (encoder, mut new) = (KeyEncoder::new(&table, &rows)?, 0);
+            for row in 0..rows.num_rows() {
                 new += usize::from(!view.has_stored(&encoder.key(row))?);
             }
-            Ok(2 * new > write.rows.num_rows())
+            Ok(2 * new > rows.num_rows())
         };
         // One that has no keys, or is for another schema, adds none.
         blocking(&self.env, count).await.unwrap_or(false)

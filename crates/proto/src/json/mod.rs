@@ -5,6 +5,7 @@
 
 mod cells;
 mod changes;
+mod near;
 mod parse;
 mod read;
 mod reader;

@@ -7,6 +7,7 @@ use lockstep_model::{self as model, Error, ReadOptions, Result, Table};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::near::Near;
 use super::write::{RawRow, bound};
 use super::{List, Object, Param, RowReader, Small, Text};
 
@@ -133,7 +134,7 @@ struct VectorQuery {
     /// May be left out if the table has one vector index.
     column: Option<String>,
     #[serde(default)]
-    near: Vec<f32>,
+    near: Near,
     /// In place of `near`: the key of the row whose vector is the query. That row is left out.
     like: Option<BTreeMap<String, Param>>,
     /// Default: the limit, or 100 in a hybrid search.
@@ -215,7 +216,16 @@ fn order(order_by: Vec<Object<OrderBy>>) -> Vec<model::OrderBy> {
 impl From<QueryRequest> for model::QueryRequest {
     fn from(request: QueryRequest) -> Self {
         let vector = |Object(VectorQuery { column, near, like, k, exact, effort, overfetch, max_distance })| {
-            model::VectorQuery { column, near, like: like.map(bound), k, exact, effort, overfetch, max_distance }
+            model::VectorQuery {
+                column,
+                near: near.0,
+                like: like.map(bound),
+                k,
+                exact,
+                effort,
+                overfetch,
+                max_distance,
+            }
         };
         let fusion = |Object(Fusion { method, text, vector })| {
             let method = match method {

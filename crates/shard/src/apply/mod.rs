@@ -6,6 +6,7 @@
 mod allowance;
 mod ascending;
 mod bulk_delete;
+mod incoming;
 mod matches;
 pub mod requests;
 mod sequences;
@@ -17,8 +18,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use lockstep_env::Instant;
-use lockstep_model::{Applied, Command, Error, IndexId, Position, SchemaVersion, ShardWrite, Table};
+use lockstep_model::{Applied, Command, Error, IndexId, Position, SchemaVersion, ShardWrite, SmallWrite, Table};
 
+use self::incoming::Incoming;
 use self::requests::Requests;
 use self::staging::{Place, Staging};
 use self::write::WriteError;
@@ -78,16 +80,14 @@ impl Writer {
                 outcomes.push(entry.map(|entry| self.answer_after_split(&entry)).transpose()?);
                 continue;
             }
-            let position = Position(self.state.base + index);
+            let position = Position(self.state.base + self.state.extra_positions + index);
             if position <= self.state.position {
                 return Err(StorageError::Internal(Error::internal(format!("log entry {index} came twice"))));
             }
             self.state.position = position;
             self.replay_bytes += entry.as_ref().map_or(0, Bytes::len);
             outcomes.push(entry.map(|entry| self.apply_entry(&entry, &mut staging)).transpose()?);
-            self.seal(
-                staging.take_if(|staging| staging.has_bulk_deletes() || staging.copied_bytes > STAGED_COPY_BYTES),
-            )?;
+            self.seal(staging.take_if(|staging| must_be_sealed(staging)))?;
         }
         self.seal(staging)?;
         self.merge_small_runs()?;
@@ -110,7 +110,11 @@ impl Writer {
         match command {
             Command::Drop => self.state.dropped = true,
             _ if self.state.dropped => return Ok(Applied::Dropped),
-            Command::Write(write) => return self.write(&write, staging),
+            Command::Write(write) => {
+                let take_rows = |staging: &mut Staging| Incoming::new(staging, &write.rows);
+                return self.write(&write, 0, staging, &mut None, take_rows);
+            }
+            Command::SmallWrites(writes) => return self.write_each(&writes, staging).map(Applied::Each),
             Command::SetSchema(table) => {
                 self.seal(staging.take())?;
                 self.set_schema(*table);
@@ -152,11 +156,16 @@ impl Writer {
 
     /// A repeat is still recalled, so that `Applied::Split` proves that no attempt of a write has applied here.
     fn answer_after_split(&self, entry: &Bytes) -> Result<Applied, StorageError> {
-        let first = match Command::decode(entry).map_err(StorageError::Internal)? {
-            (_, Command::Write(write)) => self.requests.recall(write.id, write.digest, &self.state)?,
-            _ => None,
+        let answer = |write: &ShardWrite| {
+            Ok(self.requests.recall(write.id, write.digest, &self.state)?.unwrap_or(Applied::Split))
         };
-        Ok(first.unwrap_or(Applied::Split))
+        match Command::decode(entry).map_err(StorageError::Internal)?.1 {
+            Command::Write(write) => answer(&write),
+            Command::SmallWrites(writes) => {
+                writes.iter().map(|small| answer(&small.write)).collect::<Result<_, _>>().map(Applied::Each)
+            }
+            _ => Ok(Applied::Split),
+        }
     }
 
     fn stage(&mut self, index: IndexId, epoch: u64, piece: (u32, u32), bytes: &[u8]) -> Applied {
@@ -174,7 +183,37 @@ impl Writer {
         }
     }
 
-    fn write(&mut self, write: &ShardWrite, staging: &mut Option<Staging>) -> Result<Applied, StorageError> {
+    fn write_each(
+        &mut self,
+        writes: &[SmallWrite],
+        staging: &mut Option<Staging>,
+    ) -> Result<Vec<Applied>, StorageError> {
+        let (mut outcomes, mut incoming, mut first_row) = (Vec::with_capacity(writes.len()), None, 0);
+        for SmallWrite { write, .. } in writes {
+            if !outcomes.is_empty() {
+                self.state.position.0 += 1;
+                self.state.extra_positions += 1;
+            }
+            if let Some(full) = staging.take_if(|staging| must_be_sealed(staging)) {
+                self.seal(Some(full))?;
+                incoming = None;
+            }
+            let take_rows = |staging: &mut Staging| Incoming::new(staging, &SmallWrite::rows(&staging.table, writes)?);
+            outcomes.push(self.write(write, first_row, staging, &mut incoming, take_rows)?);
+            first_row += write.ops.len();
+        }
+        Ok(outcomes)
+    }
+
+    /// Its rows are those of `incoming` from `first_row` on. The first write that needs them calls `take_rows`.
+    fn write(
+        &mut self,
+        write: &ShardWrite,
+        first_row: usize,
+        staging: &mut Option<Staging>,
+        incoming: &mut Option<Result<Incoming, Error>>,
+        take_rows: impl FnOnce(&mut Staging) -> Result<Incoming, Error>,
+    ) -> Result<Applied, StorageError> {
         if let Some(first) = self.requests.recall(write.id, write.digest, &self.state)? {
             return Ok(first);
         }
@@ -184,7 +223,8 @@ impl Writer {
         };
         let staging = staging.get_or_insert_with(|| Staging::new(table.clone()));
         let before = staging.len();
-        let outcome = match write::apply(self, staging, write) {
+        let rows = incoming.get_or_insert_with(|| take_rows(staging)).as_ref().map_err(|error| error.clone().into());
+        let outcome = match rows.and_then(|rows| write::apply(self, staging, write, rows, first_row)) {
             Ok(written) => {
                 self.state.rows_written += written.rows;
                 Ok(written.results)
@@ -246,4 +286,8 @@ impl Writer {
             self.replace(&mut replacement);
         }
     }
+}
+
+fn must_be_sealed(staging: &Staging) -> bool {
+    staging.has_bulk_deletes() || staging.copied_bytes > STAGED_COPY_BYTES
 }

@@ -7,18 +7,17 @@ use std::rc::Rc;
 use arrow_array::ArrayRef;
 use bytes::Bytes;
 use lockstep_filter::{Filter, Update};
-use lockstep_model::{
-    Corrupt, Error, KeyEncoder, NameIndex, Op, OpResult, Position, ShardWrite, Table, limits, quoted, rows, vectors,
-};
+use lockstep_model::{Corrupt, Error, NameIndex, Op, OpResult, Position, ShardWrite, Table, limits, quoted, rows};
 
 use super::Writer;
 use super::allowance::Allowance;
 use super::bulk_delete::BulkDelete;
+use super::incoming::Incoming;
 use super::sequences::sequence_at;
 use super::staging::{Current, Place, Staging};
 use super::update::{Block, Updater};
 use crate::StorageError;
-use crate::source::gather::{Cells, Chunk, Origin};
+use crate::source::gather::{Cells, Origin};
 
 pub struct Written {
     pub results: Vec<OpResult>,
@@ -44,18 +43,20 @@ impl From<Corrupt> for WriteError {
 }
 
 /// Stages one request. If it is refused, the caller rolls it back.
-pub fn apply(writer: &Writer, staging: &mut Staging, write: &ShardWrite) -> Result<Written, WriteError> {
-    let table = staging.table.clone();
-    let chunk = typed_columns(&table, write)?;
-    let sequences = table.sequence_column().and_then(|column| write.rows.column_by_name(&column.name));
-    let mut keys = encode_keys(&table, write)?.zip(0..);
-    let (before, chunk) = (staging.len(), staging.gather.add(chunk));
+pub fn apply(
+    writer: &Writer,
+    staging: &mut Staging,
+    write: &ShardWrite,
+    incoming: &Incoming,
+    first_row: usize,
+) -> Result<Written, WriteError> {
+    let (table, before, mut rows) = (staging.table.clone(), staging.len(), incoming.rows_from(first_row));
     let mut request = Request {
         writer,
         staging,
         table: &table,
         write,
-        sequences,
+        sequences: incoming.sequences.as_ref(),
         rows_written: 0,
         patched: Allowance::for_patches(write),
         updated: Allowance::for_updates(write),
@@ -63,14 +64,14 @@ pub fn apply(writer: &Writer, staging: &mut Staging, write: &ShardWrite) -> Resu
         column_names: OnceCell::new(),
     };
 
-    let mut next_row = || keys.next().ok_or_else(|| Error::internal("a write has more ops than rows"));
+    let mut next_row = || rows.next().ok_or_else(|| Error::internal("a write has more ops than rows"));
     let results = write.ops.iter().map(|op| match op {
         Op::DeleteWhere { filter, sequence } => request.delete_where(filter, *sequence),
         Op::UpdateWhere { filter, set, sequence } => request.update_where(filter, set, *sequence),
         Op::Update { set, if_version, sequence } => request.update(&next_row()?.0, set, *if_version, *sequence),
         Op::Upsert { if_version } | Op::Patch { if_version, .. } | Op::Delete { if_version } => {
             let (key, row) = next_row()?;
-            request.keyed_op(op, *if_version, key, Origin { chunk, row })
+            request.keyed_op(op, *if_version, key, row)
         }
     });
     let results: Result<Vec<_>, _> = results.collect();
@@ -279,33 +280,4 @@ fn unmet_condition(current: &Current, if_version: Option<Position>, sequence: Op
 
 pub fn is_stale(sequence: Option<i64>, current: &Current) -> bool {
     sequence.zip(current.sequence).is_some_and(|(new, last)| new < last)
-}
-
-/// The request's arrays in the table's order. Everything that follows relies on their types.
-fn typed_columns(table: &Table, write: &ShardWrite) -> Result<Chunk, Error> {
-    let given = NameIndex::new(write.rows.schema_ref().fields().iter().map(|field| field.name()));
-    let arrays =
-        table.columns.iter().map(|column| match given.place(&column.name).map(|place| write.rows.column(place)) {
-            Some(array) if !vectors::fits(array, column.ty) => {
-                let (name, ty) = (quoted(&column.name), array.data_type());
-                Err(Error::internal(format!("a write has column {name} as {ty}, and the table as {}", column.ty)))
-            }
-            array => Ok(array.cloned()),
-        });
-    arrays.collect()
-}
-
-/// The key of each row, all in one allocation.
-fn encode_keys(table: &Table, write: &ShardWrite) -> Result<impl Iterator<Item = Bytes> + use<>, Error> {
-    let (mut bytes, mut ranges) = (Vec::new(), Vec::with_capacity(write.rows.num_rows()));
-    if write.rows.num_rows() > 0 {
-        let encoder = KeyEncoder::new(table, &write.rows)?;
-        for row in 0..write.rows.num_rows() {
-            let start = bytes.len();
-            encoder.encode(row, &mut bytes);
-            ranges.push(start..bytes.len());
-        }
-    }
-    let bytes = Bytes::from(bytes);
-    Ok(ranges.into_iter().map(move |range| bytes.slice(range)))
 }

@@ -3,7 +3,6 @@
 //! Invariant: an answer given here is the one that [`Reader::read`] gives. Any other is declined early.
 
 use lockstep_env::Cost;
-use lockstep_filter::Filter;
 use lockstep_model::{TextMode, TextQuery, Value};
 
 use super::selector::Shortcuts;
@@ -48,14 +47,13 @@ impl Reader {
         if !ranks_briefly || !request.filter.as_ref().is_none_or(is_short) {
             return Ok(None);
         }
-        let filter = request.filter.as_ref().map(|text| Filter::compile(self.table(), &text.sql, &text.params));
-        let filter = filter.transpose()?;
+        let filter = request.filter.as_ref().map(|text| self.compiled(text)).transpose()?;
         // Strings, lists and documents can be of any size.
-        if !filter.iter().flat_map(Filter::columns).all(|column| column.ty.data_type().is_primitive()) {
+        if !filter.iter().flat_map(|filter| filter.columns()).all(|column| column.ty.data_type().is_primitive()) {
             return Ok(None);
         }
         let reader = self.clone().hurried();
-        let hits = search::search(&reader, filter.as_ref(), Shortcuts::Built, request)?;
+        let hits = search::search(&reader, filter.as_deref(), Shortcuts::Built, request)?;
         Ok(Some(ShardReply::Hits(hits)))
     }
 }

@@ -1,4 +1,4 @@
-//! All the matches of a filter, which a vector search needs before it reads its first code.
+//! All the matches of a filter, which a text or a vector search needs before it ranks.
 //!
 //! Finding them can take far longer than the search, and the same filters come again and again. So a large source's
 //! matches are cached.
@@ -12,11 +12,10 @@ use lockstep_model::{IndexId, Position, RowMask, Work, codec};
 
 use super::FilterText;
 use super::selector::{Selector, Shortcuts};
+use crate::filters::MOST_KEY_BYTES;
 use crate::{CacheKey, Part, ReadError, Reader};
 
 const FEWEST_CACHED_ROWS: usize = if cfg!(test) { 100 } else { 4096 };
-/// A longer filter, with its parameters, is unlikely to come again.
-const MOST_KEY_BYTES: usize = 4 << 10;
 
 /// The visible rows of one part that pass a filter.
 #[derive(Clone)]

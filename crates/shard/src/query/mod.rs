@@ -33,6 +33,8 @@ mod top;
 mod value_index;
 mod zones;
 
+use std::sync::Arc;
+
 use lockstep_filter::Filter;
 use lockstep_model::{Error, Key, RowMask};
 
@@ -53,9 +55,13 @@ impl Reader {
         self.read_with(read, Shortcuts::All)
     }
 
+    fn compiled(&self, text: &FilterText) -> Result<Arc<Filter>, Error> {
+        self.view().resources.filter(self.table(), &text.sql, &text.params)
+    }
+
     fn read_with(&self, read: &ShardRead, shortcuts: Shortcuts) -> Result<ShardReply, ReadError> {
-        let filter = read.filter().map(|text| Filter::compile(self.table(), &text.sql, &text.params)).transpose()?;
-        let selector = || Selector::new(self, filter.as_ref(), shortcuts);
+        let filter = read.filter().map(|text| self.compiled(text)).transpose()?;
+        let selector = || Selector::new(self, filter.as_deref(), shortcuts);
         Ok(match read {
             ShardRead::Fetch { keys, columns, highlight, max_bytes } => {
                 rows::fetch(self, keys, columns, highlight.as_ref(), *max_bytes)?
@@ -66,7 +72,9 @@ impl Reader {
             ShardRead::FilteredTextStats { text, .. } => {
                 ShardReply::TextStats(TextSearch::new(self, text)?.stats_of(&selector()?.resolve()?)?)
             }
-            ShardRead::Search(request) => ShardReply::Hits(search::search(self, filter.as_ref(), shortcuts, request)?),
+            ShardRead::Search(request) => {
+                ShardReply::Hits(search::search(self, filter.as_deref(), shortcuts, request)?)
+            }
             ShardRead::Aggregate { text, text_stats, aggregation, .. } => {
                 let mut selector = selector()?;
                 if let Some(query) = text {

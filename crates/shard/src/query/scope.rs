@@ -2,14 +2,18 @@
 //!
 //! Invariant: a string that names a column or a JSON path is never read as an expression.
 
+use std::sync::Arc;
+
 use lockstep_filter::{Bound, Expression, Filter, NOW, Rank, Scalar};
 use lockstep_model::{ColumnId, ColumnType, Error, FeatureLevel, Params, Result, Table, Value, limits, quoted};
 
 use super::field::column_of;
 use super::{FilterText, Operand};
+use crate::Resources;
 
 pub struct Scope<'a> {
     pub table: &'a Table,
+    resources: &'a Resources,
     params: Params,
     /// The columns that the expressions so far read.
     pub columns: Vec<ColumnId>,
@@ -42,20 +46,21 @@ pub fn bind_params(table: &Table, mut params: Params, now: i64) -> Params {
 }
 
 impl<'a> Scope<'a> {
-    pub fn new(table: &'a Table, params: &Params, now: i64) -> Self {
-        Self { table, params: bind_params(table, params.clone(), now), columns: Vec::new(), now: None, bound_bytes: 0 }
+    pub fn new(resources: &'a Resources, table: &'a Table, params: &Params, now: i64) -> Self {
+        let params = bind_params(table, params.clone(), now);
+        Self { table, resources, params, columns: Vec::new(), now: None, bound_bytes: 0 }
     }
 
     /// The request's own filter. It carries the unused parameters too, since the first release's cursors hash them.
-    pub fn main_filter(&mut self, sql: &str) -> Result<(Filter, FilterText)> {
+    pub fn main_filter(&mut self, sql: &str) -> Result<(Arc<Filter>, FilterText)> {
         let (filter, mut text) = self.filter(sql)?;
         let unused = self.params.iter().filter(|(name, _)| *name != NOW && !filter.bound().names.contains(*name));
         text.params.extend(unused.map(|(name, value)| (name.clone(), value.clone())));
         Ok((filter, text))
     }
 
-    pub fn filter(&mut self, sql: &str) -> Result<(Filter, FilterText)> {
-        let filter = Filter::compile(self.table, sql, &self.params)?;
+    pub fn filter(&mut self, sql: &str) -> Result<(Arc<Filter>, FilterText)> {
+        let filter = self.resources.filter(self.table, sql, &self.params)?;
         self.text(sql, filter.bound()).map(|text| (filter, text))
     }
 

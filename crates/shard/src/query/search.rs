@@ -3,7 +3,7 @@
 //! Invariant: the whole filter is applied before any limit, so a shard may always stop at `limit`.
 
 use lockstep_filter::Filter;
-use lockstep_model::{Key, TextQuery, Value, Work};
+use lockstep_model::{Key, RowMask, TextQuery, Value, Work};
 
 use super::key_order::KeyOrder;
 use super::matched::matched;
@@ -22,7 +22,13 @@ pub fn search(
     let selector = || Selector::new(reader, filter, shortcuts);
     match &request.ranking {
         Ranking::None => scan(selector()?, request),
-        Ranking::Text { query, stats } => text(selector()?, request, query, stats.as_ref()),
+        Ranking::Text { query, stats } => match request.filter.as_ref().zip(filter) {
+            Some((sql, filter)) => {
+                let (matches, work) = matched(reader, sql, filter, shortcuts)?;
+                text(Selector::of(reader, &matches, shortcuts, work), request, query, stats.as_ref())
+            }
+            None => text(selector()?, request, query, stats.as_ref()),
+        },
         Ranking::Vector(nearest) => nearest_rows(reader, filter, shortcuts, request, nearest),
     }
 }
@@ -81,21 +87,27 @@ fn text(
         Some(stats) => stats,
         None => &text.stats()?,
     };
-    let (hits, scored) = if request.is_by_text_score() {
+    let (reply, scored) = if request.is_by_text_score() {
         let after = request.after.as_ref().and_then(|hit| Some((hit.score?, &hit.key)));
-        let best = text.top_k(stats, &selector.resolve()?, request.lookahead(), after)?;
-        if request.count || !request.facets.is_empty() {
+        let only_counts = request.count && request.facets.is_empty();
+        let best = text.top_k(stats, &selector.resolve()?, request.lookahead(), after, only_counts)?;
+        let hits = scored_hits(reader, best.hits.into_iter().map(|(row, score)| (row, score.into())))?;
+        if request.facets.is_empty() {
+            (Hits { hits, total: best.total, ..Hits::default() }, best.rows_read)
+        } else {
             keep_text_matches(&mut selector, &text, stats)?;
+            (Hits { hits, ..summary(&mut selector, request)? }, best.rows_read)
         }
-        (scored_hits(reader, best.hits.into_iter().map(|(row, score)| (row, score.into())))?, best.rows_read)
     } else {
         let allowed = selector.resolve()?.into_iter().enumerate();
         let scores = allowed.map(|(part, allowed)| text.scores(stats, part, allowed)).collect::<Result<Vec<_>, _>>()?;
-        keep_text_matches(&mut selector, &text, stats)?;
+        let matches = reader.parts().iter().zip(&scores);
+        let matches =
+            matches.map(|(part, hits)| RowMask::from_rows(part.source().rows(), hits.iter().map(|it| it.row)));
+        selector.replace(matches.collect());
         let hits = top::top(&mut selector, Some(&scores), request)?;
-        (hits, scores.iter().map(|part| part.len() as u64).sum())
+        (Hits { hits, ..summary(&mut selector, request)? }, scores.iter().map(|part| part.len() as u64).sum())
     };
-    let reply = Hits { hits, ..summary(&mut selector, request)? };
     // The rows that were filtered, scored or counted are each a subset of the ones before.
     selector.work.rows_read = selector.work.rows_read.max(scored).max(reply.total);
     selector.work.indexes.extend(text.index_names().map(str::to_owned));

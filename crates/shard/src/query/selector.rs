@@ -12,6 +12,7 @@ use std::sync::Arc;
 use lockstep_filter::Filter;
 use lockstep_model::{RowMask, Work};
 
+use super::Matched;
 use super::lookup::Lookup;
 use super::zones::{ZoneMaps, Zones};
 use crate::{Part, ReadError, Reader, SideIndex, Source};
@@ -102,6 +103,16 @@ impl<'a> Selector<'a> {
         };
         let parts = reader.parts().iter().enumerate().map(candidates).collect::<Result<_, ReadError>>()?;
         Ok(Self { reader, filter, shortcuts, parts, counted: false, work })
+    }
+
+    /// Selects the rows that were found before, at the cost of `work`.
+    pub fn of(reader: &'a Reader, matches: &'a [Matched], shortcuts: Shortcuts, work: Work) -> Self {
+        let candidates = |(part, matched): (&'a Part, &'a Matched)| {
+            let rows = Cow::Borrowed(&*matched.rows);
+            Candidates { source: part.source(), rows, certain: None, zones: None, read: Vec::new() }
+        };
+        let parts = reader.parts().iter().zip(matches).map(candidates).collect();
+        Self { reader, filter: None, shortcuts, parts, counted: true, work }
     }
 
     /// The first row of a part, at or after `from`, that may match. Opens no block.

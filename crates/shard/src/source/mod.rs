@@ -29,6 +29,11 @@ use self::side::Sides;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SourceId(u64);
 
+impl SourceId {
+    /// For what is cached of no source.
+    pub(crate) const NONE: Self = Self(u64::MAX);
+}
+
 /// Tombstones are stored, hidden and merged as rows are, in sources of their own. Their only column is the
 /// table's sequence, if it has one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,6 +10,7 @@ mod model;
 mod offspring;
 mod random;
 mod reads;
+mod small_writes;
 mod writes;
 
 pub use fixture::{Fixture, INCOMING};

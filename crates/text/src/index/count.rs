@@ -6,6 +6,7 @@
 use std::cell::OnceCell;
 use std::sync::Arc;
 
+use lockstep_model::simd::vectorized;
 use lockstep_model::{Corrupt, RowMask};
 
 use super::broad::{BroadPrefix, FEW_TOKENS};
@@ -57,6 +58,15 @@ impl Holders<'_> {
 
     /// How many of them are in `mask`.
     pub fn count_in(&self, mask: &RowMask) -> Result<u64, Corrupt> {
+        if let [entry] = &self.entries[..]
+            && let Some(bitmap) = self.index.list_of(entry, false)?.bitmap()
+        {
+            let common = bitmap.words_from(0).zip(mask.words()).map(|(word, other)| (word & other).count_ones());
+            return Ok(vectorized(
+                #[inline(always)]
+                || common.map(u64::from).sum(),
+            ));
+        }
         if self.entries.len() <= 1 {
             let mut count = self.broad_postings().iter().filter(|&&(row, _)| mask.contains(row)).count() as u64;
             self.for_each_block(|rows| count += rows.iter().map(|&row| u64::from(mask.contains(row))).sum::<u64>())?;

@@ -8,6 +8,8 @@ use std::borrow::Cow;
 use bitpacking::{BitPacker, BitPacker4x};
 use lockstep_model::{Blob, Corrupt};
 
+use super::bitmap::Bitmap;
+use super::block::{self, ABSENT};
 use super::postings::{BLOCK, Peak, Skip, skip_table_bytes, take_short_block};
 use super::varint;
 
@@ -19,6 +21,7 @@ pub(super) fn malformed(origin: &Blob) -> Corrupt {
 }
 
 /// One term's encoded postings: in place in an index, or assembled for a prefix.
+#[derive(Clone)]
 pub(crate) struct List<'a> {
     pub(super) origin: &'a Blob,
     /// The number of postings.
@@ -32,6 +35,26 @@ impl List<'_> {
     pub fn cursor(&self) -> Cursor<'_> {
         Cursor::new(self.origin, self.rows, &self.postings, &self.positions)
     }
+
+    /// Only a dense term has one.
+    pub fn bitmap(&self) -> Option<Bitmap<'_>> {
+        let (skips, blocks) = sections(self.rows, &self.postings);
+        bitmap_among(skips, blocks)
+    }
+
+    pub fn has_positions(&self) -> bool {
+        !self.positions.is_empty()
+    }
+}
+
+/// The skip table, and all that follows it.
+fn sections(postings: u32, bytes: &[u8]) -> (&[Skip], &[u8]) {
+    let (table, blocks) = bytes.split_at_checked(skip_table_bytes(postings as usize)).unwrap_or_default();
+    (bytemuck::cast_slice(table), blocks)
+}
+
+fn bitmap_among<'a>(skips: &[Skip], blocks: &'a [u8]) -> Option<Bitmap<'a>> {
+    Bitmap::open(blocks.get(..skips.first()?.start())?)
 }
 
 pub(crate) struct Cursor<'a> {
@@ -40,6 +63,7 @@ pub(crate) struct Cursor<'a> {
     pub(super) postings: usize,
     skips: &'a [Skip],
     blocks: &'a [u8],
+    bitmap: Option<Bitmap<'a>>,
     positions: &'a [u8],
     block: usize,
     /// The last row of `block`, or `END` past the last block.
@@ -51,8 +75,8 @@ pub(crate) struct Cursor<'a> {
     /// Padded with `END`.
     rows: [u32; BLOCK],
     repeats: [u32; BLOCK],
-    /// The bytes and width of `repeats`, until they are decoded.
-    packed_repeats: Option<(&'a [u8], u8)>,
+    /// Whether `repeats` are this block's. A short block's come with its rows.
+    has_repeats: bool,
     /// A posting of this block, and the positions from its first onwards.
     unread_positions: Option<(usize, &'a [u8])>,
     damaged: bool,
@@ -61,13 +85,14 @@ pub(crate) struct Cursor<'a> {
 impl<'a> Cursor<'a> {
     #[inline(always)]
     pub(super) fn new(origin: &'a Blob, postings: u32, bytes: &'a [u8], positions: &'a [u8]) -> Self {
-        let (table, blocks) = bytes.split_at_checked(skip_table_bytes(postings as usize)).unwrap_or_default();
+        let (skips, blocks) = sections(postings, bytes);
         let mut cursor = Self {
             origin,
             packer: BitPacker4x::new(),
             postings: postings as usize,
-            skips: bytemuck::cast_slice(table),
+            skips,
             blocks,
+            bitmap: bitmap_among(skips, blocks),
             positions,
             block: 0,
             last_row: END,
@@ -75,7 +100,7 @@ impl<'a> Cursor<'a> {
             at: 0,
             rows: [END; BLOCK],
             repeats: [0; BLOCK],
-            packed_repeats: None,
+            has_repeats: false,
             unread_positions: None,
             damaged: false,
         };
@@ -121,7 +146,7 @@ impl<'a> Cursor<'a> {
     #[inline]
     fn enter(&mut self, block: usize) {
         self.last_row = self.skips.get(block).map_or(END, Skip::last_row);
-        (self.block, self.filled, self.at, self.unread_positions) = (block, 0, 0, None);
+        (self.block, self.filled, self.at, self.has_repeats, self.unread_positions) = (block, 0, 0, false, None);
     }
 
     /// No posting lies from `row` up to the result. Decodes nothing, so the result need not be a posting.
@@ -145,17 +170,64 @@ impl<'a> Cursor<'a> {
     /// How many of the block's rows lie below `row`, which must not exceed the last of them.
     #[inline]
     fn rank(&self, row: u32) -> usize {
-        // Two rounds of independent comparisons beat seven dependent ones.
-        let stripes = self.rows.as_chunks::<16>().0;
-        let stripe = stripes[..7].iter().map(|stripe| usize::from(stripe[15] < row)).sum::<usize>();
-        stripe * 16 + stripes[stripe].iter().map(|&other| u32::from(other < row)).sum::<u32>() as usize
+        block::rank(&self.rows, row)
+    }
+
+    /// Calls `visit` with the place and the frequency of each of the ascending `rows` that the list holds. As targets, they
+    /// must not go back.
+    #[inline(always)]
+    pub fn look_up(&mut self, rows: &[u32], mut visit: impl FnMut(usize, u32)) {
+        let (mut done, mut places) = (0, [0; BLOCK]);
+        if let Some(bitmap) = self.bitmap {
+            for stretch in rows.chunks(BLOCK) {
+                // First without a branch, since whether a row has the term is as good as random.
+                let mut held = 0;
+                for (place, &row) in stretch.iter().enumerate() {
+                    places[held % BLOCK] = place as u8;
+                    held += usize::from(bitmap.contains(row));
+                }
+                for &place in &places[..held] {
+                    let (row, place) = (stretch[usize::from(place)], done + usize::from(place));
+                    let posting = bitmap.rank(row);
+                    if posting / BLOCK < self.postings / BLOCK {
+                        visit(place, self.packed_frequency(posting / BLOCK, posting % BLOCK));
+                    } else if self.seek(row) == row {
+                        visit(place, self.frequency());
+                    }
+                }
+                done += stretch.len();
+            }
+            return;
+        }
+        while let Some(&first) = rows.get(done) {
+            self.skip_to(first);
+            if !self.decode() {
+                return;
+            }
+            let later = rows[done + 1..].iter().take(BLOCK - 1).take_while(|&&row| row <= self.last_row).count();
+            block::intersect(&self.rows, &rows[done..=done + later], &mut places);
+            for (place, &found) in places[..=later].iter().enumerate().filter(|&(_, &found)| found != ABSENT) {
+                self.at = found.into();
+                visit(done + place, self.frequency());
+            }
+            done += 1 + later;
+        }
+    }
+
+    #[inline(always)]
+    fn packed_frequency(&self, block: usize, place: usize) -> u32 {
+        let Some(skip) = self.skips.get(block) else { return 1 };
+        let packed = self.blocks.get(skip.frequencies_start()..).unwrap_or_default();
+        block::unpack_one(packed, skip.frequency_bits, place).wrapping_add(1)
     }
 
     /// The frequency of the posting that `seek` found.
-    #[inline]
-    pub fn frequency(&mut self) -> u32 {
-        self.decode_repeats();
-        self.repeats[self.at % BLOCK].wrapping_add(1)
+    #[inline(always)]
+    pub fn frequency(&self) -> u32 {
+        match self.has_repeats {
+            true => self.repeats[self.at % BLOCK].wrapping_add(1),
+            false => self.packed_frequency(self.block, self.at % BLOCK),
+        }
     }
 
     /// The rows of the current block; none past the last block.
@@ -196,13 +268,22 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// Appends the positions of the posting that `seek` found.
-    pub fn positions(&mut self, out: &mut Vec<u32>) {
-        self.decode_repeats();
-        match self.find_positions(self.at) {
-            Some(encoded) => out.extend(varint::running_sums(encoded)),
-            None => self.give_up(),
+    /// The positions in a row that holds the term. Rows must not go back.
+    #[inline]
+    pub fn positions_in(&mut self, row: u32) -> impl Iterator<Item = u32> + use<'a> {
+        match self.bitmap.map(|bitmap| bitmap.rank(row)).filter(|posting| posting / BLOCK < self.postings / BLOCK) {
+            Some(posting) => {
+                if posting / BLOCK != self.block {
+                    self.enter(posting / BLOCK);
+                }
+                self.at = posting % BLOCK;
+            }
+            None => _ = self.seek(row),
         }
+        varint::running_sums(self.find_positions().unwrap_or_else(|| {
+            self.give_up();
+            &[]
+        }))
     }
 
     /// Calls `visit` with the row, frequency and encoded positions of every posting.
@@ -220,13 +301,17 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    fn find_positions(&mut self, posting: usize) -> Option<&'a [u8]> {
+    /// Of the current posting.
+    #[inline]
+    fn find_positions(&mut self) -> Option<&'a [u8]> {
+        self.decode_repeats();
+        let posting = self.at;
         let (from, mut unread) = match self.unread_positions {
             Some(known) => known,
             None => (0, self.positions.get(self.skips.get(self.block).map_or(0, Skip::positions_start)..)?),
         };
-        let passed = self.repeats.get(from..posting)?.iter().map(|&repeats| u64::from(repeats) + 1).sum();
-        varint::take_raw(&mut unread, passed)?;
+        let passed = self.repeats.get(from..posting)?.iter().fold(0_u32, |sum, &repeats| sum.wrapping_add(repeats));
+        varint::take_raw(&mut unread, u64::from(passed) + (posting - from) as u64)?;
         self.unread_positions = Some((posting, unread));
         varint::take_raw(&mut unread, u64::from(*self.repeats.get(posting)?) + 1)
     }
@@ -243,13 +328,12 @@ impl<'a> Cursor<'a> {
     fn decode_block(&mut self) -> Option<()> {
         let skip = self.skips.get(self.block)?;
         let previous = self.block.checked_sub(1).map(|before| self.skips[before].last_row());
-        let mut bytes = self.blocks.get(skip.start()..)?;
+        let bytes = self.blocks.get(skip.start()..)?;
         if self.postings - self.block * BLOCK < BLOCK {
             self.decode_short(bytes, previous)?;
         } else {
-            let mut take = |bits| bytes.split_off(..BitPacker4x::compressed_block_size(bits)).filter(|_| bits <= 32);
-            self.packer.decompress_strictly_sorted(previous, take(skip.row_bits)?, &mut self.rows, skip.row_bits);
-            self.packed_repeats = Some((take(skip.frequency_bits)?, skip.frequency_bits));
+            let packed = packed(bytes, skip.row_bits)?;
+            self.packer.decompress_strictly_sorted(previous, packed, &mut self.rows, skip.row_bits);
             self.filled = BLOCK;
         }
         (self.rows[self.filled - 1] == skip.last_row()).then_some(())
@@ -261,15 +345,18 @@ impl<'a> Cursor<'a> {
             (self.rows[at % BLOCK], self.repeats[at % BLOCK]) = (row, repeats);
         })?;
         self.rows[count..].fill(END);
-        (self.filled, self.last_row, self.packed_repeats) = (count, self.rows[count - 1], None);
+        (self.filled, self.last_row, self.has_repeats) = (count, self.rows[count - 1], true);
         Some(())
     }
 
     #[inline]
     fn decode_repeats(&mut self) {
-        if let Some((bytes, bits)) = self.packed_repeats {
-            self.packer.decompress(bytes, &mut self.repeats, bits);
-            self.packed_repeats = None;
+        if let Some(skip) = self.skips.get(self.block).filter(|_| !self.has_repeats) {
+            match self.blocks.get(skip.frequencies_start()..).and_then(|bytes| packed(bytes, skip.frequency_bits)) {
+                Some(packed) => _ = self.packer.decompress(packed, &mut self.repeats, skip.frequency_bits),
+                None => self.damaged = true,
+            }
+            self.has_repeats = true;
         }
     }
 
@@ -278,4 +365,9 @@ impl<'a> Cursor<'a> {
         self.damaged = true;
         self.enter(self.skips.len());
     }
+}
+
+/// The block of values of this width with which `bytes` begin.
+fn packed(bytes: &[u8], bits: u8) -> Option<&[u8]> {
+    bytes.get(..BitPacker4x::compressed_block_size(bits)).filter(|_| bits <= 32)
 }

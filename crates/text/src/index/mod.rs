@@ -11,6 +11,8 @@
 //!
 //! Invariant: the bytes depend on the rows' texts alone, whether they were built at once or merged.
 
+mod bitmap;
+mod block;
 mod broad;
 mod build;
 mod cache;
@@ -33,6 +35,7 @@ use std::sync::Arc;
 
 use lockstep_model::{Analyzer, Blob, Corrupt};
 
+pub(crate) use self::bitmap::Bitmap;
 pub use self::build::IndexBuilder;
 pub use self::cache::IndexCache;
 pub use self::count::Holders;
@@ -41,7 +44,7 @@ use self::dictionary::{Dictionary, Entries, Entry};
 pub(crate) use self::lanes::Lane;
 pub use self::merge::{DROPPED, MergeInput, merge};
 pub(crate) use self::picked::Picked;
-pub(crate) use self::postings::{Lengths, Peak};
+pub(crate) use self::postings::{BLOCK, Lengths, Peak};
 pub use self::thinned::Thinned;
 use crate::{Term, analysis};
 
@@ -114,13 +117,15 @@ impl TextIndex {
     pub(crate) fn list(&self, term: &Term, with_positions: bool) -> Result<Option<List<'_>>, Corrupt> {
         match &self.entries(term)?[..] {
             [] => Ok(None),
-            [entry] => {
-                let (postings, positions) = self.read(entry, with_positions)?;
-                let (postings, positions) = (Cow::Borrowed(postings), Cow::Borrowed(positions));
-                Ok(Some(List { origin: &self.lists, rows: entry.rows, postings, positions }))
-            }
+            [entry] => self.list_of(entry, with_positions).map(Some),
             entries => self.union(entries, with_positions).map(Some),
         }
+    }
+
+    fn list_of(&self, entry: &Entry, with_positions: bool) -> Result<List<'_>, Corrupt> {
+        let (postings, positions) = self.read(entry, with_positions)?;
+        let (postings, positions) = (Cow::Borrowed(postings), Cow::Borrowed(positions));
+        Ok(List { origin: &self.lists, rows: entry.rows, postings, positions })
     }
 
     /// The dictionary entries of all the tokens that a term accepts.

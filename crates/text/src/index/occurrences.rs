@@ -91,12 +91,11 @@ impl Holders<'_> {
     }
 
     fn add_long(&self, entry: &Entry, mut rows: &[u32], occurrences: &mut Vec<(u32, u32)>) -> Result<(), Corrupt> {
-        let (mut cursor, mut positions) = (self.index.cursor(entry, true)?, Vec::new());
+        let mut cursor = self.index.cursor(entry, true)?;
         while let Some(&row) = rows.split_off_first() {
             let found = cursor.seek(row);
             if found == row {
-                cursor.positions(&mut positions);
-                occurrences.extend(positions.drain(..).map(|position| (row, position)));
+                occurrences.extend(cursor.positions_in(row).map(|position| (row, position)));
             }
             rows = from_row(rows, found, |&row| row);
         }

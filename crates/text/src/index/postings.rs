@@ -3,10 +3,13 @@
 //! A list is a skip table, then blocks of 128 postings: bit-packed row gaps, then bit-packed frequencies.
 //! The last, short block is varints. A list with no full block has no skip table. Positions follow as
 //! varint gaps that restart at each row, so a merge copies them without decoding.
+//!
+//! A dense term also has a [`bitmap`], between the table and the blocks. The table says where each block starts, so a
+//! list without one, and a reader that knows of none, need no other format.
 
 use bitpacking::{BitPacker, BitPacker4x};
 
-use super::varint;
+use super::{bitmap, varint};
 
 pub(crate) const BLOCK: usize = BitPacker4x::BLOCK_LEN;
 
@@ -62,8 +65,15 @@ impl Skip {
         u32::from_le_bytes(self.start) as usize
     }
 
+    #[inline]
+    pub fn frequencies_start(&self) -> usize {
+        self.start() + BitPacker4x::compressed_block_size(self.row_bits)
+    }
+
+    #[inline]
     pub fn positions_start(&self) -> usize {
-        self.positions_start.iter().rfold(0, |start, &byte| start << 8 | usize::from(byte))
+        let [a, b, c, d, e, f] = self.positions_start;
+        u64::from_le_bytes([a, b, c, d, e, f, 0, 0]) as usize
     }
 
     #[inline]
@@ -136,6 +146,7 @@ impl ListWriter {
         let table = out.len();
         let blocks = table + skip_table_bytes(self.len());
         out.resize(blocks, 0);
+        bitmap::put_if_dense(&self.rows, lengths.0.len(), out);
         let (packer, mut previous) = (BitPacker4x::new(), None);
         for (number, (rows, repeats)) in self.rows.chunks(BLOCK).zip(self.repeats.chunks(BLOCK)).enumerate() {
             let start = out.len();

@@ -37,6 +37,14 @@ fn read_long(bytes: &[u8]) -> Option<(u64, usize)> {
 #[inline]
 pub(super) fn take_raw<'a>(bytes: &mut &'a [u8], mut count: u64) -> Option<&'a [u8]> {
     let mut length = 0;
+    // Eight bytes at a time, each of which ends an integer if its high bit is clear.
+    while count >= 8
+        && let Some(&eight) = bytes[length..].first_chunk()
+    {
+        let ends = !u64::from_le_bytes(eight) >> 7 & 0x0101_0101_0101_0101;
+        count -= ends.wrapping_mul(0x0101_0101_0101_0101) >> 56;
+        length += 8;
+    }
     while count > 0 {
         count -= u64::from(*bytes.get(length)? < 0x80);
         length += 1;

@@ -1,24 +1,32 @@
 //! Runs a query in `bm25` mode on one source.
 //!
-//! Phrases and `and` are settled first, as masks ([`matching`]). What remains is a sum of terms, each counted
-//! in the rows of a mask, which is either computed for every match or pruned to the best few ([`top_k`]).
+//! A required word that may be in several fields or forms is settled first, as a mask ([`matching`]). What remains is a sum
+//! of terms, which is either computed for every match or pruned to the [`best`] few: as a [`conjunction`] if some terms are
+//! required, and else as a [`disjunction`]. A [`phrase`] is confirmed only in the rows that can still win.
 //!
 //! Invariant: a score is the `f32` sum of its terms' scores, added from zero in the order of the query's clauses.
 
+mod best;
 mod bm25;
+mod conjunction;
+mod disjunction;
+mod intersection;
 mod matching;
-mod top_k;
+mod phrase;
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
 
 use lockstep_model::{Corrupt, RowMask};
 
+pub use self::best::{After, TopK};
+pub(crate) use self::best::{Best, best_of};
 pub use self::bm25::FieldStatistics;
 pub(crate) use self::bm25::{Scorer, TermScorer, idf};
-pub use self::top_k::{After, TopK};
-pub(crate) use self::top_k::{Best, best_of, pruned_top_k};
+pub(crate) use self::disjunction::pruned_top_k;
+pub(crate) use self::phrase::Unconfirmed;
 use crate::index::{END, Lengths, List};
-use crate::query::Query;
+use crate::query::{Clause, Query};
 use crate::{TextIndex, Thinned};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,18 +36,19 @@ pub struct Hit {
 }
 
 /// A query bound to the indexes of one source, and to the rows of it that may match.
+#[derive(Clone)]
 pub(crate) struct Searcher<'a> {
     query: &'a Query,
     /// By field.
     lengths: Vec<Lengths<'a>>,
     /// By field, then by term.
     lists: Vec<Vec<Option<List<'a>>>>,
-    /// The caller's mask, less the rows that lack something required.
+    /// The caller's mask, less the rows that fail a required group of several clauses.
     allowed: Cow<'a, RowMask>,
-    /// By clause: for a phrase, the rows where it occurs.
-    phrases: Vec<Option<RowMask>>,
-    /// Its terms may be ranked in more rows than `allowed`, so each carries that mask.
-    gated: bool,
+    /// The clauses that a row of `allowed` has yet to match, all of them.
+    required: Vec<usize>,
+    /// By clause: for a phrase, the rows where it occurs, once those have been needed.
+    phrases: Vec<OnceCell<RowMask>>,
 }
 
 /// One addend of the score.
@@ -64,15 +73,19 @@ impl<'a> Searcher<'a> {
             lists.push(terms.map(|(term, in_phrase)| index.list(term, in_phrase)).collect::<Result<_, _>>()?);
         }
         let lengths = indexes.iter().map(|index| index.lengths()).collect::<Result<_, _>>()?;
-        let phrases = vec![None; query.clauses.len()];
-        let mut searcher = Self { query, lengths, lists, allowed: Cow::Borrowed(allowed), phrases, gated: false };
-        searcher.settle_masks()?;
+        let required = match &query.clauses[..] {
+            [only] if only.slots.len() > 1 => vec![0],
+            _ => query.required.iter().filter(|group| group.len() == 1).map(|group| group[0]).collect(),
+        };
+        let (allowed, phrases) = (Cow::Borrowed(allowed), vec![OnceCell::new(); query.clauses.len()]);
+        let mut searcher = Self { query, lengths, lists, allowed, required, phrases };
+        searcher.settle_groups()?;
         Ok(searcher)
     }
 
-    /// How many stored rows hold one of [`Query::terms`].
+    /// How many stored rows hold one of [`Query::terms`]; zero for a word of a phrase, since a thinned copy has no positions.
     pub fn postings(&self, field: usize, term: usize) -> u32 {
-        self.lists[field][term].as_ref().map_or(0, |list| list.rows)
+        self.lists[field][term].as_ref().filter(|list| !list.has_positions()).map_or(0, |list| list.rows)
     }
 
     /// That term's postings in the rows of `kept`; `None` if no stored row holds it.
@@ -82,34 +95,70 @@ impl<'a> Searcher<'a> {
 
     /// Ranks by a copy that was thinned to the allowed rows, or to more.
     pub fn use_thinned(&mut self, field: usize, term: usize, thinned: &'a Thinned) {
-        self.lists[field][term].iter_mut().for_each(|list| thinned.replace(list));
+        self.lists[field][term].iter_mut().filter(|list| !list.has_positions()).for_each(|list| thinned.replace(list));
     }
 
     /// Scores only `rows`, which must be matches, so that its terms can be ranked together with those of other queries.
-    pub fn count_only_in(&mut self, rows: RowMask) {
-        self.phrases.iter_mut().flatten().for_each(|phrase| phrase.intersect(&rows));
-        (self.allowed, self.gated) = (Cow::Owned(rows), true);
+    pub fn count_only_in(&mut self, rows: RowMask) -> Result<(), Corrupt> {
+        self.allowed = Cow::Owned(rows);
+        let required = std::mem::take(&mut self.required);
+        for clause in 0..self.query.clauses.len() {
+            if self.is_phrase(clause) {
+                let mut rows = RowMask::clone(&self.allowed);
+                if !required.contains(&clause) {
+                    rows.intersect(self.phrase_rows(clause)?);
+                }
+                self.phrases[clause] = rows.into();
+            }
+        }
+        Ok(())
+    }
+
+    /// The wanted rows, best first, and the number of rows that were scored in part or in full to find them.
+    pub fn top_k(&self, scorer: &Scorer, wanted: TopK) -> Result<(Vec<Hit>, u64), Corrupt> {
+        if wanted.k == 0 || self.required.iter().flat_map(|&clause| self.lists_of(clause)).any(|list| list.is_none()) {
+            return Ok((Vec::new(), 0));
+        }
+        // An optional phrase counts, until it is confirmed, in the rows that hold all its words.
+        let is_unconfirmed = |clause: usize| self.is_phrase(clause) && self.phrases[clause].get().is_none();
+        let gates = (0..self.query.clauses.len()).map(|clause| {
+            let needs_gate = is_unconfirmed(clause) && !self.required.contains(&clause);
+            needs_gate.then(|| self.matching_all(&[clause], false)).transpose()
+        });
+        let gates: Vec<_> = gates.collect::<Result<_, _>>()?;
+        let (mut addends, mut required, mut phrases) = (Vec::new(), Vec::new(), Unconfirmed::default());
+        for (clause, gate) in gates.iter().enumerate() {
+            let (first, is_required) = (addends.len(), self.required.contains(&clause));
+            let gate = gate.as_ref().or(self.phrases[clause].get()).filter(|_| !is_required);
+            addends.extend(self.addends_of(clause, scorer, gate));
+            required.extend((first..addends.len()).filter(|_| is_required));
+            if self.is_phrase(clause) && (is_required || is_unconfirmed(clause)) && addends.len() > first {
+                self.phrase(clause).into_iter().for_each(|it| phrases.push(it, first..addends.len(), is_required));
+            }
+        }
+        match required.is_empty() {
+            true => pruned_top_k(addends, phrases, &self.allowed, wanted),
+            false => conjunction::top_k(&addends, &required, phrases, &self.allowed, wanted),
+        }
     }
 
     /// Every match with its score, in row order.
     pub fn score_all(&self, scorer: &Scorer) -> Result<Vec<Hit>, Corrupt> {
-        let mut sums = vec![0.0; self.allowed.universe()];
-        let mut matched = RowMask::none(sums.len());
-        self.for_each_addend(scorer, |row, score| {
-            sums[row as usize] += score;
-            matched.insert(row);
-        })?;
-        Ok(matched.rows().map(|row| Hit { row, score: sums[row as usize] }).collect())
+        let (mut settled, mut sums) = (self.clone(), vec![0.0; self.allowed.universe()]);
+        settled.count_only_in(settled.matches()?)?;
+        settled.for_each_addend(scorer, |row, score| sums[row as usize] += score)?;
+        Ok(settled.allowed.rows().map(|row| Hit { row, score: sums[row as usize] }).collect())
     }
 
     /// Calls `add` with each part of each match's score, a row's parts in the order that they are added.
+    /// [`Searcher::count_only_in`] must have come first.
     pub fn for_each_addend(&self, scorer: &Scorer, mut add: impl FnMut(u32, f32)) -> Result<(), Corrupt> {
         for Addend { list, lengths, scorer, gate } in self.addends(scorer) {
             let mut cursor = list.cursor();
             while cursor.block_end() != END {
                 let (rows, repeats) = cursor.block_postings(0, END);
                 for (&row, &repeats) in rows.iter().zip(repeats) {
-                    if self.allowed.contains(row) && gate.is_none_or(|gate| gate.contains(row)) {
+                    if gate.is_none_or(|gate| gate.contains(row)) {
                         add(row, scorer.score(repeats.wrapping_add(1) as f32, lengths.get(row) as f32));
                     }
                 }
@@ -120,20 +169,36 @@ impl<'a> Searcher<'a> {
         Ok(())
     }
 
-    /// The terms that this source holds, in the order that they are added.
+    /// The terms that this source holds, in the order that they are added, each with the rows where it counts.
+    /// [`Searcher::count_only_in`] must have come first.
     pub fn addends(&self, scorer: &Scorer) -> Vec<Addend<'_>> {
+        let gates = self.phrases.iter().map(|phrase| phrase.get().unwrap_or(&self.allowed));
+        gates.enumerate().flat_map(|(clause, gate)| self.addends_of(clause, scorer, Some(gate))).collect()
+    }
+
+    fn addends_of<'b>(
+        &'b self,
+        number: usize,
+        scorer: &Scorer,
+        gate: Option<&'b RowMask>,
+    ) -> impl Iterator<Item = Addend<'b>> {
         debug_assert!(std::ptr::eq(self.query, scorer.query));
-        let mut addends = Vec::with_capacity(self.query.clauses.len());
-        for (clause, gate) in self.query.clauses.iter().zip(&self.phrases) {
-            for slot in clause.slots.iter().filter(|_| gate.as_ref().is_none_or(RowMask::any)) {
-                if let Some(list) = &self.lists[clause.field][slot.term] {
-                    let (lengths, scorer) = (self.lengths[clause.field], scorer.terms[clause.field][slot.term]);
-                    let gate = gate.as_ref().or(self.gated.then_some(&self.allowed));
-                    addends.push(Addend { list, lengths, scorer, gate });
-                }
-            }
-        }
-        addends
+        let Clause { field, slots } = &self.query.clauses[number];
+        let counts = gate.is_none_or(RowMask::any);
+        slots.iter().zip(self.lists_of(number)).filter_map(move |(slot, list)| {
+            let (lengths, scorer) = (self.lengths[*field], scorer.terms[*field][slot.term]);
+            Some(Addend { list: list.filter(|_| counts)?, lengths, scorer, gate })
+        })
+    }
+
+    /// `None` for each term that this source lacks.
+    fn lists_of(&self, clause: usize) -> impl Iterator<Item = Option<&List<'_>>> {
+        let Clause { field, slots } = &self.query.clauses[clause];
+        slots.iter().map(|slot| self.lists[*field][slot.term].as_ref())
+    }
+
+    fn is_phrase(&self, clause: usize) -> bool {
+        self.query.clauses[clause].slots.len() > 1
     }
 }
 

@@ -280,7 +280,7 @@ fn ranking_equals_reading_every_row() {
                 let floor = obvious.choose(rng).filter(|_| rng.random_bool(0.3)).map_or(0.0, |hit| hit.score);
                 let after = obvious.choose(rng).filter(|_| rng.random());
                 let after = after.map(|hit| After { score: hit.score, next_row: hit.row + 1 });
-                let wanted = TopK { k: *[0, 1, 3, 20].choose(rng).unwrap(), floor, after };
+                let wanted = TopK { k: *[0, 1, 3, 20].choose(rng).unwrap(), floor, rivals: &[], after };
                 // A fresh one has found no phrase yet.
                 let fresh = Ranking::new(&weights, indexes.iter().collect(), &allowed);
                 let (best, scored) = if rng.random() { &fresh } else { &ranking }.top_k(wanted).unwrap();

@@ -15,9 +15,12 @@ use lockstep_model::{Error, FeatureLevel, Operator, Result, Synonyms, TextMode, 
 
 pub use self::search::{TreeScorer, TreeSearcher};
 use crate::query::spelling::{NATURAL, spend};
-use crate::query::{MAX_WEIGHT, Query, Slot};
+use crate::query::{MAX_WEIGHT, Query, Slot, check_weight};
 use crate::search_mode::{SearchQuery, Thesaurus};
 use crate::{Field, Syntax, Term, Typos};
+
+/// Under no analyzer can so few bytes pass the limit on terms.
+const SHORT_QUERY_BYTES: usize = 128;
 
 #[derive(Clone, Debug)]
 pub struct Tree {
@@ -78,7 +81,7 @@ impl Tree {
         Self::parse_with(text, synonyms, true, fields_of)
     }
 
-    /// Refuses what [`Tree::parse`] would. No word of `search` mode is invalid, so it spells none.
+    /// Refuses what [`Tree::parse`] would. No word is invalid, so it spells only those that may be too many.
     pub fn check(text: &TextQuery, fields_of: impl FnMut(&TextQuery) -> Result<Vec<Field>>) -> Result<()> {
         Self::parse_with(text, &Synonyms::default(), false, fields_of).map(drop)
     }
@@ -160,7 +163,7 @@ struct Parser<'a, F> {
     terms: usize,
     lenient_words: usize,
     thesaurus: Thesaurus<'a>,
-    /// Otherwise it only checks the queries of `search` mode.
+    /// Otherwise it only checks the leaves.
     spells: bool,
 }
 
@@ -242,6 +245,9 @@ impl<F: FnMut(&TextQuery) -> Result<Vec<Field>>> Parser<'_, F> {
         fields.iter_mut().for_each(|field| field.weight *= scope.boost);
         let syntax = Syntax { require_all: text.operator == Operator::And, prefix: text.prefix };
         let query = match text.mode {
+            TextMode::Bm25 if !self.spells && text.query.len() <= SHORT_QUERY_BYTES => {
+                return fields.iter().try_for_each(|field| check_weight(field.weight)).map(|()| Node::Leaf(0));
+            }
             TextMode::Bm25 => LeafQuery::Bm25(Query::parse(&text.query, syntax, &fields)?),
             TextMode::Search if !self.spells => {
                 return SearchQuery::check(&text.query, &fields).map(|()| Node::Leaf(0));

@@ -6,7 +6,7 @@
 use lockstep_model::{Corrupt, RowMask};
 
 use super::{LeafQuery, Node, Tree};
-use crate::search::{Scorer, Searcher, best_of, pruned_top_k};
+use crate::search::{Scorer, Searcher, Unconfirmed, best_of, pruned_top_k};
 use crate::search_mode::{Ranking, Weights};
 use crate::{FieldStatistics, Hit, TextIndex, Thinned, TopK};
 
@@ -76,7 +76,7 @@ impl<'a> TreeSearcher<'a> {
         let matches = settle(&tree.root, allowed, &mut counted);
         for (leaf, counted) in leaves.iter_mut().zip(&counted) {
             if let LeafSearcher::Bm25(searcher, _) = leaf {
-                searcher.count_only_in(counted.clone());
+                searcher.count_only_in(counted.clone())?;
             }
         }
         Ok(Self { tree, leaves, groups: Some(Settled { matches, counted }) })
@@ -85,6 +85,15 @@ impl<'a> TreeSearcher<'a> {
     /// Every row that matches.
     pub fn matches(&self) -> Result<RowMask, Corrupt> {
         self.groups.as_ref().map_or_else(|| self.leaves[0].matches(), |groups| Ok(groups.matches.clone()))
+    }
+
+    /// How many rows match.
+    pub fn count(&self) -> Result<u64, Corrupt> {
+        match (&self.groups, &self.leaves[0]) {
+            (Some(groups), _) => Ok(groups.matches.count() as u64),
+            (None, LeafSearcher::Bm25(searcher, _)) => searcher.count(),
+            (None, leaf) => Ok(leaf.matches()?.count() as u64),
+        }
     }
 
     /// Every match with its score, in row order.
@@ -124,7 +133,10 @@ impl<'a> TreeSearcher<'a> {
             addends.extend(searcher.addends(scorer));
             unreached.subtract(counted);
         }
-        if unreached.any() { Ok(best_of(&self.score_all()?, wanted)) } else { pruned_top_k(addends, matches, wanted) }
+        match unreached.any() {
+            true => Ok(best_of(&self.score_all()?, wanted)),
+            false => pruned_top_k(addends, Unconfirmed::default(), matches, wanted),
+        }
     }
 
     /// How many stored rows hold one of [`Tree::terms`]; zero if a thinned copy of their list would not be used.

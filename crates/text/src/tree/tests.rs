@@ -109,7 +109,7 @@ fn a_tree_equals_its_leaves_combined_and_pruning_changes_nothing() {
                 hits.sort_by(|a, b| b.score.total_cmp(&a.score));
                 for (k, skipped) in [(1, 0), (10, 0), (5, hits.len() / 3)] {
                     let after = hits[..skipped].last().map(|hit| After { score: hit.score, next_row: hit.row + 1 });
-                    let (best, examined) = searcher.top_k(TopK { k, floor: 0.0, after }).unwrap();
+                    let (best, examined) = searcher.top_k(TopK { k, after, ..TopK::default() }).unwrap();
                     assert_eq!(best, hits[skipped..hits.len().min(skipped + k)], "{case}");
                     pruned += usize::from(examined < hits.len() as u64);
                 }

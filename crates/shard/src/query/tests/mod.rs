@@ -7,11 +7,12 @@ mod feeds;
 mod model;
 mod work;
 
+use lockstep_env::Env;
 use lockstep_model::{IndexKindSpec, IndexSpec, Params, Result, Table, ValueType, codec};
 
 use super::selector::Shortcuts;
 use super::{Aggregation, FilterText, Groups, Hits, Operand, Scope, Search, ShardRead, ShardReply, SortKey};
-use crate::{ReadError, Reader};
+use crate::{ReadError, Reader, Resources, Settings};
 
 fn filter(sql: &str) -> Option<FilterText> {
     (!sql.is_empty()).then(|| FilterText { sql: sql.to_owned(), params: Params::new() })
@@ -19,11 +20,20 @@ fn filter(sql: &str) -> Option<FilterText> {
 
 /// `None` for the score.
 fn operand(table: &Table, text: &str) -> Option<Operand> {
-    (text != "_score").then(|| Scope::new(table, &Params::new(), 0).operand(text, &[]).unwrap().operand)
+    (text != "_score").then(|| {
+        Scope::new(&Resources::new(Env::real(), Settings::default()), table, &Params::new(), 0)
+            .operand(text, &[])
+            .unwrap()
+            .operand
+    })
 }
 
 fn aggregation(table: &Table, group_by: &[String], metrics: &[String]) -> Result<Aggregation> {
-    Aggregation::new(&mut Scope::new(table, &Params::new(), 0), group_by, metrics)
+    Aggregation::new(
+        &mut Scope::new(&Resources::new(Env::real(), Settings::default()), table, &Params::new(), 0),
+        group_by,
+        metrics,
+    )
 }
 
 /// `order` has a `-` before each descending column.

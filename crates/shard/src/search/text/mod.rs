@@ -92,6 +92,8 @@ pub(crate) struct Ranked {
     pub hits: Vec<(RowAddress, f32)>,
     /// The rows that were scored in part or in full.
     pub rows_read: u64,
+    /// All the matches, if they were to be counted.
+    pub total: u64,
 }
 
 impl<'a> TextSearch<'a> {
@@ -155,13 +157,14 @@ impl<'a> TextSearch<'a> {
         allowed: &[&RowMask],
         k: usize,
         after: Option<(f64, &Key)>,
+        counts: bool,
     ) -> Result<Ranked, ReadError> {
         let (scorer, parts) = (self.scorer(stats)?, self.reader.parts());
-        // The largest source sets the highest floor for the others.
+        // All go under one threshold, which the largest source raises the most.
         let mut order: Vec<_> = (0..parts.len()).collect();
         order.sort_unstable_by_key(|&part| std::cmp::Reverse(parts[part].visible()));
 
-        let (mut best, mut rows_read) = (Vec::<(f32, &[u8], RowAddress)>::new(), 0);
+        let (mut best, mut rows_read, mut total) = (Vec::<(f32, RowAddress)>::new(), 0, 0);
         for part in order {
             let source = parts[part].source();
             let after = match after {
@@ -170,19 +173,44 @@ impl<'a> TextSearch<'a> {
                 }
                 None => None,
             };
-            let floor = best.last().filter(|_| best.len() == k).map_or(0.0, |&(score, ..)| score);
+            let rivals = &Vec::from_iter(best.iter().map(|&(score, _)| score));
+            let floor = rivals.last().filter(|_| rivals.len() == k).map_or(0.0, |&score| score);
             let mut searcher = self.searcher(&scorer, part, allowed[part])?;
             let copies = self.thinned(&parts[part], &searcher)?;
             copies.iter().for_each(|(field, term, list)| searcher.use_thinned(*field, *term, list));
-            let (hits, examined) = searcher.top_k(TopK { k, floor, after })?;
+            let (hits, examined) = searcher.top_k(TopK { k, floor, rivals, after })?;
             rows_read += examined;
-            for Hit { row, score } in hits {
-                best.push((score, source.key(row)?, RowAddress { part: part as u32, row }));
+            if counts {
+                let found_all = after.is_none() && rivals.len() + hits.len() < k;
+                total += if found_all { hits.len() as u64 } else { searcher.count()? };
             }
-            best.sort_by(|a, b| b.0.total_cmp(&a.0).then_with(|| a.1.cmp(b.1)));
-            best.truncate(k);
+            best = self.merged(best, part, hits, k)?;
         }
-        Ok(Ranked { hits: best.into_iter().map(|(score, _, address)| (address, score)).collect(), rows_read })
+        Ok(Ranked { hits: best.into_iter().map(|(score, address)| (address, score)).collect(), rows_read, total })
+    }
+
+    /// The first `k` of both. It reads keys only to settle ties.
+    fn merged(
+        &self,
+        best: Vec<(f32, RowAddress)>,
+        part: usize,
+        hits: Vec<Hit>,
+        k: usize,
+    ) -> Result<Vec<(f32, RowAddress)>, ReadError> {
+        let mut merged = Vec::with_capacity(k.min(best.len() + hits.len()));
+        let mut best = best.into_iter().peekable();
+        for Hit { row, score } in hits {
+            let address = RowAddress { part: part as u32, row };
+            while let Some(&(other, its_address)) = best.peek()
+                && (other > score || other == score && self.reader.key(its_address)? < self.reader.key(address)?)
+            {
+                merged.extend(best.next());
+            }
+            merged.push((score, address));
+        }
+        merged.extend(best);
+        merged.truncate(k);
+        Ok(merged)
     }
 
     fn indexes_of(&self, part: usize) -> &[Arc<TextIndex>] {

@@ -109,8 +109,12 @@ fn first_pages(reader: &Reader, query: &TextQuery, pages: usize, k: usize) -> Ve
     let search = TextSearch::new(reader, query).unwrap();
     let masks: Vec<&RowMask> = reader.parts().iter().map(|part| &**part.mask()).collect();
     let (stats, mut hits) = (search.stats().unwrap(), Vec::<(Key, f32)>::new());
+    let matches = (0..masks.len()).map(|part| search.scores(&stats, part, masks[part]).unwrap().len() as u64);
+    let total: u64 = matches.sum();
     for _ in 0..pages {
-        let page = search.top_k(&stats, &masks, k, hits.last().map(|(key, score)| (f64::from(*score), key))).unwrap();
+        let after = hits.last().map(|(key, score)| (f64::from(*score), key));
+        let page = search.top_k(&stats, &masks, k, after, true).unwrap();
+        assert_eq!(page.total, total);
         hits.extend(page.hits.into_iter().map(|(address, score)| keyed(reader, address, score)));
     }
     hits

@@ -1,4 +1,4 @@
-//! The best rows of one source, by block-max MaxScore, a window of rows at a time.
+//! The best rows of one source when any term will do, by block-max MaxScore, a window of rows at a time.
 //!
 //! In each window the terms whose bounds cannot reach the threshold even together are only probed, for rows
 //! that the other terms put forward and that can still reach it.
@@ -6,12 +6,10 @@
 //! Invariant: estimates and bounds only ever discard rows, and with a margin wider than any rounding, so a row
 //! that ties the threshold is kept. The score of a surviving row is summed afresh, in the query's order.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-
+use lockstep_model::simd::vectorized;
 use lockstep_model::{Corrupt, RowMask};
 
-use super::{Addend, Hit, Scorer, Searcher, next_in};
+use super::{Addend, Best, Hit, TopK, Unconfirmed, next_in};
 use crate::index::{Cursor, END};
 
 const WINDOW: usize = 4096;
@@ -21,54 +19,29 @@ const FIRST_WINDOW: u32 = 256;
 const PRIMING_TERMS: usize = 2;
 const PRIMING_POSTINGS: usize = 512;
 
-/// Which rows are wanted. Rows rank by descending score, then by ascending number.
-#[derive(Clone, Copy, Debug)]
-pub struct TopK {
-    pub k: usize,
-    /// Rows that score less are not wanted: other sources already gave `k` this good. Zero if they did not.
-    pub floor: f32,
-    pub after: Option<After>,
-}
-
-/// Where the previous page ended. The next has lower scores, or this score in a row from `next_row` on.
-#[derive(Clone, Copy, Debug)]
-pub struct After {
-    pub score: f32,
-    pub next_row: u32,
-}
-
-impl Searcher<'_> {
-    /// The wanted rows, best first, and the number of rows that were scored in part or in full to find them.
-    pub fn top_k(&self, scorer: &Scorer, wanted: TopK) -> Result<(Vec<Hit>, u64), Corrupt> {
-        pruned_top_k(self.addends(scorer), &self.allowed, wanted)
-    }
-}
-
-/// As [`Searcher::top_k`], among rows that are already scored.
-pub(crate) fn best_of(hits: &[Hit], wanted: TopK) -> (Vec<Hit>, u64) {
-    let mut best = Best::new(wanted, 0);
-    hits.iter().for_each(|hit| best.offer(hit.row, hit.score));
-    (best.into_hits(), hits.len() as u64)
-}
-
-/// As [`Searcher::top_k`], for any sum of terms.
-pub(crate) fn pruned_top_k(addends: Vec<Addend>, allowed: &RowMask, wanted: TopK) -> Result<(Vec<Hit>, u64), Corrupt> {
+/// The wanted rows, best first, and the number of rows that were scored in part or in full to find them.
+pub(crate) fn pruned_top_k(
+    addends: Vec<Addend>,
+    phrases: Unconfirmed,
+    allowed: &RowMask,
+    wanted: TopK,
+) -> Result<(Vec<Hit>, u64), Corrupt> {
     let mut lanes: Vec<_> = addends.into_iter().map(Lane::new).collect();
     if lanes.is_empty() || wanted.k == 0 {
         return Ok((Vec::new(), 0));
     }
-    let mut best = Best::new(wanted, lanes.len());
+    let mut best = Best::among_rivals(wanted, lanes.len());
     let mut by_ceiling: Vec<_> = (0..lanes.len()).collect();
     by_ceiling.sort_unstable_by(|&a, &b| lanes[a].addend.scorer.ceiling.total_cmp(&lanes[b].addend.scorer.ceiling));
-    // On a later page a good row may belong to an earlier one, so it proves nothing. And a guess seldom
-    // beats the floor that another source has set.
-    if wanted.after.is_none() && wanted.floor == 0.0 {
+    // On a later page a good row may belong to an earlier one, so it proves nothing, and nor does a word of a phrase.
+    // A guess seldom beats the floor that another source has set.
+    if wanted.after.is_none() && phrases.is_empty() && wanted.floor == 0.0 {
         let weightiest = by_ceiling.iter().rev().map(|&lane| &lanes[lane].addend);
         let mut plentiful = weightiest.filter(|addend| addend.list.rows as usize >= wanted.k).take(PRIMING_TERMS);
         best.raise_floor(plentiful.find_map(|addend| prime(addend, allowed, wanted.k)).unwrap_or(0.0));
     }
 
-    let mut window = Window::new(allowed, lanes.len());
+    let mut window = Window::new(allowed, lanes.len(), phrases);
     let (mut start, mut size) = (0, if wanted.floor > 0.0 { WINDOW as u32 } else { FIRST_WINDOW });
     loop {
         start = next_in(allowed, first_contender(&mut lanes, &by_ceiling, best.cutoff, start));
@@ -76,10 +49,13 @@ pub(crate) fn pruned_top_k(addends: Vec<Addend>, allowed: &RowMask, wanted: TopK
             break;
         }
         let end = start.saturating_add(size);
-        window.search(&mut lanes, start, end, &mut best);
+        vectorized(
+            #[inline(always)]
+            || window.search(&mut lanes, start, end, &mut best),
+        );
         (start, size) = (end, (WINDOW as u32).min(size * 2));
     }
-    lanes.iter().try_for_each(|lane| lane.cursor.check())?;
+    lanes.iter().try_for_each(|lane| lane.cursor.check()).and(window.phrases.check())?;
     Ok((best.into_hits(), window.examined))
 }
 
@@ -128,7 +104,7 @@ impl Scored {
     }
 
     /// Lengths are gathered first, which leaves the arithmetic free to be vectorised.
-    #[inline]
+    #[inline(always)]
     fn extend(&mut self, addend: &Addend, (rows, repeats): (&[u32], &[u32])) {
         let (from, lengths, scorer) = (self.scores.len(), addend.lengths, addend.scorer);
         self.rows.extend_from_slice(rows);
@@ -139,7 +115,7 @@ impl Scored {
     }
 
     /// Has no branch on the outcome, which is as good as random.
-    #[inline]
+    #[inline(always)]
     fn retain(&mut self, keep: impl Fn(u32, f32) -> bool) {
         let (rows, mut kept) = (&mut self.rows[..], 0);
         let scores = &mut self.scores[..rows.len()];
@@ -169,6 +145,7 @@ impl<'a> Lane<'a> {
     }
 
     /// Sets `bound`, and says whether the window may hold the term at all.
+    #[inline(always)]
     fn enter(&mut self, start: u32, end: u32) -> bool {
         self.found.clear();
         self.bound = 0.0;
@@ -180,6 +157,7 @@ impl<'a> Lane<'a> {
     }
 
     /// Scores the term's postings in the window, except in blocks that cannot give `needed` or have no allowed row.
+    #[inline(always)]
     fn scan(&mut self, mut start: u32, end: u32, needed: f32, allowed: &RowMask) {
         while start < end {
             self.cursor.skip_to(start);
@@ -197,19 +175,17 @@ impl<'a> Lane<'a> {
     }
 
     /// Adds the term's score to each candidate that holds it.
+    #[inline(always)]
     fn probe(&mut self, candidates: &mut Scored) {
         let Addend { lengths, scorer, gate, .. } = self.addend;
-        let mut next = 0;
-        for (&row, estimate) in candidates.rows.iter().zip(&mut candidates.scores) {
-            if next <= row {
-                next = self.cursor.seek(row);
-            }
-            if next == row && gate.is_none_or(|gate| gate.contains(row)) {
-                let score = scorer.score(self.cursor.frequency() as f32, lengths.get(row) as f32);
+        self.cursor.look_up(&candidates.rows, |at, frequency| {
+            let row = candidates.rows[at];
+            if gate.is_none_or(|gate| gate.contains(row)) {
+                let score = scorer.score(frequency as f32, lengths.get(row) as f32);
                 self.found.push(row, score);
-                *estimate += score;
+                candidates.scores[at] += score;
             }
-        }
+        });
     }
 }
 
@@ -221,14 +197,19 @@ struct Window<'a> {
     candidates: Scored,
     /// By row within the window, and all zero between uses. Empty until several terms are scanned.
     sums: Vec<f32>,
+    phrases: Unconfirmed<'a>,
+    /// What each lane gives one row.
+    parts: Vec<Option<f32>>,
     examined: u64,
 }
 
 impl<'a> Window<'a> {
-    fn new(allowed: &'a RowMask, lanes: usize) -> Self {
-        Self { allowed, order: Vec::with_capacity(lanes), candidates: Scored::default(), sums: Vec::new(), examined: 0 }
+    fn new(allowed: &'a RowMask, lanes: usize, phrases: Unconfirmed<'a>) -> Self {
+        let (order, parts) = (Vec::with_capacity(lanes), vec![None; lanes]);
+        Self { allowed, order, candidates: Scored::default(), sums: Vec::new(), phrases, parts, examined: 0 }
     }
 
+    #[inline(always)]
     fn search(&mut self, lanes: &mut [Lane], start: u32, end: u32, best: &mut Best) {
         let cutoff = best.cutoff;
         self.order.clear();
@@ -263,15 +244,17 @@ impl<'a> Window<'a> {
             self.candidates.retain(|_, estimate| estimate + below >= cutoff);
         }
         for (&row, &estimate) in self.candidates.rows.iter().zip(&self.candidates.scores) {
-            if best.may_take(estimate) {
-                let parts =
-                    lanes.iter().filter_map(|lane| Some(lane.found.scores[lane.found.rows.binary_search(&row).ok()?]));
-                best.offer(row, parts.fold(0.0, |sum, part| sum + part));
+            if estimate >= best.cutoff && !(self.phrases.is_empty() && best.is_on_earlier_page(estimate)) {
+                for (part, Lane { found, .. }) in self.parts.iter_mut().zip(&*lanes) {
+                    *part = found.rows.binary_search(&row).ok().map(|at| found.scores[at]);
+                }
+                self.phrases.offer(row, &mut self.parts, best);
             }
         }
     }
 
     /// Makes candidates of the rows that the lanes from `first` on have found.
+    #[inline(always)]
     fn add_up(&mut self, lanes: &[Lane], first: usize, start: u32) {
         self.sums.resize(WINDOW.min(self.allowed.universe().next_power_of_two()), 0.0);
         let (mut seen, wrap) = ([0u64; WINDOW / 64], self.sums.len() - 1);
@@ -290,69 +273,5 @@ impl<'a> Window<'a> {
                 word &= word - 1;
             }
         }
-    }
-}
-
-/// The best rows so far.
-pub(crate) struct Best {
-    wanted: TopK,
-    /// The worst on top. Scores are never negative, so their bits sort as they do.
-    heap: BinaryHeap<(Reverse<u32>, u32)>,
-    /// The share of a score by which an estimate or a bound, summed in another order, may miss it.
-    margin: f32,
-    /// A row whose estimate is below this is not wanted.
-    cutoff: f32,
-}
-
-impl Best {
-    pub fn new(wanted: TopK, terms: usize) -> Self {
-        let margin = (2 * terms + 16) as f32 * f32::EPSILON;
-        let mut best = Self { wanted, heap: BinaryHeap::with_capacity(wanted.k.min(64) + 1), margin, cutoff: 0.0 };
-        best.raise_floor(0.0);
-        best
-    }
-
-    fn raise_floor(&mut self, floor: f32) {
-        self.wanted.floor = self.wanted.floor.max(floor);
-        // The second term covers scores so small that their rounding is no longer relative.
-        self.cutoff = self.wanted.floor * (1.0 - self.margin) - f32::MIN_POSITIVE;
-    }
-
-    #[inline]
-    fn may_take(&self, estimate: f32) -> bool {
-        let on_earlier_page = |after: After| estimate * (1.0 - self.margin) - f32::MIN_POSITIVE > after.score;
-        estimate >= self.cutoff && !self.wanted.after.is_some_and(on_earlier_page)
-    }
-
-    /// No row that scores less is wanted.
-    pub fn floor(&self) -> f32 {
-        self.wanted.floor
-    }
-
-    /// For a row that comes after all those offered, and so loses a tie with them. `bound` must be exact.
-    #[inline]
-    pub fn may_take_later_row(&self, bound: f32) -> bool {
-        bound > self.floor() || bound == self.floor() && self.heap.len() < self.wanted.k
-    }
-
-    pub fn offer(&mut self, row: u32, score: f32) {
-        let follows = |after: After| score < after.score || (score == after.score && row >= after.next_row);
-        if score < self.wanted.floor || !self.wanted.after.is_none_or(follows) {
-            return;
-        }
-        let entry = (Reverse(score.to_bits()), row);
-        if self.heap.len() < self.wanted.k {
-            self.heap.push(entry);
-        } else if let Some(mut worst) = self.heap.peek_mut().filter(|worst| entry < **worst) {
-            *worst = entry;
-        }
-        if let Some(&(Reverse(worst), _)) = self.heap.peek().filter(|_| self.heap.len() == self.wanted.k) {
-            self.raise_floor(f32::from_bits(worst));
-        }
-    }
-
-    fn into_hits(self) -> Vec<Hit> {
-        let hit = |(Reverse(bits), row)| Hit { row, score: f32::from_bits(bits) };
-        self.heap.into_sorted_vec().into_iter().map(hit).collect()
     }
 }

@@ -3,36 +3,31 @@
 //! Invariant: an error says `not_applied` only if no attempt reached a log. Every command may be applied
 //! twice, so an attempt whose fate is unknown is simply made again.
 
+mod batching;
+mod delivery;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::Bytes;
 use futures::future::{BoxFuture, try_join_all};
 use lockstep_catalog::{Catalog, Placement, TableRecord};
-use lockstep_consensus::{CallError, ProposeError};
+use lockstep_consensus::{Leadership, ProposeError};
 use lockstep_env::{Env, Instant};
 use lockstep_model::limits::PATIENCE;
 use lockstep_model::{Applied, Command, Error, GroupId, NodeId, Outcome, Result, ShardId, TableId, codec, quoted};
 use parking_lot::RwLock;
-use serde::{Deserialize, Serialize};
 
+use self::batching::Batcher;
+pub use self::delivery::Growth;
+use self::delivery::{Address, Courier, Delivered, ProposeFailure};
 use crate::metadata::Metadata;
-use crate::peers::{Peers, method};
+use crate::peers::Peers;
 use crate::replica::{Replica, Replicas, SchemaPublisher};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(40);
-/// A forwarded entry is followed by its table, its shard and its growth, so that it need not be copied.
-const TRAILER_BYTES: usize = 8 + 4 + 1;
-
-/// Whether an entry needs disk space and memory for good. One that frees them is never held back. Deletes count as
-/// freeing, but a leader that is short of either first checks that they would not add tombstones of absent keys.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Growth {
-    Adds,
-    Frees,
-}
 
 /// Each shard that applied a command, and what it made of it.
 pub type Answers = Vec<(ShardId, Applied)>;
@@ -42,21 +37,15 @@ pub struct Router {
     peers: Arc<Peers>,
     metadata: Arc<Metadata>,
     replicas: Arc<Replicas>,
+    courier: Arc<Courier>,
+    batcher: Arc<Batcher>,
     /// The last known leaders of the groups that this node has no replica of.
     leader_hints: RwLock<HashMap<GroupId, NodeId>>,
 }
 
-/// Why one attempt gave no reply.
-#[derive(Debug, Serialize, Deserialize)]
-enum ProposeFailure {
-    /// It is in no log. The node names the leader, if it knows one.
-    Elsewhere(Option<NodeId>),
-    /// It is in no log, for this reason; another node may take it.
-    Unserved(String),
-    /// It is in no log, and trying again at once would not help.
-    Refused(Error),
-    /// It may apply.
-    Unknown(String),
+enum Entry {
+    Small { entry: Bytes, may_share: bool },
+    Addressed(Bytes),
 }
 
 impl SchemaPublisher for Router {
@@ -70,7 +59,9 @@ impl SchemaPublisher for Router {
 
 impl Router {
     pub fn new(env: Env, peers: Arc<Peers>, metadata: Arc<Metadata>, replicas: Arc<Replicas>) -> Self {
-        Self { env, peers, metadata, replicas, leader_hints: RwLock::default() }
+        let courier = Arc::new(Courier { peers: peers.clone(), replicas: replicas.clone() });
+        let batcher = Batcher::new(env.clone(), courier.clone());
+        Self { env, peers, metadata, replicas, courier, batcher, leader_hints: RwLock::default() }
     }
 
     /// What each shard made of `command`.
@@ -114,14 +105,17 @@ impl Router {
         &self,
         table: TableId,
         shard: ShardId,
-        mut entry: Vec<u8>,
+        entry: Vec<u8>,
         growth: Growth,
         deadline: Instant,
     ) -> Result<Applied> {
-        entry.put_u64_le(table.0);
-        entry.put_u32_le(shard.0);
-        entry.put_u8(u8::from(growth == Growth::Adds));
-        let message = Bytes::from(entry);
+        let address = Address { table, shard, growth };
+        // A leader that is short of room judges such deletes by their keys, and must judge each request by its own.
+        let has_sequence = || self.metadata.catalog().tables.get(&table).is_some_and(|it| it.table.sequence.is_some());
+        let entry = match Command::is_small(&entry) {
+            true => Entry::Small { entry: entry.into(), may_share: growth == Growth::Adds || !has_sequence() },
+            false => Entry::Addressed(address.message(entry)),
+        };
         let (mut outcome, mut why) = (Outcome::NotApplied, None);
         let (mut redirect, mut pause) = (None, FIRST_PAUSE);
         for attempt in 0.. {
@@ -135,19 +129,18 @@ impl Router {
             let target = redirect.take().or_else(|| self.likely_leader(placement, local.as_deref(), attempt));
             let reply = match target {
                 None => Ok(Err(ProposeFailure::Elsewhere(None))),
-                Some(node) if node == self.peers.own_id() => {
-                    self.env.timeout_at(deadline, self.propose_here(message.clone())).await
+                Some(node) => {
+                    self.env.timeout_at(deadline, self.attempt(node, address, &entry, local.as_deref())).await
                 }
-                Some(node) => self.env.timeout_at(deadline, self.forward(node, &message, local.as_deref())).await,
             };
             match reply
                 .unwrap_or_else(|_| Err(ProposeFailure::Unknown("a majority of its replicas did not answer".into())))
             {
-                Ok(reply) => {
+                Ok(applied) => {
                     if let Some(leader) = target.filter(|_| attempt > 0 && local.is_none()) {
                         self.remember_leader(&catalog, placement.group, leader);
                     }
-                    return codec::decode(&reply).map_err(|error| error.with_outcome(Outcome::Unknown));
+                    return Ok(applied);
                 }
                 Err(ProposeFailure::Refused(error)) => return Err(error.with_outcome(outcome)),
                 Err(ProposeFailure::Elsewhere(hint)) => {
@@ -193,61 +186,34 @@ impl Router {
         })
     }
 
-    async fn forward(&self, leader: NodeId, message: &Bytes, local: Option<&Replica>) -> Result<Bytes, ProposeFailure> {
+    async fn attempt(&self, leader: NodeId, address: Address, entry: &Entry, local: Option<&Replica>) -> Delivered {
+        let delivered = async {
+            match entry {
+                Entry::Small { entry, may_share: true } => self.batcher.deliver(leader, address, entry.clone()).await,
+                Entry::Small { entry, .. } => self.batcher.deliver_alone(leader, address, entry).await,
+                Entry::Addressed(message) => self.courier.deliver(leader, message.clone()).await,
+            }
+        };
         // A frozen leader is replaced before its connection is given up on.
         let replaced = async {
-            if let Some(mut leadership) = local.map(|replica| replica.group().watch_leader()) {
+            if let Some(replica) = local.filter(|_| leader != self.peers.own_id()) {
+                let mut leadership = replica.group().watch_leader();
                 let term = leadership.borrow().term;
-                let succeeded = |now: &lockstep_consensus::Leadership| {
-                    now.term > term && now.leader.is_some_and(|node| node != leader)
-                };
+                let succeeded = |now: &Leadership| now.term > term && now.leader.is_some_and(|node| node != leader);
                 if leadership.wait_for(succeeded).await.is_ok() {
                     return;
                 }
             }
             std::future::pending().await
         };
-        let reply = tokio::select! {
+        tokio::select! {
             biased;
-            reply = self.peers.call(leader, method::PROPOSE, message.clone()) => reply,
-            () = replaced => return Err(ProposeFailure::Unknown(ProposeError::Unknown.to_string())),
-        };
-        match reply {
-            Ok(reply) => codec::decode(&reply).unwrap_or_else(|error| Err(ProposeFailure::Unknown(error.message))),
-            Err(CallError::NotDelivered(why) | CallError::Refused(why)) => Err(ProposeFailure::Unserved(why)),
-            Err(CallError::Unknown(why)) => Err(ProposeFailure::Unknown(why)),
+            delivered = delivered => delivered,
+            () = replaced => Err(ProposeFailure::Unknown(ProposeError::Unknown.to_string())),
         }
     }
 
     pub async fn serve_proposal(&self, message: Bytes) -> Bytes {
-        codec::encode(&self.propose_here(message).await).into()
-    }
-
-    async fn propose_here(&self, mut entry: Bytes) -> Result<Bytes, ProposeFailure> {
-        let short = || ProposeFailure::Refused(Error::internal("a forwarded entry is cut short"));
-        let mut trailer = entry.split_off(entry.len().checked_sub(TRAILER_BYTES).ok_or_else(short)?);
-        let (table, shard) = (TableId(trailer.get_u64_le()), ShardId(trailer.get_u32_le()));
-        let adds = trailer.get_u8() != 0;
-        drop(trailer);
-        let Some(replica) = self.replicas.get(table, shard) else {
-            return Err(self
-                .replicas
-                .outage(table, shard)
-                .map_or(ProposeFailure::Elsewhere(None), ProposeFailure::Unserved));
-        };
-        if !replica.is_leader() {
-            return Err(ProposeFailure::Elsewhere(replica.group().leader()));
-        }
-        let Replicas { disks, back_pressure, .. } = &*self.replicas;
-        let is_short = || disks.check_space(table, shard).is_err() || back_pressure.check(table, shard).is_err();
-        if adds || is_short() && replica.adds_tombstones(entry.clone()).await {
-            disks.check_space(table, shard).map_err(ProposeFailure::Refused)?;
-            back_pressure.wait(table, shard).await.map_err(ProposeFailure::Refused)?;
-        }
-        replica.propose(entry.into()).await.map_err(|error| match error {
-            ProposeError::NotLeader { hint } => ProposeFailure::Elsewhere(hint),
-            ProposeError::Overloaded => ProposeFailure::Refused(Error::overloaded(error.to_string())),
-            ProposeError::Unknown => ProposeFailure::Unknown(error.to_string()),
-        })
+        codec::encode(&self.courier.propose_here(message).await).into()
     }
 }
