@@ -5,15 +5,18 @@
 The sides take turns, and each reports its median round. Every read is checked.
 """
 
+import statistics
+
 from bench.peers.etcd import Etcd
 from bench.shared import driver, report
-from bench.shared.nodes import Cluster
+from bench.shared.nodes import Cluster, cpu_seconds
 
 WORKS = [
     ("durable write, 1 in flight", "put", 1, 1.5),
-    ("durable write, 128 in flight", "put", 128, 5.0),
-    ("linearizable get, 128 in flight", "get", 128, 2.0),
+    ("durable write, 128 in flight", "put", 128, 3.0),
+    ("linearizable get, 128 in flight", "get", 128, 2.5),
 ]
+CPU_TARGET = 5.0
 
 
 def main() -> None:
@@ -29,11 +32,15 @@ def main() -> None:
         for store, nodes in urls.items():
             driver.run(store, "put", nodes, keys=arguments.keys, concurrency=128)
 
+        pids = {"lockstep": [node.process.pid for node in ours.nodes], "etcd": [node.process.pid for node in theirs.nodes]}
+
         def race(work: str, concurrency: int) -> dict[str, list[driver.Figures]]:
-            options = {"keys": arguments.keys, "concurrency": concurrency, "seconds": arguments.seconds}
-            return driver.alternate(
-                arguments.rounds, list(urls), lambda store, seed: driver.run(store, work, urls[store], seed=seed, **options)
-            )
+            def measure(store: str, seed: int) -> driver.Figures:
+                before = sum(map(cpu_seconds, pids[store]))
+                figures = driver.run(store, work, urls[store], seed=seed, keys=arguments.keys, concurrency=concurrency, seconds=arguments.seconds)
+                return figures | {"microseconds": 1e6 * (sum(map(cpu_seconds, pids[store])) - before) / figures["succeeded"]}
+
+            return driver.alternate(arguments.rounds, list(urls), measure)
 
         rows, bars = [], []
         for label, work, concurrency, target in WORKS:
@@ -42,6 +49,11 @@ def main() -> None:
             ratio = driver.speed(figures["lockstep"]) / driver.speed(figures["etcd"])
             rows.append([label, driver.cell(figures["lockstep"]), driver.cell(figures["etcd"]), f"{ratio:.2f}×", f"≥ {target:g}×"])
             bars.append((label, ratio, target))
+            if work == "put" and concurrency > 1:
+                own, other = (statistics.median(each["microseconds"] for each in figures[store]) for store in urls)
+                label = "the nodes' CPU time for one such write"
+                rows.append([label, f"{own:.0f} µs", f"{other:.0f} µs", f"{other / own:.2f}×", f"≥ {CPU_TARGET:g}×"])
+                bars.append((label, other / own, CPU_TARGET))
     report.show("keys", ["work", "Lockstep", theirs.name, "ratio", "target"], rows, arguments.publish)
     if arguments.publish:
         report.plot("keys", bars)

@@ -10,14 +10,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import lockstep
 
 from bench.shared import driver, report
 from bench.shared.driver import http
-from bench.shared.nodes import Cluster, Node, memory_bytes
+from bench.shared.nodes import Cluster, Node, cpu_seconds, memory_bytes
 
 ROWS, BATCH, DIMENSIONS = 50_000, 10_000, 8
 WORDS = [f"w{number}" for number in range(1000)]
@@ -81,10 +80,6 @@ def works(scale: int) -> Iterator[Work]:
     yield Work("`delete_where` of nine tenths", table, "rows", "delete", {"filter": "id % 10 != 0"}, 1)
 
 
-def cpu_milliseconds(node: Node) -> float:
-    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{node.process.pid}/task").glob("*/schedstat")) / 1e6
-
-
 def cost(node: Node, request: Callable[[], object], repeats: int) -> tuple[float, float]:
     """The milliseconds of CPU for one request, and the most MiB by which the heap grew."""
     heaps, done = [memory_bytes(node.process.pid, "RssAnon")], threading.Event()
@@ -93,7 +88,7 @@ def cost(node: Node, request: Callable[[], object], repeats: int) -> tuple[float
         while not done.wait(0.002):
             heaps.append(memory_bytes(node.process.pid, "RssAnon"))
 
-    watcher, before = threading.Thread(target=watch), cpu_milliseconds(node)
+    watcher, before = threading.Thread(target=watch), cpu_seconds(node.process.pid)
     watcher.start()
     try:
         for _ in range(repeats):
@@ -101,7 +96,7 @@ def cost(node: Node, request: Callable[[], object], repeats: int) -> tuple[float
     finally:
         done.set()
         watcher.join()
-    return (cpu_milliseconds(node) - before) / repeats, (max(heaps) - heaps[0]) / (1 << 20)
+    return 1000 * (cpu_seconds(node.process.pid) - before) / repeats, (max(heaps) - heaps[0]) / (1 << 20)
 
 
 def measure(scale: int) -> dict[str, tuple[str, float, float]]:

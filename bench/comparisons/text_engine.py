@@ -15,7 +15,6 @@ from bench.data import text_data
 from bench.shared import ROOT, driver, report
 from bench.shared.cache import CACHE
 
-ENGINE = "lockstep-bench-text-engine"
 QUERIES = 1000
 TARGET = 1.2
 HIDDEN_TARGET = 1.15
@@ -30,11 +29,9 @@ def build_tantivy() -> str:
 
 
 def measure() -> dict[str, Any]:
-    driver.build([ENGINE])
     texts = text_data.entries()
-    data = json.dumps({"tantivy": build_tantivy(), "texts": texts, "queries": text_data.queries(texts, QUERIES)})
-    command = [driver.program(ENGINE)]
-    figures: dict[str, Any] = json.loads(subprocess.run(command, input=data, text=True, stdout=subprocess.PIPE, check=True).stdout)
+    race = {"tantivy": build_tantivy(), "texts": texts, "queries": text_data.queries(texts, QUERIES)}
+    figures: dict[str, Any] = driver.race_text({"churn": race})
     return figures
 
 

@@ -10,6 +10,7 @@ import json
 import tempfile
 import time
 import urllib.request
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,14 +33,8 @@ def background_work(cluster: Cluster) -> dict[str, float]:
     return {kind: sum(float(line.split()[-1]) for line in lines if line.startswith(name)) for kind, name in COUNTERS.items()}
 
 
-def main() -> None:
-    parser = report.parser(__doc__)
-    parser.add_argument("--rows", type=int, help="load only the first entries")
-    parser.add_argument("--write-rate", type=int, default=5000, help="rows a second")
-    parser.add_argument("--seconds", type=float, default=60, help="of writes; a quiet spell of a quarter of it comes before and after")
-    arguments = parser.parse_args()
-    driver.build()
-    entries = text_data.entries()[: arguments.rows]
+def measure(entries: list[str], arguments: Namespace) -> tuple[float, list[list[str]]]:
+    """On a new cluster: the ratio of the p99s, and a row for each spell."""
     with tempfile.TemporaryDirectory() as directory, Cluster() as cluster, ThreadPoolExecutor() as pool:
         texts, queries = Path(directory, "texts.json"), Path(directory, "queries.json")
         texts.write_text(json.dumps(entries))
@@ -71,6 +66,22 @@ def main() -> None:
     for label, figures in spells.items():
         latencies = [f"{driver.latency([figures], percentile):.2f} ms" for percentile in ("p50", "p99", "p999")]
         rows.append([label, *latencies, *([f"{ratio:.2f}×", f"≤ {TARGET:g}×"] if figures is busy else ["", ""])])
+    report.progress(report.markdown(["spell", "p50", "p99", "p99.9", "", ""], rows))
+    return ratio, rows
+
+
+def main() -> None:
+    parser = report.parser(__doc__)
+    parser.add_argument("--rows", type=int, help="load only the first entries")
+    parser.add_argument("--write-rate", type=int, default=5000, help="rows a second")
+    parser.add_argument("--seconds", type=float, default=60, help="of writes; a quiet spell of a quarter of it comes before and after")
+    parser.add_argument("--runs", type=int, default=5, help="the one with the median ratio is shown")
+    arguments = parser.parse_args()
+    driver.build()
+    entries = text_data.entries()[: arguments.rows]
+    runs = sorted(measure(entries, arguments) for _ in range(arguments.runs))
+    ratio, rows = runs[len(runs) // 2]
+    rows.append([f"the ratio in each of {len(runs)} runs", "", "", "", ", ".join(f"{each:.1f}" for each, _ in runs), ""])
     report.show(
         "under-load", [f"{QUERY_RATE} queries/s", "p50", "p99", "p99.9", "p99 to the lower quiet one", "target"], rows, arguments.publish
     )

@@ -1,6 +1,7 @@
 """The texts of the benchmarks: the entries of Debian's dict-gcide, queries drawn from them, and WordNet's glosses."""
 
 import gzip
+import itertools
 import random
 import re
 import string
@@ -36,6 +37,13 @@ def queries(texts: list[str], count: int, words: int = 4) -> list[str]:
         if len(candidates) >= words:
             found.append(" ".join(rng.sample(candidates, words)))
     return found
+
+
+def phrases(texts: list[str], count: int, words: int) -> list[str]:
+    """Words that stand side by side in one of the texts."""
+    rng = random.Random(0)
+    long_enough = (text for text in (rng.choice(texts).split() for _ in itertools.count()) if len(text) >= words)
+    return [" ".join(text[(start := rng.randint(0, len(text) - words)) : start + words]) for text in itertools.islice(long_enough, count)]
 
 
 def synsets() -> list[tuple[str, str]]:

@@ -2,9 +2,10 @@
 
 Searches go through equally light clients: requests are encoded before the clock starts and replies are read after it
 stops, so each side pays for a round trip on one loopback connection and for its server's work. That is HTTP and JSON
-on a bare socket for Lockstep, and a prepared statement with a binary vector through libpq for PostgreSQL.
+on a bare socket for Lockstep, and a prepared statement through libpq for PostgreSQL. Both send the vector's bytes.
 """
 
+import base64
 import json
 import socket
 import struct
@@ -61,8 +62,7 @@ class LockstepServer(Server):
 
     def search(self, queries: Vectors, setting: Setting) -> Answers:
         def request(query: Vectors) -> bytes:
-            # Nine digits say all that a 32-bit float holds.
-            vector = {"near": [float(f"{value:.9g}") for value in query.tolist()], "effort": setting.breadth / 100}
+            vector = {"near": base64.b64encode(query.astype("<f4").tobytes()).decode(), "effort": setting.breadth / 100}
             where = {"filter": self.where()} if self.where() else {}
             body = json.dumps({"vector": vector, "select": ["id"], "limit": K, **where}, separators=(",", ":"))
             headers = f"host: {self.node.address}\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"

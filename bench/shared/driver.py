@@ -52,6 +52,12 @@ def run(store: str, work: str, urls: Sequence[str], **options: object) -> Figure
     return figures
 
 
+def race_text(race: object) -> Any:
+    """The figures of the program in bench/text-engine."""
+    build([engine := "lockstep-bench-text-engine"])
+    return json.loads(subprocess.run([program(engine)], input=json.dumps(race), text=True, stdout=subprocess.PIPE, check=True).stdout)
+
+
 def alternate(rounds: int, stores: Sequence[str], measure: Callable[[str, int], Figures]) -> dict[str, list[Figures]]:
     """Each store's figures, by round. The stores take turns to go first."""
     figures: dict[str, list[Figures]] = {store: [] for store in stores}

@@ -45,6 +45,11 @@ def memory_bytes(pid: int, field: str = "VmRSS") -> int:
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
 
 
+def cpu_seconds(pid: int) -> float:
+    """Of all the process's threads, those that have ended too. The clock's id is the one that `clock_getcpuclockid` gives on Linux."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
 class Node:
     process: subprocess.Popen[bytes]
 

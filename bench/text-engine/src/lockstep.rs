@@ -14,11 +14,11 @@ use lockstep_model::{
     Applied, ColumnSpec, ColumnType, Command, IndexKindSpec, IndexSpec, Key, Op, Params, RequestId, ShardWrite, Table,
     TableId, TableSpec, TextQuery, Value,
 };
-use lockstep_shard::query::{Ranking, Search, ShardRead, ShardReply, SortKey};
+use lockstep_shard::query::{FilterText, Hits, Ranking, Search, ShardRead, ShardReply, SortKey};
 use lockstep_shard::{Mark, Resources, Settings, Shard, StorageError};
 use tempfile::TempDir;
 
-use crate::{Answer, Engine, K, Timed};
+use crate::engine::{BUCKETS, Engine, Kind, Operator, TOP_TEN, Timed};
 
 const BATCH_ROWS: usize = 1000;
 const MAINTENANCE_POLL: Duration = Duration::from_millis(50);
@@ -38,7 +38,11 @@ impl Lockstep {
         let column = |name: &str, ty| ColumnSpec { name: name.into(), ty };
         let kind = IndexKindSpec::Text { analyzer: None };
         let spec = TableSpec {
-            columns: vec![column("id", ColumnType::Int64), column("body", ColumnType::String)],
+            columns: vec![
+                column("id", ColumnType::Int64),
+                column("bucket", ColumnType::Int64),
+                column("body", ColumnType::String),
+            ],
             key: vec!["id".into()],
             shards: Some(1),
             // A shard that is told when to compact keeps no history, so that compacting really drops hidden rows.
@@ -64,6 +68,16 @@ impl Lockstep {
         stats.hidden_rows as f64 / (stats.rows + stats.hidden_rows) as f64
     }
 
+    /// The clock stops at the hits' keys, as the peers' do at their document numbers.
+    pub fn ask(&self, queries: &[String], kind: Kind) -> Result<Timed> {
+        let started = Instant::now();
+        let pages: Vec<Hits> = queries.iter().map(|query| self.top(query, kind)).collect::<Result<_>>()?;
+        let seconds = started.elapsed().as_secs_f64();
+        let answer = |page: &Hits| page.hits.iter().filter_map(|hit| Some((self.ids[&hit.key], hit.score?))).collect();
+        let totals = pages.iter().filter(|_| kind.counts).map(|page| page.total).collect();
+        Ok(Timed { seconds, answers: pages.iter().map(answer).collect(), totals })
+    }
+
     fn apply(&mut self, command: &Command) -> Result<()> {
         self.last_entry += 1;
         let (index, entry) = (self.last_entry, Bytes::from(command.encode()?));
@@ -77,7 +91,9 @@ impl Lockstep {
         for batch in rows.chunks(BATCH_ROWS) {
             let ids = Int64Array::from_iter_values(batch.iter().map(|&(id, _)| id as i64));
             let texts = StringArray::from_iter_values(batch.iter().map(|&(_, text)| text));
-            let columns: [(_, ArrayRef); 2] = [("id", Arc::new(ids)), ("body", Arc::new(texts))];
+            let buckets = Int64Array::from_iter_values(batch.iter().map(|&(id, _)| (id % BUCKETS) as i64));
+            let columns: [(_, ArrayRef); 3] =
+                [("id", Arc::new(ids)), ("bucket", Arc::new(buckets)), ("body", Arc::new(texts))];
             self.ids.extend(batch.iter().filter_map(|&(id, _)| Some((Key::of_values([&Value::Int(id as i64)])?, id))));
             self.apply(&Command::Write(ShardWrite {
                 id: RequestId(self.last_entry.into()),
@@ -91,24 +107,28 @@ impl Lockstep {
             }))?;
         }
         // The first search builds whatever postings are still missing, as a commit does in tantivy.
-        self.top("").map(drop)
+        self.top("", TOP_TEN).map(drop)
     }
 
     /// Takes a view, counts the visible statistics and ranks.
-    fn top(&self, query: &str) -> Result<Answer> {
+    fn top(&self, words: &str, kind: Kind) -> Result<Hits> {
+        let query = match kind.operator {
+            Operator::Or => TextQuery { query: words.into(), ..TextQuery::default() },
+            Operator::And => {
+                TextQuery { query: words.into(), operator: lockstep_model::Operator::And, ..TextQuery::default() }
+            }
+            Operator::Phrase => TextQuery { query: format!("\"{words}\""), ..TextQuery::default() },
+        };
         let search = Search {
-            filter: None,
-            ranking: Ranking::Text { query: TextQuery { query: query.into(), ..TextQuery::default() }, stats: None },
+            filter: kind.is_filtered.then(|| FilterText { sql: "bucket = 0".into(), params: Params::new() }),
+            ranking: Ranking::Text { query, stats: None },
             order: vec![SortKey { target: None, descending: true }],
-            after: None,
-            limit: K,
-            count: false,
+            limit: kind.k,
+            count: kind.counts,
             ..Search::default()
         };
         match self.shard.view().latest()?.read(&ShardRead::Search(Box::new(search)))? {
-            ShardReply::Hits(page) => {
-                Ok(page.hits.iter().filter_map(|hit| Some((self.ids[&hit.key], hit.score?))).collect())
-            }
+            ShardReply::Hits(page) => Ok(page),
             other => bail!("a search gave {other:?}"),
         }
     }
@@ -116,22 +136,22 @@ impl Lockstep {
 
 impl Engine for Lockstep {
     fn upsert(&mut self, rows: &[(usize, &str)]) -> Result<Timed> {
-        timed(|| self.write(rows).map(|()| Vec::new()))
+        timed(|| self.write(rows))
     }
 
     fn compact(&mut self) -> Result<Timed> {
         self.apply(&Command::Tick)?;
-        timed(|| Ok(self.shard.compact().map(|()| Vec::new())?))
+        timed(|| Ok(self.shard.compact()?))
     }
 
     fn search(&mut self, queries: &[String]) -> Result<Timed> {
-        timed(|| queries.iter().map(|query| self.top(query)).collect())
+        self.ask(queries, TOP_TEN)
     }
 }
 
-fn timed(work: impl FnOnce() -> Result<Vec<Answer>>) -> Result<Timed> {
+fn timed(work: impl FnOnce() -> Result<()>) -> Result<Timed> {
     let started = Instant::now();
-    work().map(|answers| Timed { seconds: started.elapsed().as_secs_f64(), answers })
+    work().map(|()| Timed { seconds: started.elapsed().as_secs_f64(), ..Timed::default() })
 }
 
 impl Drop for Lockstep {

@@ -1,4 +1,4 @@
-//! The program in `bench/tantivy`, as a child that works only when it is its turn and times itself.
+//! The program in `bench/peers/tantivy`, as a child that works only when it is its turn and times itself.
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
@@ -7,7 +7,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use crate::{Engine, K, Timed};
+use crate::engine::{Engine, TOP_TEN, Timed};
 
 pub struct Tantivy {
     process: Child,
@@ -39,7 +39,7 @@ impl Engine for Tantivy {
     }
 
     fn search(&mut self, queries: &[String]) -> Result<Timed> {
-        self.call(&json!({ "search": { "queries": queries, "k": K } }))
+        self.call(&json!({ "search": { "queries": queries, "k": TOP_TEN.k } }))
     }
 }
 
