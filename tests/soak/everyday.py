@@ -50,7 +50,8 @@ class Everyday:
         self.check(rows, floor)
 
     def find_a_marker(self):
-        key, floor = random.choice(np.flatnonzero(self.acknowledged).tolist() or [0]), self.acknowledged.copy()
+        floor = self.acknowledged.copy()
+        key = random.choice(np.flatnonzero(floor).tolist() or [0])
         # A filter of `id = …` would give a token for one shard alone.
         page = self.table().query(filter=f"id >= {key}", select=COLUMNS, limit=1)
         self.check(page, floor)
