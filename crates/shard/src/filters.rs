@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use lockstep_filter::{Filter, NOW};
-use lockstep_model::{Params, Result, Table, Value, codec};
+use lockstep_model::{Params, Result, Table, codec};
 
 use crate::{CacheKey, Resources, SourceId};
 
@@ -39,7 +39,7 @@ impl Resources {
 #[cfg(test)]
 mod tests {
     use lockstep_env::Env;
-    use lockstep_model::{ColumnSpec, ColumnType, TableChange, TableId};
+    use lockstep_model::{ColumnSpec, ColumnType, TableChange, TableId, Value};
 
     use super::*;
     use crate::Settings;
