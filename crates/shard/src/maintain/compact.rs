@@ -65,5 +65,5 @@ impl Shard {
 }
 
 fn bytes_of(sources: &[Arc<Source>]) -> usize {
-    sources.iter().map(|source| source.bytes()).sum()
+    sources.iter().map(|source| policy::merge_bytes(source)).sum()
 }

@@ -14,6 +14,9 @@ const FAN_IN: usize = 4;
 /// Everything below four times these sizes is in the first tier.
 const SMALLEST_RUN: usize = 1 << 10;
 const SMALLEST_GENERATION: usize = 256 << 10;
+/// The heap that a merge to disk takes for each input row, hidden or not and however short: its place in and out, its key's
+/// slot and its hides. For narrow rows that is more than the rows themselves.
+const MERGE_ROW_BYTES: usize = 96;
 
 /// Only generations of one kind are merged. The flag marks history: generations without a visible row.
 pub type Kind = (Family, bool);
@@ -26,13 +29,18 @@ pub fn runs_to_merge<'a>(runs: impl Iterator<Item = &'a Arc<Source>>, most_bytes
     let runs: Vec<_> = runs.collect();
     [Family::Rows, Family::Tombstones].into_iter().find_map(|family| {
         let sized = runs.iter().filter(|run| run.family == family).map(|&run| (run.bytes(), run));
-        full_tier(sized.collect(), SMALLEST_RUN, most_bytes)
+        full_tier(sized.collect(), SMALLEST_RUN, 0, most_bytes)
     })
+}
+
+/// What merging a source to disk counts for.
+pub fn merge_bytes(source: &Source) -> usize {
+    source.bytes() + MERGE_ROW_BYTES * source.rows()
 }
 
 /// Cuts `runs` into stretches that come to at most `most_bytes`, or are one run.
 pub fn in_merges_of(mut runs: &[Arc<Source>], most_bytes: usize) -> impl Iterator<Item = &[Arc<Source>]> {
-    std::iter::from_fn(move || runs.split_off(..fitting(runs.iter().map(|run| run.bytes()), most_bytes).max(1)))
+    std::iter::from_fn(move || runs.split_off(..fitting(runs.iter().map(|run| merge_bytes(run)), most_bytes).max(1)))
 }
 
 /// How many of the leading `sizes` come to at most `most_bytes`.
@@ -48,8 +56,9 @@ fn fitting(sizes: impl Iterator<Item = usize>, most_bytes: usize) -> usize {
 
 /// The merges of generations that are due, those that free space first. They may overlap.
 pub fn due_merges(durable: &Durable, most_bytes: usize) -> impl Iterator<Item = Vec<Arc<Source>>> {
-    let tiers =
-        KINDS.into_iter().filter_map(move |kind| full_tier(sized(durable, kind), SMALLEST_GENERATION, most_bytes));
+    let tiers = KINDS
+        .into_iter()
+        .filter_map(move |kind| full_tier(sized(durable, kind), SMALLEST_GENERATION, MERGE_ROW_BYTES, most_bytes));
     // A file that a split's children share is freed only once each of them has rewritten it.
     let wasteful = durable
         .generations
@@ -70,6 +79,7 @@ pub fn debt(durable: &Durable, most_bytes: usize) -> usize {
 pub fn full_merges(durable: &Durable, kind: Kind, most_bytes: usize) -> Vec<Vec<Arc<Source>>> {
     let (mut groups, mut room) = (Vec::<Vec<Arc<Source>>>::new(), 0);
     for (bytes, source) in sized(durable, kind) {
+        let bytes = bytes + MERGE_ROW_BYTES * source.rows();
         match groups.last_mut() {
             Some(group) if bytes <= room => group.push(source.clone()),
             _ => {
@@ -117,12 +127,17 @@ fn sized(durable: &Durable, (family, history): Kind) -> Vec<(usize, &Arc<Source>
     sources.map(|source| (size(source), source)).collect()
 }
 
-/// As many sources of the lowest full tier as fit in `most_bytes`.
-fn full_tier(mut sized: Vec<(usize, &Arc<Source>)>, smallest: usize, most_bytes: usize) -> Option<Vec<Arc<Source>>> {
+/// As many sources of the lowest full tier as fit in `most_bytes`, with `row_bytes` more for each of their rows.
+fn full_tier(
+    mut sized: Vec<(usize, &Arc<Source>)>,
+    smallest: usize,
+    row_bytes: usize,
+    most_bytes: usize,
+) -> Option<Vec<Arc<Source>>> {
     let tier = |bytes: usize| (bytes / smallest).max(1).ilog(FAN_IN);
     sized.sort_by_key(|(bytes, _)| *bytes);
     sized.chunk_by(|a, b| tier(a.0) == tier(b.0)).filter(|tier| tier.len() >= FAN_IN).find_map(|tier| {
-        let inputs = &tier[..fitting(tier.iter().map(|(bytes, _)| *bytes), most_bytes)];
+        let inputs = &tier[..fitting(tier.iter().map(|(bytes, source)| bytes + row_bytes * source.rows()), most_bytes)];
         (inputs.len() >= FAN_IN).then(|| inputs.iter().map(|(_, source)| Arc::clone(source)).collect())
     })
 }

@@ -10,6 +10,8 @@ use lockstep_model::{Blob, Corrupt, Position};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 const HEADER_WORDS: usize = 4;
+/// One key in this many is measured, to make room for all.
+const SAMPLING: usize = 64;
 /// The unseeded hash picks the shard, so within one shard it is far from uniform.
 const SEED: u64 = 0x4c6f_636b_7374_6570;
 
@@ -52,7 +54,9 @@ impl Keys {
         let slots = rows + rows / 2 + 1;
         let (first_offset, first_slot) = (HEADER_WORDS + rows, HEADER_WORDS + 2 * rows + 1);
         let first_key = 8 * (first_slot + slots);
-        let mut bytes = Vec::with_capacity(first_key + 8 * rows);
+        // Growing would copy it all, and room that is never touched takes no memory.
+        let sampled = (0..rows).step_by(SAMPLING).map(|number| Ok(row(number)?.0.len() * SAMPLING.min(rows - number)));
+        let mut bytes = Vec::with_capacity(first_key + sampled.sum::<Result<usize, Corrupt>>()? * 5 / 4);
         bytes.resize(first_key, 0);
         let set = |bytes: &mut [u8], word: usize, value: u64| bytes.as_chunks_mut().0[word] = value.to_le_bytes();
 

@@ -199,3 +199,17 @@ fn readers_see_whole_writes_while_other_threads_flush_and_compact() {
     fixture.catch_up(usize::MAX);
     assert_eq!(fetch(&fixture.reader(), 0..20), expected);
 }
+
+#[test]
+fn a_merge_of_narrow_rows_is_limited_by_their_number() {
+    let settings = crate::Settings { generation_bytes: 96_000, ..crate::Settings::default() };
+    let mut fixture = Fixture::with_settings(&Fixture::spec(&[("id", ColumnType::Int64)]), settings);
+    for first in (0..3000).step_by(100) {
+        fixture.upsert(&Vec::from_iter((first..first + 100).map(|id| vec![Value::Int(id)])));
+        fixture.flush();
+        fixture.maintain();
+    }
+    fixture.compact();
+    let most_rows = fixture.shard.view().sources.iter().map(|source| source.rows()).max().unwrap();
+    assert!((400..1000).contains(&most_rows), "{most_rows}");
+}
