@@ -88,17 +88,22 @@ def test_a_restore_keeps_the_codebook_so_approximate_answers_are_the_same(tmp_pa
     def poor_answers(table):
         return [table.rows(vector={"column": "emb", "near": query, "effort": 0.05}, select=["id"]) for query in queries]
 
+    def stored_indexes(table):
+        # Recall is no part of a backup: each cluster measures it in the background, in its own time.
+        return [{**index, "recall": None} for index in table.describe()["indexes"]]
+
     with Cluster(tmp_path / "source", size=1, flags=flags) as source:
         table = source.create({"id": "int64", "emb": 16}, indexes=[vector_index()])
         table.upsert({"id": i, "emb": model.point(rng, 16)} for i in range(6000))
         table.wait_indexed()
-        backup, answers, indexes = back_up(table), poor_answers(table), table.describe()["indexes"]
+        backup, answers, indexes = back_up(table), poor_answers(table), stored_indexes(table)
         assert answers != [table.rows(vector={"column": "emb", "near": query, "exact": True}, select=["id"]) for query in queries]
     with Cluster(tmp_path / "target", size=2, flags=flags) as target:
         restored = restore(target.nodes[0], backup, "restored")
         assert poor_answers(restored) == answers
         restored.wait_indexed()
-        assert restored.describe()["indexes"] == indexes
+        assert stored_indexes(restored) == indexes
+        assert eventually(lambda: restored.describe()["indexes"][0]["recall"], 60)["all"] >= 0.95
 
 
 @pytest.fixture
