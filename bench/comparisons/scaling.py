@@ -2,13 +2,14 @@
 
     python -m bench scaling [--publish]
 
-The node is restarted before each measurement, so that freed heap hides nothing.
+The node is restarted before each measurement, so that freed heap hides nothing. The background work that a request causes counts too.
 """
 
 import random
+import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,12 @@ from bench.shared.driver import http
 from bench.shared.nodes import Cluster, Node, cpu_seconds, memory_bytes
 
 ROWS, BATCH, DIMENSIONS = 50_000, 10_000, 8
+# Longer than the pause before new rows are indexed.
+MOMENT, IDLE_SHARE = 0.4, 0.02
 WORDS = [f"w{number}" for number in range(1000)]
+
+# By request: its size, milliseconds of CPU, and MiB of heap.
+Figures = dict[str, tuple[str, float, float]]
 
 
 @dataclass
@@ -80,8 +86,18 @@ def works(scale: int) -> Iterator[Work]:
     yield Work("`delete_where` of nine tenths", table, "rows", "delete", {"filter": "id % 10 != 0"}, 1)
 
 
-def cost(node: Node, request: Callable[[], object], repeats: int) -> tuple[float, float]:
+def cpu_until_quiet(node: Node) -> float:
+    """Waits for a moment in which the node is nearly idle, and gives its CPU time before that moment."""
+    while True:
+        before = cpu_seconds(node.process.pid)
+        time.sleep(MOMENT)
+        if cpu_seconds(node.process.pid) - before < IDLE_SHARE * MOMENT:
+            return before
+
+
+def cost(node: Node, request: Callable[[], object], repeats: int, writes: bool = False) -> tuple[float, float]:
     """The milliseconds of CPU for one request, and the most MiB by which the heap grew."""
+    cpu_until_quiet(node)
     heaps, done = [memory_bytes(node.process.pid, "RssAnon")], threading.Event()
 
     def watch() -> None:
@@ -93,13 +109,14 @@ def cost(node: Node, request: Callable[[], object], repeats: int) -> tuple[float
     try:
         for _ in range(repeats):
             request()
+        after = cpu_until_quiet(node) if writes else cpu_seconds(node.process.pid)
     finally:
         done.set()
         watcher.join()
-    return 1000 * (cpu_seconds(node.process.pid) - before) / repeats, (max(heaps) - heaps[0]) / (1 << 20)
+    return 1000 * (after - before) / repeats, (max(heaps) - heaps[0]) / (1 << 20)
 
 
-def measure(scale: int) -> dict[str, tuple[str, float, float]]:
+def measure(scale: int) -> Figures:
     figures = {}
     with Cluster(size=1, flags=["--scrub-bytes-per-second", "0"]) as cluster:
         [node] = cluster.nodes
@@ -121,7 +138,7 @@ def measure(scale: int) -> dict[str, tuple[str, float, float]]:
             def request(work: Work = work) -> None:
                 http("POST", f"{node.url}/v1/tables/{work.table}/{work.path}", work.body)
 
-            figures[work.name] = work.size, *cost(node, request, work.repeats)
+            figures[work.name] = work.size, *cost(node, request, work.repeats, writes=work.path in ("write", "delete"))
 
         def snapshot(names: Iterator[int] = iter(range(1 << 20))) -> None:  # noqa: B008 (the names go on from call to call)
             http("PUT", f"{node.url}/v1/tables/wide/snapshots/s{next(names)}", {})
@@ -131,10 +148,19 @@ def measure(scale: int) -> dict[str, tuple[str, float, float]]:
     return figures
 
 
+def medians(rounds: Sequence[Figures]) -> Figures:
+    return {
+        name: (size, statistics.median(each[name][1] for each in rounds), statistics.median(each[name][2] for each in rounds))
+        for name, (size, _, _) in rounds[0].items()
+    }
+
+
 def main() -> None:
-    arguments = report.parser(__doc__).parse_args()
+    parser = report.parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
+    arguments = parser.parse_args()
     driver.build(["lockstep"])
-    usual, large = measure(1), measure(10)
+    usual, large = map(medians, zip(*((measure(1), measure(10)) for _ in range(arguments.rounds)), strict=True))
     table = [
         [name, size, f"{cpu:,.1f}; {large[name][1]:,.1f} ({large[name][1] / cpu:.1f}×)", f"{heap:.0f}; {large[name][2]:.0f}"]
         for name, (size, cpu, heap) in usual.items()
