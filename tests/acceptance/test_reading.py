@@ -9,6 +9,7 @@ import pytest
 import model
 from harness import ApiError, Table, eventually, text_index, vector_index
 from operating import refusal
+from wire import metric
 
 
 def hidden_rows(table):
@@ -191,3 +192,49 @@ def test_weights_keywords_and_json_paths_add_up_column_by_column(cluster, rng):
     key = min(visible)
     found = {(column, words): table.ids(text={"query": f"{words} {key}", "columns": [column]}) for column in ("sku", "tag") for words in ("AB", "ab")}
     assert found == {("sku", "AB"): [key], ("sku", "ab"): [], ("tag", "AB"): [key], ("tag", "ab"): [key]}
+
+
+def test_a_page_from_one_shard_on_another_node_takes_one_round_and_is_the_same(cluster, rng):
+    columns = {"id": "int64", "body": "string", "emb": 4, "pad": "string"}
+    table = cluster.create(columns, indexes=[text_index(), vector_index()], shards=1, replicas=1)
+    table.upsert({"id": key, "body": model.sentence(rng, 8), "emb": model.point(rng, 4), "pad": "x" * 20_000} for key in range(60))
+    [replica] = table.describe()["layout"]
+    here, elsewhere = sorted(cluster.nodes, key=lambda node: node.name != replica["node"])[:2]
+    text, vector = {"query": "w0 w1"}, {"column": "emb", "near": model.point(rng, 4), "k": 20}
+    for rounds, request in [
+        (1, {"text": text, "highlight": {}, "count": True}),
+        (1, {"text": text, "offset": 3}),
+        (1, {"filter": "id > 5", "order_by": [{"column": "body"}], "collapse": {"column": "body"}}),
+        (1, {"vector": vector, "offset": 15}),
+        (3, {"vector": vector, "text": text}),
+        # The search, the size of the rows, and the rows.
+        (3, {"text": text, "select": ["pad"]}),
+    ]:
+        request, before = {"select": ["id", "body"], "limit": 10, **request}, metric(elsewhere, "lockstep_remote_reads_total")
+        remote, local = table.via(elsewhere).query(**request), table.via(here).query(**request)
+        assert metric(elsewhere, "lockstep_remote_reads_total") - before == rounds, request
+        assert (remote["rows"], remote.get("total")) == (local["rows"], local.get("total")) and remote["rows"]
+
+
+def test_reads_through_every_node_never_go_back_while_large_updates_apply(cluster):
+    table, updates = cluster.create({"id": "int64", "n": "int64"}, shards=1), 25
+    table.upsert({"id": key, "n": 0} for key in range(20_000))
+    shown = [0]
+
+    def read(node):
+        while (least := max(shown)) < updates:
+            seen = table.via(node).get(7)["n"]
+            assert seen >= least
+            if seen > least:
+                shown.append(seen)
+
+    with ThreadPoolExecutor() as pool:
+        readers = [pool.submit(read, node) for node in cluster.nodes]
+        try:
+            for done in range(1, updates + 1):
+                table.write([{"update_where": "id >= 0", "set": {"n": "n + 1"}}])
+                shown.append(done)
+        finally:
+            shown.append(updates)
+        for reader in readers:
+            reader.result()

@@ -77,11 +77,11 @@ mod transport;
 
 pub use config::{ClusterId, Config, LogBackend, TlsFiles};
 pub use error::{CallError, Error, ProposeError};
-pub use group::{Group, Leadership, ProposeReply, Start, Status};
+pub use group::{Group, Leadership, OpenRead, ProposeReply, Start, Status};
 pub use host::{Call, Handler, Host, Incoming};
 pub use lockstep_model::GroupId;
 pub use log::MemoryLogs;
-pub use machine::{Checkpoint, Entry, MachineError, Mark, StateMachine};
+pub use machine::{Checkpoint, Entry, EntryKind, MachineError, Mark, StateMachine};
 pub use recovery::{LogSummary, OfflineLog};
 pub use transport::{Accepted, Acceptor, GrpcNetwork, Hello, Lane, Network, PROTOCOL_VERSION, Packets};
 

@@ -53,7 +53,17 @@ pub struct Checkpoint {
     pub guard: Box<dyn Any + Send + Sync>,
 }
 
-/// Every method but `durable`, `is_quick`, `ends_batch` and `request_flush` may block, and runs off the async threads. `apply`
+/// How an entry bears on reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EntryKind {
+    Ordinary,
+    /// It may take much time or memory. It is applied in a batch of its own, and reads need not wait for it.
+    Long,
+    /// It has effects outside the group as soon as any replica applies it, so reads wait for it and for all before it.
+    Urgent,
+}
+
+/// Every method but `durable`, `is_quick`, `kind` and `request_flush` may block, and runs off the async threads. `apply`
 /// and `install` never overlap; the others may be called at any time.
 pub trait StateMachine: Send + Sync + 'static {
     /// The mark of the state that would survive a power loss, if any. Polled, so it must be cheap.
@@ -68,9 +78,9 @@ pub trait StateMachine: Send + Sync + 'static {
         false
     }
 
-    /// Whether this entry may take far more memory than its size suggests, so that no other should follow it in a batch.
-    fn ends_batch(&self, _entry: &Entry) -> bool {
-        false
+    /// Every replica must give the same answer for a payload.
+    fn kind(&self, _payload: &Bytes) -> EntryKind {
+        EntryKind::Ordinary
     }
 
     /// Asks that what has been applied become durable soon, even if no payload came since the last flush.

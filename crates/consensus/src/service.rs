@@ -101,7 +101,7 @@ async fn serve(replica: Arc<RaftReplica>, from: ReplicaId, request: Kind) -> Res
         Kind::CurrentVote(_) => encode(&wire::put_vote(replica.vote())),
         Kind::ReadIndex(vote) => {
             let index = replica.confirm_commit(Some((from, wire::get_vote(vote).leader_id)), &mut None).await;
-            encode(&pb::ReadIndex { index: index.ok_or_else(|| failed("that replica cannot show that it leads"))? })
+            encode(&pb::ReadIndex::from(index.ok_or_else(|| failed("that replica cannot show that it leads"))?))
         }
         // The rare, large futures are boxed, so that the common ones stay small.
         Kind::Offer(offer) => encode(&wire::put_vote(Box::pin(install(&replica, from, offer)).await?)),

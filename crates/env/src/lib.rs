@@ -10,10 +10,12 @@
 //! | `time` | the monotonic clock, timers and the wall clock |
 //! | `tasks` | tasks, blocking work and threads |
 //! | `offload` | which work is worth taking off the async threads |
+//! | `pace` | how background work gives way to requests |
 //! | [`files`] | the file system |
 
 pub mod files;
 mod offload;
+mod pace;
 mod tasks;
 mod time;
 
@@ -27,6 +29,7 @@ use tokio::runtime::Handle;
 
 use self::files::{FileSystem, RealFiles};
 pub use self::offload::Cost;
+pub use self::pace::{give_way, give_way_at};
 pub use self::tasks::{Priority, STACK_BYTES, Thread};
 pub use self::time::Instant;
 

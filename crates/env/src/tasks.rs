@@ -27,7 +27,20 @@ impl Drop for OwnThreads {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Priority {
     Normal,
+    /// Beside one busy thread it gets about a quarter of a core.
     Background,
+    /// It gets about a sixteenth, and so hardly delays a request. Only for work that has time.
+    Spare,
+}
+
+impl Priority {
+    fn niceness(self) -> i32 {
+        match self {
+            Self::Normal => 0,
+            Self::Background => 5,
+            Self::Spare => 12,
+        }
+    }
 }
 
 /// A thread from [`Env::spawn_thread`]. Dropping this leaves it running.
@@ -112,9 +125,10 @@ impl Env {
         }
         std::thread::Builder::new().name(name.into()).spawn(move || {
             // Elsewhere than on Linux this would lower the whole process.
-            if cfg!(target_os = "linux") && priority == Priority::Background {
-                rustix::process::nice(5).ok();
+            if cfg!(target_os = "linux") && priority != Priority::Normal {
+                rustix::process::nice(priority.niceness()).ok();
             }
+            priority.pace_this_thread();
             // A runtime that only has timers opens nothing, so it cannot fail to start.
             if let Ok(runtime) = Builder::new_current_thread().enable_time().build() {
                 done.send(runtime.block_on(work)).ok();

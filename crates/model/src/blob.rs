@@ -98,8 +98,8 @@ impl Blob {
     }
 
     /// Checks every page of the underlying file again, whether or not it passed before.
-    pub fn scrub(&self) -> Result<(), Corrupt> {
-        (0..self.whole.pages.len()).try_for_each(|number| self.check_page(number))
+    pub fn scrub(&self, before_each: fn()) -> Result<(), Corrupt> {
+        (0..self.whole.pages.len()).inspect(|_| before_each()).try_for_each(|number| self.check_page(number))
     }
 
     /// The error for bytes that do not mean what their format says.
@@ -149,7 +149,7 @@ mod tests {
         assert!(blob.read(0..PAGE_BYTES).is_ok());
         assert_eq!(blob.slice(2 * PAGE_BYTES..blob.len()).unwrap().read(0..10).unwrap(), [7; 10]);
         assert_eq!(blob.read(PAGE_BYTES - 1..PAGE_BYTES + 1).unwrap_err().file, "g.arrow");
-        assert!(blob.scrub().is_err());
+        assert!(blob.scrub(|| {}).is_err());
         assert!(blob.read(0..blob.len() + 1).is_err());
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use lockstep_env::Env;
 
 use crate::query_memory::QueryPool;
-use crate::turns::{Turn, Turns};
+use crate::turns::Turns;
 use crate::{QueryMemory, SourceId};
 
 #[derive(Clone, Debug)]
@@ -69,11 +69,6 @@ impl Resources {
 
     pub fn memtable_bytes(&self) -> usize {
         self.memtable_bytes.load(Ordering::Relaxed)
-    }
-
-    /// A turn for a merge or an index build that reads `bytes`, if other shards leave room for it.
-    pub(crate) fn try_compaction(&self, bytes: usize) -> Option<Turn<'_>> {
-        self.compactions.try_take(bytes, self.env.now())
     }
 
     /// An account for one more query.

@@ -1,6 +1,6 @@
 //! The handle on one replica's storage. Every method may be called from any thread, and may block.
 //!
-//! Reads take no lock. The others are taken in this order: `compacting`, `flushing`, `committing`, `writer`. Only
+//! Reads take no lock. The others are taken in this order: `compacting`, `flushing`, `merging`, `committing`, `writer`. Only
 //! `writer` is shared with apply, and background work holds it just long enough to swap sources.
 
 use std::path::Path;
@@ -58,8 +58,10 @@ pub struct Shard {
     pub(crate) durable: ArcSwap<Durable>,
     /// Held by whatever replaces or adds to generations.
     pub(crate) compacting: Mutex<Lane>,
-    /// Held by whatever replaces runs in the background.
+    /// Held by whatever turns runs into generations.
     pub(crate) flushing: Mutex<Lane>,
+    /// Held by whatever merges runs in the background.
+    pub(crate) merging: Mutex<Lane>,
     /// Held from reading the manifest until its successor is in use.
     pub(crate) committing: Mutex<()>,
     pub(crate) writer: Mutex<Writer>,
@@ -83,6 +85,7 @@ impl Shard {
             durable: ArcSwap::from_pointee(durable),
             compacting: Mutex::default(),
             flushing: Mutex::default(),
+            merging: Mutex::default(),
             committing: Mutex::default(),
             writer: Mutex::new(writer),
             memtable_bytes: AtomicUsize::new(0),
@@ -144,7 +147,7 @@ impl Shard {
     pub fn install(&self, from: &Path) -> Result<(), StorageError> {
         let incoming = Durable::verified(Folder { path: from, ..self.dir.folder() })?;
         self.interrupts.fetch_add(1, Ordering::Relaxed);
-        let _locks = (self.compacting.lock(), self.flushing.lock(), self.committing.lock());
+        let _locks = (self.compacting.lock(), self.flushing.lock(), self.merging.lock(), self.committing.lock());
         self.interrupts.fetch_sub(1, Ordering::Relaxed);
         self.proceed()?;
 
@@ -203,7 +206,7 @@ impl Shard {
     /// opened again. Nothing is flushed; views stay readable.
     pub fn close(&self) {
         self.interrupts.fetch_add(1, Ordering::Relaxed);
-        let _locks = (self.compacting.lock(), self.flushing.lock(), self.committing.lock());
+        let _locks = (self.compacting.lock(), self.flushing.lock(), self.merging.lock(), self.committing.lock());
         self.dir.freeze();
         self.writer.lock().halted.get_or_insert(Halt(StorageError::Interrupted));
         self.resources.resize_memtable(self.memtable_bytes.swap(0, Ordering::Relaxed), 0);

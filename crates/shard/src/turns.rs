@@ -1,21 +1,36 @@
 //! Lets jobs run side by side for as long as their sizes come to no more than a limit. Alone, one of any size may run.
+//!
+//! Invariant: jobs start in the order in which they first asked, so no stream of others starves one, large or small.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use lockstep_env::Instant;
 use parking_lot::{Condvar, Mutex};
 
-/// A job that was refused keeps its place for this long without asking again. Its shard may have gone.
+/// The first in line may keep others waiting for this long without asking again. Its shard may have gone.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Turns {
     limit: usize,
-    taken: Mutex<usize>,
-    /// The size of the largest job that was refused, and when it last asked. Smaller ones wait for it, since a steady
-    /// stream of them would never leave it room. Locked before `taken`.
-    refused: Mutex<Option<(usize, Instant)>>,
+    state: Mutex<State>,
     freed: Condvar,
 }
+
+#[derive(Default)]
+struct State {
+    taken: usize,
+    /// The threads that wait in [`Turns::take`]. A user waits for each, so they go before the line.
+    blocked: usize,
+    line: VecDeque<Ticket>,
+    tickets: u64,
+    /// When another first waited for the first in line, since that one last asked.
+    held_up_since: Option<Instant>,
+}
+
+/// A place in the line.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Ticket(u64);
 
 /// Ends on drop.
 pub struct Turn<'a> {
@@ -25,74 +40,117 @@ pub struct Turn<'a> {
 
 impl Turns {
     pub fn new(limit: usize) -> Self {
-        Self { limit, taken: Mutex::new(0), refused: Mutex::new(None), freed: Condvar::new() }
+        Self { limit, state: Mutex::default(), freed: Condvar::new() }
     }
 
-    /// For a thread that has other work to do meanwhile.
-    pub fn try_take(&self, bytes: usize, now: Instant) -> Option<Turn<'_>> {
-        let (mut refused, mut taken) = (self.refused.lock(), self.taken.lock());
-        if refused.is_some_and(|(larger, asked)| larger > bytes && now < asked + PATIENCE) {
+    /// For a thread that has other work to do meanwhile. A job that is refused gets a `ticket`, to ask again with.
+    pub fn try_take(&self, bytes: usize, ticket: &mut Option<Ticket>, now: Instant) -> Option<Turn<'_>> {
+        let state = &mut *self.state.lock();
+        let own = ticket.filter(|ticket| state.line.contains(ticket)).unwrap_or_else(|| {
+            state.tickets += 1;
+            state.line.push_back(Ticket(state.tickets));
+            Ticket(state.tickets)
+        });
+        *ticket = Some(own);
+        if state.line[0] != own && now >= *state.held_up_since.get_or_insert(now) + PATIENCE {
+            state.line.pop_front();
+            state.held_up_since = None;
+        }
+        if state.line[0] != own {
             return None;
         }
-        let fits = self.fits(*taken, bytes);
-        *refused = (!fits).then_some((bytes, now));
-        fits.then(|| self.begin(&mut taken, bytes))
+        state.held_up_since = None;
+        (state.blocked == 0 && self.fits(state, bytes)).then(|| {
+            state.line.pop_front();
+            *ticket = None;
+            self.begin(state, bytes)
+        })
+    }
+
+    /// Gives up the place of a job that is no longer due.
+    pub fn leave(&self, ticket: Ticket) {
+        self.state.lock().line.retain(|other| *other != ticket);
     }
 
     pub fn take(&self, bytes: usize) -> Turn<'_> {
-        let mut taken = self.taken.lock();
-        self.freed.wait_while(&mut taken, |taken| !self.fits(*taken, bytes));
-        self.begin(&mut taken, bytes)
+        let mut state = self.state.lock();
+        state.blocked += 1;
+        self.freed.wait_while(&mut state, |state| !self.fits(state, bytes));
+        state.blocked -= 1;
+        self.begin(&mut state, bytes)
     }
 
-    fn fits(&self, taken: usize, bytes: usize) -> bool {
-        taken == 0 || taken + bytes <= self.limit
+    fn fits(&self, state: &State, bytes: usize) -> bool {
+        state.taken == 0 || state.taken + bytes <= self.limit
     }
 
-    fn begin(&self, taken: &mut usize, bytes: usize) -> Turn<'_> {
-        *taken += bytes;
+    fn begin(&self, state: &mut State, bytes: usize) -> Turn<'_> {
+        state.taken += bytes;
         Turn { turns: self, bytes }
     }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        *self.turns.taken.lock() -= self.bytes;
+        self.turns.state.lock().taken -= self.bytes;
         self.turns.freed.notify_all();
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use rand::prelude::*;
+
     use super::*;
 
     #[test]
     fn small_jobs_share_and_a_large_one_waits_to_be_alone() {
-        let (turns, now) = (Turns::new(10), lockstep_env::Env::real().now());
-        let small = [6, 4].map(|bytes| turns.try_take(bytes, now).unwrap());
-        assert!(turns.try_take(1, now).is_none());
+        let (turns, now, mut ticket) = (Turns::new(10), lockstep_env::Env::real().now(), None);
+        let small = [6, 4].map(|bytes| turns.try_take(bytes, &mut None, now).unwrap());
+        assert!(turns.try_take(1, &mut ticket, now).is_none());
         std::thread::scope(|scope| {
             let large = scope.spawn(|| {
                 let _turn = turns.take(99);
-                *turns.taken.lock()
+                turns.state.lock().taken
             });
             drop(small);
             assert_eq!(large.join().unwrap(), 99);
         });
-        assert!(turns.try_take(10, now).is_some());
+        assert!(turns.try_take(10, &mut ticket, now).is_some());
     }
 
     #[test]
-    fn small_jobs_make_way_for_a_large_one_while_it_keeps_asking() {
+    fn a_job_keeps_its_place_until_it_leaves_or_stops_asking() {
         let (turns, now) = (Turns::new(10), lockstep_env::Env::real().now());
-        let small = turns.try_take(1, now).unwrap();
-        assert!(turns.try_take(99, now).is_none() && turns.try_take(1, now).is_none());
-        drop(small);
-        assert!(turns.try_take(1, now).is_none());
-        drop(turns.try_take(99, now).unwrap());
+        let (mut small, mut large) = (None, None);
+        let running = turns.try_take(1, &mut small, now).unwrap();
+        assert!(turns.try_take(99, &mut large, now).is_none() && turns.try_take(1, &mut small, now).is_none());
+        drop(running);
+        assert!(turns.try_take(1, &mut small, now).is_none());
+        drop(turns.try_take(99, &mut large, now).unwrap());
 
-        let _small = turns.try_take(1, now).unwrap();
-        assert!(turns.try_take(99, now).is_none());
-        assert!(turns.try_take(1, now + PATIENCE).is_some());
+        let _running = turns.try_take(1, &mut small, now).unwrap();
+        assert!(turns.try_take(99, &mut large, now).is_none() && turns.try_take(1, &mut small, now).is_none());
+        assert!(turns.try_take(1, &mut small, now + PATIENCE).is_some());
+
+        assert!(turns.try_take(99, &mut large, now).is_none());
+        turns.leave(large.unwrap());
+        assert!(turns.try_take(1, &mut small, now).is_some());
+    }
+
+    #[test]
+    fn shards_that_always_have_work_take_turns_whatever_its_size() {
+        for seed in 0..50 {
+            let (rng, turns, now) = (&mut StdRng::seed_from_u64(seed), Turns::new(10), lockstep_env::Env::real().now());
+            let mut shards = [1, 2, 9, 99, 99].map(|bytes| (bytes, None, None, 0));
+            for _ in 0..5_000 {
+                let (bytes, ticket, running, started) = shards.choose_mut(rng).unwrap();
+                if running.take().is_none() {
+                    *running = turns.try_take(*bytes, ticket, now);
+                    *started += u32::from(running.is_some());
+                }
+            }
+            assert!(shards.iter().all(|&(.., started)| started >= 50), "seed {seed}");
+        }
     }
 }

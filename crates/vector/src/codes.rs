@@ -16,6 +16,7 @@
 
 use std::ops::Range;
 
+use lockstep_env::give_way_at;
 use lockstep_model::{Blob, Corrupt};
 
 use crate::kernel::{BLOCK_ROWS, TERM_BYTES, nibble_of};
@@ -256,6 +257,7 @@ fn write(shape: Shape, mut entries: Vec<Entry>, origins: &[&[u8]]) -> Vec<u8> {
     bytes.extend(shape.fingerprint.to_le_bytes());
     bytes.resize(layout.rows_at, 0);
     for (slot, Entry { origin, .. }) in entries.iter().enumerate() {
+        give_way_at(slot);
         let (blocks, from) = (origins[origin.0 as usize], origin.1 as usize);
         shape.put(&mut bytes[HEADER_BYTES..], slot, shape.code(blocks, from), shape.terms(blocks, from));
     }

@@ -72,6 +72,7 @@ impl RaftReplica {
             machine,
             readers,
             awaited,
+            unsettled: Default::default(),
             loans: Default::default(),
             copiers: Default::default(),
             gate: Default::default(),

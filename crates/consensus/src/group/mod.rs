@@ -1,13 +1,14 @@
 //! One replica of one Raft group.
 //!
 //! `openraft` keeps the logs equal. The modules here decide when to campaign (`election`), when a read is
-//! safe (`read`), how members and leaders change (`membership`) and how much log to keep (`retention`).
+//! safe (`read`, `settling`), how members and leaders change (`membership`) and how much log to keep (`retention`).
 
 mod election;
 mod lifecycle;
 mod membership;
 mod read;
 mod retention;
+mod settling;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -26,6 +27,7 @@ use parking_lot::Mutex;
 use tokio::sync::{RwLock, Semaphore, mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
+use self::read::ReadIndex;
 use crate::checkpoint::{Loans, Throttle};
 use crate::log::GroupLog;
 use crate::raft::{MachineHandle, Payload, Proposer, Raft, Stalls, Types, Vote};
@@ -36,6 +38,8 @@ use crate::{Config, Error, GroupId, ProposeError};
 const PROPOSAL_BYTES: usize = 1024;
 /// How long a proposal waits for room. One write's shares may come to more than the budget, and must take turns.
 const BUDGET_PATIENCE: Duration = Duration::from_secs(2);
+/// Between a follower's questions whether the leader has caught up with it.
+const SETTLING_PAUSE: Duration = Duration::from_millis(2);
 
 /// How a group begins on a node that has no log for it. With a log, it resumes and this is ignored.
 #[derive(Clone, Debug)]
@@ -52,6 +56,12 @@ pub enum Start {
 pub struct ProposeReply {
     pub index: u64,
     pub reply: Bytes,
+}
+
+/// A read between [`Group::begin_read`] and [`Group::finish_read`].
+#[must_use]
+pub struct OpenRead {
+    settled: u64,
 }
 
 /// Who leads a group, as far as this replica knows.
@@ -123,7 +133,8 @@ pub(crate) struct RaftReplica {
     /// Proposals share it. A hand-over takes it whole, so that the successor can catch up.
     gate: RwLock<()>,
     readers: mpsc::Sender<read::Reader>,
-    /// On the leader, the highest read index that a follower was given.
+    unsettled: Mutex<settling::Unsettled>,
+    /// On the leader, the commits that followers are told of at once, because they serve reads.
     awaited: watch::Sender<u64>,
     /// The log is over its size and this group pins its oldest files.
     is_pinning: AtomicBool,
@@ -220,13 +231,28 @@ impl Group {
     /// Waits until this replica has applied every entry committed before the call, and gives that index.
     /// Works on any replica. It rides out an election, and is `Unavailable` after a few seconds with no leader.
     pub async fn read_barrier(&self) -> Result<u64, Error> {
-        #[cfg(feature = "planted-bugs")]
-        if crate::planted("read-skips-read-index") {
-            return Ok(*self.0.machine.applied.borrow());
-        }
-        let index = self.0.read_index().await?;
+        let index = self.0.read_index().await?.committed;
         self.wait_applied(index).await?;
         Ok(index)
+    }
+
+    /// As [`Self::read_barrier`], but with `passes_long` it does not wait for a long entry that the leader is still
+    /// applying. That is safe only once every member ends its reads with [`Self::finish_read`].
+    pub async fn begin_read(&self, passes_long: bool) -> Result<OpenRead, Error> {
+        let ReadIndex { committed, settled } = self.0.read_index().await?;
+        self.wait_applied(if passes_long { settled } else { committed }).await?;
+        Ok(OpenRead { settled })
+    }
+
+    /// Waits until no later read could show less than this one, which has seen the entries up to `seen`.
+    pub async fn finish_read(&self, read: OpenRead, seen: u64) -> Result<(), Error> {
+        let long = self.0.machine.last_long_entry(seen);
+        if read.settled < long {
+            while self.0.read_index().await?.settled < long {
+                self.0.env().sleep(SETTLING_PAUSE).await;
+            }
+        }
+        Ok(())
     }
 
     pub async fn wait_applied(&self, index: u64) -> Result<(), Error> {

@@ -26,17 +26,35 @@ pub const MAX_READERS: usize = 1 << 16;
 const HEDGE_AFTER: Duration = Duration::from_millis(10);
 const RETRY_AFTER: Duration = Duration::from_millis(5);
 
+#[derive(Clone, Copy)]
+pub struct ReadIndex {
+    pub committed: u64,
+    /// Lower while the leader applies a long entry: see [`settling`](super::settling).
+    pub settled: u64,
+}
+
+impl From<ReadIndex> for pb::ReadIndex {
+    fn from(ReadIndex { committed, settled }: ReadIndex) -> Self {
+        Self { index: committed, unsettled: committed - settled }
+    }
+}
+
 pub struct Reader {
     arrived: Instant,
-    index: oneshot::Sender<Result<u64, Error>>,
+    index: oneshot::Sender<Result<ReadIndex, Error>>,
 }
 
 impl RaftReplica {
-    pub(super) async fn read_index(&self) -> Result<u64, Error> {
+    pub(super) async fn read_index(&self) -> Result<ReadIndex, Error> {
+        #[cfg(feature = "planted-bugs")]
+        if crate::planted("read-skips-read-index") {
+            let applied = *self.machine.applied.borrow();
+            return Ok(ReadIndex { committed: applied, settled: applied });
+        }
         if let Some((_, index, membership)) = self.commit_as_leader()
             && is_quorum(membership.membership(), |voter| voter == self.member)
         {
-            return Ok(index);
+            return Ok(self.read_index_at(index));
         }
         let (index, answer) = oneshot::channel();
         self.readers.send(Reader { arrived: self.env().now(), index }).await.map_err(|_| Error::Stopped)?;
@@ -80,7 +98,7 @@ impl RaftReplica {
         self.ended.run_until_cancelled(serving).await;
     }
 
-    async fn round(&self, has_leader: bool, quickest: &mut Option<ReplicaId>) -> Option<u64> {
+    async fn round(&self, has_leader: bool, quickest: &mut Option<ReplicaId>) -> Option<ReadIndex> {
         let vote = has_leader.then(|| self.vote())?;
         let leader = vote.leader_id.node_id;
         if leader == self.member {
@@ -88,7 +106,13 @@ impl RaftReplica {
         }
         let request = Kind::ReadIndex(wire::put_vote(vote));
         let reply: pb::ReadIndex = self.context.transport.ask(self.route(leader), Lane::Control, request).await.ok()?;
-        Some(reply.index)
+        Some(ReadIndex { committed: reply.index, settled: reply.index.saturating_sub(reply.unsettled) })
+    }
+
+    fn read_index_at(&self, committed: u64) -> ReadIndex {
+        let kinds = |range| Some(self.log.cached(range)?.iter().map(|entry| self.machine.kind(entry)).collect());
+        let applied = *self.machine.applied.borrow();
+        ReadIndex { committed, settled: self.unsettled.lock().settled(applied, committed, kinds) }
     }
 
     /// Only once a leader has committed an entry of its own does its commit index cover its predecessors'.
@@ -103,10 +127,13 @@ impl RaftReplica {
         &self,
         witness: Option<(ReplicaId, LeaderId)>,
         quickest: &mut Option<ReplicaId>,
-    ) -> Option<u64> {
-        let (leader, index, membership) = self.commit_as_leader()?;
+    ) -> Option<ReadIndex> {
+        let (leader, committed, membership) = self.commit_as_leader()?;
+        let index = self.read_index_at(committed);
         if witness.is_some() {
-            self.awaited.send_if_modified(|awaited| std::mem::replace(awaited, index.max(*awaited)) < index);
+            // More reads are likely to follow, and should find the next entry applied already.
+            let next = committed + 1;
+            self.awaited.send_if_modified(|awaited| std::mem::replace(awaited, next.max(*awaited)) < next);
         }
         let membership = membership.membership();
         let mut loyal = vec![self.member];

@@ -235,6 +235,14 @@ impl GroupLog {
         }
     }
 
+    /// The entries of a range, if all are in memory.
+    pub fn cached(&self, range: Range<u64>) -> Option<Vec<Entry>> {
+        let tail = &self.0.memory.lock().tail;
+        let start = range.start.checked_sub(tail.front()?.1.log_id.index)? as usize;
+        let end = start + (range.end - range.start) as usize;
+        (end <= tail.len()).then(|| tail.range(start..end).map(|(_, entry)| entry.clone()).collect())
+    }
+
     /// Reads a batch from the start of the range. It is empty only if the log does not hold that entry.
     pub async fn read_batch(&self, range: Range<u64>, max_bytes: usize) -> io::Result<Vec<Entry>> {
         loop {

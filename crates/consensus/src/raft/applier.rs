@@ -12,11 +12,12 @@ use futures::{Stream, TryStreamExt};
 use lockstep_env::Env;
 use openraft::storage::{ApplyResponder, EntryResponder, RaftStateMachine};
 use openraft::{EntryPayload, LogIdOptionExt, RaftSnapshotBuilder};
+use parking_lot::Mutex;
 use tokio::sync::{RwLock, watch};
 
 use super::Stalls;
 use super::{BATCH_BYTES, BATCH_ENTRIES, LogId, Snapshot, SnapshotData, SnapshotMeta, StoredMembership, Types, wire};
-use crate::{Entry, MachineError, Mark, StateMachine};
+use crate::{Entry, EntryKind, MachineError, Mark, StateMachine};
 
 /// The owner's machine, for as long as its group runs.
 pub struct MachineHandle {
@@ -24,6 +25,8 @@ pub struct MachineHandle {
     stalls: Arc<Stalls>,
     inner: Arc<RwLock<Option<Arc<dyn StateMachine>>>>,
     pub applied: watch::Sender<u64>,
+    /// The last two long entries that it has begun. A checkpoint may end with one, and so counts as one.
+    long_entries: Mutex<[u64; 2]>,
     /// The error that halted it, in its own words.
     pub failure: OnceLock<String>,
 }
@@ -31,7 +34,23 @@ pub struct MachineHandle {
 impl MachineHandle {
     pub fn new(env: Env, stalls: Arc<Stalls>, machine: Arc<dyn StateMachine>, applied: u64) -> Arc<Self> {
         let inner = Arc::new(RwLock::new(Some(machine)));
-        Arc::new(Self { env, stalls, inner, applied: watch::Sender::new(applied), failure: OnceLock::new() })
+        let (long_entries, applied) = (Mutex::new([applied; 2]), watch::Sender::new(applied));
+        Arc::new(Self { env, stalls, inner, applied, long_entries, failure: OnceLock::new() })
+    }
+
+    pub fn kind(&self, entry: &super::Entry) -> EntryKind {
+        let EntryPayload::Normal(payload) = &entry.payload else { return EntryKind::Urgent };
+        self.peek(|machine| machine.kind(&payload.0)).unwrap_or(EntryKind::Urgent)
+    }
+
+    /// No long entry lies after this index and up to `applied`.
+    pub fn last_long_entry(&self, applied: u64) -> u64 {
+        self.long_entries.lock().iter().copied().rfind(|&index| index <= applied).unwrap_or(applied)
+    }
+
+    fn begin_long_entry(&self, index: u64) {
+        let mut last_two = self.long_entries.lock();
+        *last_two = [last_two[1], index];
     }
 
     /// Calls a method that does not block, unless the machine is being released.
@@ -134,6 +153,12 @@ impl RaftStateMachine<Types> for Applier {
         let mut batch = Batch::default();
         while let Some((entry, proposer)) = entries.try_next().await? {
             assert_eq!(entry.log_id.index, self.state.last_log_id.next_index(), "entries are applied out of order");
+            let is_long = self.machine.kind(&entry) == EntryKind::Long;
+            if is_long {
+                // Reads may be waiting for the entries before it.
+                self.apply_batch(std::mem::take(&mut batch)).await?;
+                self.machine.begin_long_entry(entry.log_id.index);
+            }
             batch.bytes += super::weight(&entry);
             self.state.last_log_id = Some(entry.log_id);
             if let EntryPayload::Membership(membership) = &entry.payload {
@@ -144,11 +169,7 @@ impl RaftStateMachine<Types> for Applier {
                 batch.entries.push(Entry { is_own: proposer.is_some(), ..super::for_machine(entry) });
                 batch.proposers.push(proposer);
             }
-            let ends_batch = |last| self.machine.peek(|machine| machine.ends_batch(last)) == Some(true);
-            if batch.bytes >= BATCH_BYTES
-                || batch.entries.len() as u64 >= BATCH_ENTRIES
-                || batch.entries.last().is_some_and(ends_batch)
-            {
+            if is_long || batch.bytes >= BATCH_BYTES || batch.entries.len() as u64 >= BATCH_ENTRIES {
                 self.apply_batch(std::mem::take(&mut batch)).await?;
             }
         }
@@ -162,6 +183,7 @@ impl RaftStateMachine<Types> for Applier {
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, staged: SnapshotData) -> io::Result<()> {
         let staged = staged.ok_or_else(|| io::Error::other("the machine is behind its own durable mark"))?;
         let index = staged.mark.index;
+        self.machine.begin_long_entry(index);
         let installed = self.machine.run(move |machine| machine.install(staged.dir(), &staged.mark));
         installed.await.map_err(|error| self.machine.halt(error))?;
         self.state = meta.clone();

@@ -40,7 +40,7 @@ pub struct GroupNetwork {
     pub group: GroupId,
     pub incarnation: Incarnation,
     pub log: GroupLog,
-    /// The highest index that a read on a follower is waiting to apply.
+    /// The highest index that reads on followers are waiting to apply, or soon will be.
     pub awaited: watch::Sender<u64>,
 }
 

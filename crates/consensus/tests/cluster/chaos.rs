@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use lockstep_consensus::{Group, ProposeError, StateMachine};
 use parking_lot::Mutex;
 use rand::rngs::StdRng;
@@ -11,7 +12,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use crate::harness::{Cluster, GROUP, List, id, item, until};
+use crate::harness::{Cluster, GROUP, List, id, until};
 
 #[derive(Default)]
 struct History {
@@ -21,6 +22,10 @@ struct History {
     refused: Vec<usize>,
     /// The longest list that a reply or a read has shown.
     seen: usize,
+}
+
+fn item(number: usize) -> Bytes {
+    format!("{} {number}", if number.is_multiple_of(3) { "long" } else { "item" }).into()
 }
 
 /// Writes and reads through one replica for ever.
@@ -42,8 +47,7 @@ async fn client(group: Group, list: Arc<List>, history: Arc<Mutex<History>>) {
             Err(_) => history.lock().refused.push(number),
         }
         let before = history.lock().seen;
-        if group.read_barrier().await.is_ok() {
-            let length = list.live.lock().items.len();
+        if let Ok(length) = list.read(&group).await.map(|items| items.len()) {
             assert!(length >= before, "a read saw {length} items after {before} were seen");
             let mut history = history.lock();
             history.seen = history.seen.max(length);

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use lockstep_consensus::{
-    Checkpoint, ClusterId, Config, Entry, Group, GroupId, GrpcNetwork, Host, MachineError, Mark, Network, ProposeError,
-    Start, StateMachine,
+    Checkpoint, ClusterId, Config, Entry, EntryKind, Error, Group, GroupId, GrpcNetwork, Host, MachineError, Mark,
+    Network, ProposeError, Start, StateMachine,
 };
 use lockstep_env::Env;
 use lockstep_model::{Incarnation, NodeId, ReplicaId, codec};
@@ -35,6 +35,8 @@ pub struct List {
     pub installs: AtomicU64,
     pub fails: AtomicBool,
     pub is_slow: AtomicBool,
+    /// While it is set, applying a long item does not end.
+    pub is_stuck: AtomicBool,
     /// The batches that were applied on the async thread, which is the one that asks `is_quick`.
     pub applied_inline: AtomicU64,
     pub async_thread: Mutex<Option<std::thread::ThreadId>>,
@@ -43,6 +45,18 @@ pub struct List {
 impl List {
     pub fn items(&self) -> Vec<Bytes> {
         self.live.lock().items.clone()
+    }
+
+    fn has_long(&self, entries: &[Entry]) -> bool {
+        entries.iter().filter_map(|entry| entry.payload.as_ref()).any(|item| self.kind(item) == EntryKind::Long)
+    }
+
+    /// A linearizable read that passes long items.
+    pub async fn read(&self, group: &Group) -> Result<Vec<Bytes>, Error> {
+        let read = group.begin_read(true).await?;
+        let ListState { mark, items } = self.live.lock().clone();
+        group.finish_read(read, mark.map_or(0, |mark| mark.index)).await?;
+        Ok(items)
     }
 }
 
@@ -60,6 +74,9 @@ impl StateMachine for List {
         if self.is_slow.load(SeqCst) {
             std::thread::sleep(Duration::from_millis(25));
         }
+        while self.is_stuck.load(SeqCst) && self.has_long(entries) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
         let mut live = self.live.lock();
         let next = live.mark.as_ref().map_or(1, |mark| mark.index + 1);
         assert!(entries.iter().map(|entry| entry.index).eq(next..=mark.index), "a gap or a repeat after {next}");
@@ -73,7 +90,15 @@ impl StateMachine for List {
 
     fn is_quick(&self, entries: &[Entry]) -> bool {
         *self.async_thread.lock() = Some(std::thread::current().id());
-        entries.first().is_some_and(|entry| entry.index.is_multiple_of(2))
+        entries.first().is_some_and(|entry| entry.index.is_multiple_of(2)) && !self.has_long(entries)
+    }
+
+    fn kind(&self, payload: &Bytes) -> EntryKind {
+        match payload {
+            _ if payload.starts_with(b"long") => EntryKind::Long,
+            _ if payload.starts_with(b"urgent") => EntryKind::Urgent,
+            _ => EntryKind::Ordinary,
+        }
     }
 
     fn request_flush(&self) {

@@ -5,5 +5,6 @@ mod chaos;
 mod harness;
 mod incarnations;
 mod leaders;
+mod long_entries;
 mod replicas;
 mod simulated;

@@ -17,6 +17,11 @@ use crate::replica::UNANNOUNCED_BYTES;
 /// In place of [`UNANNOUNCED_BYTES`] for a few keys, which a replica looks up without changing threads.
 const UNANNOUNCED_BYTES_OF_FEW: usize = 128 << 10;
 
+/// The most that a shard gives for this many keys without first telling the size.
+pub(super) fn unannounced_bytes(keys: usize) -> usize {
+    if Cost::Keys(keys).is_heavy() { UNANNOUNCED_BYTES } else { UNANNOUNCED_BYTES_OF_FEW }
+}
+
 /// The keys of each shard, and for each key its shard's number here and its place there.
 struct Scattered {
     shares: Vec<(ShardId, Vec<Key>)>,
@@ -51,8 +56,7 @@ impl Session {
         let Scattered { shares, places } = Scattered::new(self.attempt.env(), keys);
         let unannounced = UNANNOUNCED_BYTES / shares.len().max(1);
         let reads = shares.into_iter().map(|(shard, keys)| {
-            let are_few = !Cost::Keys(keys.len()).is_heavy();
-            let max_bytes = Some(if are_few { unannounced.min(UNANNOUNCED_BYTES_OF_FEW) } else { unannounced });
+            let max_bytes = Some(unannounced.min(unannounced_bytes(keys.len())));
             let (columns, highlight) = (columns.iter().map(|column| column.id).collect(), highlight.cloned());
             (shard, Arc::new(ShardRead::Fetch { keys, columns, highlight, max_bytes }))
         });
@@ -94,6 +98,12 @@ impl Session {
         Ok(answers.collect::<Option<_>>().ok_or_else(|| Error::internal("a shard answered for too few keys"))?)
     }
 
+    pub fn reserve_rows(&self, bytes: usize) -> Result<()> {
+        check_reply_size(bytes)?;
+        // The rows are copied once more, to be merged or sent.
+        self.reserve(2 * bytes)
+    }
+
     /// Asks again of the shards that only told their size, once the whole is known to fit.
     async fn rows_of(&mut self, reads: Vec<(ShardId, Arc<ShardRead>)>) -> Step<Vec<Rows>> {
         let first = self.ask(reads.clone(), Some).await?;
@@ -111,9 +121,7 @@ impl Session {
                 _ => {}
             }
         }
-        check_reply_size(bytes)?;
-        // The rows are copied once more, to be merged or sent.
-        self.reserve(2 * bytes)?;
+        self.reserve_rows(bytes)?;
         let mut second = self.ask(again, expecting!(Rows)).await?.into_iter();
         let rows =
             first.into_iter().map(|reply| if let ShardReply::Rows(rows) = reply { Some(rows) } else { second.next() });

@@ -4,6 +4,7 @@
 //! one that a single shard holding every row would give.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow_array::{Float64Array, RecordBatch};
@@ -11,10 +12,13 @@ use arrow_schema::Schema;
 use lockstep_env::Cost;
 use lockstep_filter::{Rank, Ranks};
 use lockstep_model::{ColumnType, Error, Key, QueryReply, QueryRequest, Result, ShardId, ShardPlan, TextQuery, Work};
-use lockstep_shard::query::{Counts, Hit, Hits, Nearest, Operand, Ranking, Search, ShardRead, SortKey};
+use lockstep_shard::query::{
+    Counts, Hit, Hits, Nearest, Operand, PageFetch, Ranking, Rows, Search, ShardRead, SortKey,
+};
 
 use super::Coordinator;
 use super::attempt::{Attempt, TableRef};
+use super::fetch::{row_bytes, unannounced_bytes};
 use super::plan::{Plan, Sort};
 use super::rerank;
 use super::selection::Selection;
@@ -30,6 +34,8 @@ pub(super) struct Run<'a> {
     pub ranking: Ranking,
     /// Each shard that was asked: the largest limit pushed into it, if it searched, and what it did.
     work: BTreeMap<ShardId, (Option<usize>, Work)>,
+    /// Rows that came along with the hits of a search, and their keys.
+    fetched: Option<(Vec<Key>, Rows)>,
 }
 
 /// A table-wide ranking.
@@ -110,7 +116,7 @@ pub(super) async fn answer(session: &mut Session, plan: &Plan, request: &QueryRe
         session.read_exactly(&cursor.positions)?;
         resume = cursor.resume;
     }
-    let mut run = Run { session, plan, ranking: Ranking::None, work: BTreeMap::new() };
+    let mut run = Run { session, plan, ranking: Ranking::None, work: BTreeMap::new(), fetched: None };
     if let Some(query) = &plan.text {
         run.ranking = run.text_ranking(query).await?;
     }
@@ -126,7 +132,7 @@ pub(super) async fn answer(session: &mut Session, plan: &Plan, request: &QueryRe
     let finish = || plan.facets.iter().zip(counts).map(|(facet, counts)| facet.finish(&counts)).collect();
     let facets = run.session.attempt.env().compute(cost, finish);
     let shard_plans = request.explain.then(|| run.shard_plans());
-    let fetched = session.fetch(page.rows, &plan.columns, plan.highlight.as_ref()).await?;
+    let fetched = run.fetch(page.rows).await?;
     let cursor = page.next.map(|resume| Cursor {
         positions: session.positions(),
         query: plan.identity,
@@ -164,6 +170,7 @@ impl Run<'_> {
             facets: self.facets_under(None),
             score: plan.score.clone(),
             collapse: plan.collapse.clone(),
+            page: self.page_fetch(skip..end),
             ..Search::default()
         };
         let Merged { hits, more, total, facets } = self.search(&plan.selection, search).await?;
@@ -177,6 +184,27 @@ impl Run<'_> {
         let (rows, ranks) =
             page.map(|(shard, hit)| ((shard, hit.key), Ranks::NONE.with(Rank::Score, hit.score))).unzip();
         Ok(Page { rows, ranks, next, total, facets })
+    }
+
+    /// What to ask along with a search whose hits at `places` will be the page, if that saves a round trip.
+    pub fn page_fetch(&self, places: Range<usize>) -> Option<PageFetch> {
+        let Plan { selection, columns, highlight, .. } = self.plan;
+        matches!(selection.shards[..], [only] if self.session.is_remote(only)).then(|| PageFetch {
+            max_bytes: unannounced_bytes(places.len()),
+            places,
+            columns: columns.iter().map(|column| column.id).collect(),
+            highlight: highlight.clone(),
+        })
+    }
+
+    async fn fetch(&mut self, page: Vec<(ShardId, Key)>) -> Step<Rows> {
+        match self.fetched.take() {
+            Some((keys, fetched)) if keys.iter().eq(page.iter().map(|(_, key)| key)) => {
+                self.session.reserve_rows(row_bytes(&fetched.rows)?)?;
+                Ok(fetched)
+            }
+            _ => self.session.fetch(page, &self.plan.columns, self.plan.highlight.as_ref()).await,
+        }
     }
 
     /// What the facets count whose own filter is `filter`.
@@ -218,10 +246,14 @@ impl Run<'_> {
     pub async fn search(&mut self, selection: &Selection, search: Search) -> Step<Merged> {
         let (shards, order, limit) = (&selection.shards, search.order.clone(), search.limit);
         let (per_value, facets) = (search.collapse.as_ref().map(|collapse| collapse.rows), search.facets.len());
+        let places = search.page.as_ref().map(|page| page.places.clone());
         let read = ShardRead::Search(Box::new(Search { filter: selection.filter.clone(), ..search }));
         let mut replies = self.session.ask_all(shards, read, expecting!(Hits)).await?;
         for (&shard, reply) in shards.iter().zip(&mut replies) {
             self.record(shard, Some(limit), std::mem::take(&mut reply.work));
+            if let Some((places, rows)) = places.clone().zip(reply.page.take()) {
+                self.fetched = Some((PageFetch::keys(places, &reply.hits), *rows));
+            }
         }
         let cost = Cost::Bytes(replies.iter().map(Hits::bytes).sum());
         let merge = || Merged::of(shards.iter().copied().zip(replies), &order, limit, per_value, facets);

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use lockstep_filter::{Rank, Ranks, Scalar};
 use lockstep_model::rows::check_vector;
 use lockstep_model::{Error, FusionMethod, Key, ShardId, Value, Work, quoted, vectors};
-use lockstep_shard::query::{Counts, Hit, Nearest, Operand, Ranking, Search, ShardRead, SortKey};
+use lockstep_shard::query::{Counts, Hit, Nearest, Operand, PageFetch, Ranking, Search, ShardRead, SortKey};
 
 use super::plan::{Sort, SortBy};
 use super::query::{Page, Run, keep_first};
@@ -37,8 +37,13 @@ pub(super) async fn nearest(run: &mut Run<'_>) -> Step<Option<Nearest>> {
 }
 
 pub(super) async fn page_of_nearest(run: &mut Run<'_>, nearest: &Nearest, skip: usize) -> Step<Page> {
-    let plan = run.plan;
-    let mut candidates = candidates(run, &plan.selection, nearest).await?;
+    let (plan, end) = (run.plan, skip.saturating_add(run.plan.limit));
+    let is_in_order_of_hits = plan.text.is_none()
+        && plan.collapse.is_none()
+        && plan.vector.as_ref().is_some_and(|vector| vector.like.is_none())
+        && matches!(plan.order[..], [Sort { by: SortBy::Distance, descending: false }]);
+    let page = if is_in_order_of_hits { run.page_fetch(skip..end) } else { None };
+    let mut candidates = candidates(run, &plan.selection, nearest, page).await?;
     if let Some(score) = &plan.score {
         let scores = values(run, &candidates, vec![score.clone()]).await?;
         for ((_, ranks), score) in candidates.values_mut().zip(scores) {
@@ -70,7 +75,7 @@ pub(super) async fn page_of_nearest(run: &mut Run<'_>, nearest: &Nearest, skip: 
         hits.retain(keep_first(collapse.rows));
     }
 
-    let (total, end) = (hits.len(), skip.saturating_add(plan.limit));
+    let total = hits.len();
     let page = hits.into_iter().take(end).skip(skip);
     let (rows, ranks) = page.map(|((shard, ranks), hit)| ((shard, hit.key), ranks)).unzip();
     Ok(Page { rows, ranks, next: (end < total).then_some(Resume::Skip(end)), total: total as u64, facets })
@@ -84,14 +89,19 @@ pub(super) async fn facets_of_nearest(
     operands: Vec<Operand>,
 ) -> Step<Vec<Counts>> {
     let (candidates, mut facets) =
-        (candidates(run, selection, nearest).await?, vec![Counts::default(); operands.len()]);
+        (candidates(run, selection, nearest, None).await?, vec![Counts::default(); operands.len()]);
     for values in values(run, &candidates, operands).await? {
         facets.iter_mut().zip(values).for_each(|(counts, value)| counts.add_row(value));
     }
     Ok(facets)
 }
 
-async fn candidates(run: &mut Run<'_>, selection: &Selection, nearest: &Nearest) -> Step<Candidates> {
+async fn candidates(
+    run: &mut Run<'_>,
+    selection: &Selection,
+    nearest: &Nearest,
+    mut page: Option<PageFetch>,
+) -> Step<Candidates> {
     let (plan, mut candidates) = (run.plan, Candidates::new());
     let Some(vector) = &plan.vector else { return Ok(candidates) };
     let fusion = plan.fusion.unwrap_or_default();
@@ -99,7 +109,7 @@ async fn candidates(run: &mut Run<'_>, selection: &Selection, nearest: &Nearest)
     let by_text = plan.text.as_ref().map(|_| (Rank::TextScore, run.ranking.clone(), Sort::BY_SCORE, fusion.text));
     for (rank, ranking, sort, weight) in [by_vector].into_iter().chain(by_text) {
         let limit = vector.k + usize::from(vector.like.is_some());
-        let search = Search { ranking, order: vec![sort.key()], limit, ..Search::default() };
+        let search = Search { ranking, order: vec![sort.key()], limit, page: page.take(), ..Search::default() };
         let mut hits = run.search(selection, search).await?.hits;
         hits.retain(|(_, hit)| vector.like.as_ref().is_none_or(|(_, key)| hit.key != *key));
         hits.truncate(vector.k);

@@ -63,7 +63,7 @@ impl Session {
         let floors = options.after.as_deref().map(|token| attempt.issuer().read_token(token)).transpose();
         let floors = floors.map_err(|error| error.at("after"))?.unwrap_or_default();
         let linearizable = options.consistency == Consistency::Linearizable;
-        let memory = attempt.coordinator.reads.query_memory();
+        let memory = attempt.coordinator.reads.resources().query_memory();
         let (pins, held) = (BTreeMap::new(), Mutex::new(memory.reservation()));
         let mut session =
             Self { attempt, linearizable, only_on, floors, snapshot: None, lease: None, pins, memory, held };
@@ -166,6 +166,11 @@ impl Session {
     /// The name of the node that last answered for `shard`.
     pub fn answered_by(&self, shard: ShardId) -> String {
         self.pins.get(&shard).map(|pin| self.attempt.catalog.node_name(pin.node).to_owned()).unwrap_or_default()
+    }
+
+    /// Whether the next step for `shard` will go to another node.
+    pub fn is_remote(&self, shard: ShardId) -> bool {
+        self.candidates(shard).first() != Some(&self.attempt.coordinator.peers.own_id())
     }
 
     /// Asks each of `shards` the same thing.

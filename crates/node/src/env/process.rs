@@ -98,10 +98,15 @@ impl Process {
         self.env.spawn(self.tasks.track_future(self.stop.clone().run_until_cancelled_owned(task)));
     }
 
-    /// As [`Self::spawn`], for work that blocks, at a lower priority than requests have.
-    pub fn spawn_thread(&self, name: &str, work: impl Future<Output = ()> + Send + 'static) -> Result<()> {
+    /// As [`Self::spawn`], for work that blocks.
+    pub fn spawn_thread(
+        &self,
+        name: &str,
+        priority: Priority,
+        work: impl Future<Output = ()> + Send + 'static,
+    ) -> Result<()> {
         let work = self.stop.clone().run_until_cancelled_owned(work);
-        let thread = self.env.spawn_thread(&format!("lockstep-{name}"), Priority::Background, work);
+        let thread = self.env.spawn_thread(&format!("lockstep-{name}"), priority, work);
         self.threads.lock().push(thread.map_err(|error| Error::internal(format!("cannot start a thread: {error}")))?);
         Ok(())
     }

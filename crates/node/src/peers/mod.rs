@@ -75,6 +75,7 @@ impl Peers {
     /// One step of a read, and the position at which it was answered.
     pub async fn read(&self, peer: NodeId, target: &ReadTarget, read: &ShardRead) -> Step<(Position, ShardReply)> {
         let request = self.env.compute(Cost::Rows(read.keys().len()), || codec::encode(&(target, read)));
+        metrics::counter!("lockstep_remote_reads_total").increment(1);
         let answer = self.call(peer, method::READ, request.into()).await.map_err(Failure::unavailable)?;
         self.env.compute(Cost::Bytes(answer.len()), || codec::decode::<Step<_>>(&answer))?
     }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use bytes::Bytes;
-use lockstep_consensus::{Checkpoint, Entry, MachineError, Mark, StateMachine};
+use lockstep_consensus::{Checkpoint, Entry, EntryKind, MachineError, Mark, StateMachine};
 use lockstep_env::{Cost, Env};
 use lockstep_model::{Command, NodeId, Reach, Stamp, codec};
 use lockstep_shard::{Shard, StorageError};
@@ -11,6 +11,9 @@ use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 use super::clock::Clock;
+
+/// Applying this many bytes of rows takes about a millisecond.
+const LONG_ENTRY_BYTES: usize = 256 << 10;
 
 pub(super) struct ShardMachine {
     env: Env,
@@ -94,9 +97,17 @@ impl StateMachine for ShardMachine {
             && payloads().map(keys).sum::<Option<usize>>().is_some_and(|keys| !Cost::Keys(keys).is_heavy())
     }
 
-    /// A short entry with a filter can fill the memtable, so the next may have to wait for room.
-    fn ends_batch(&self, entry: &Entry) -> bool {
-        entry.payload.as_deref().and_then(Command::reach) == Some(Reach::Table)
+    /// Replicas must agree on this, so a change to it needs a new feature level.
+    fn kind(&self, payload: &Bytes) -> EntryKind {
+        if payload.len() > LONG_ENTRY_BYTES {
+            return EntryKind::Long;
+        }
+        match Command::reach(payload) {
+            Some(Reach::Table) => EntryKind::Long,
+            // The children take writes once a majority has made them, whether or not the leader has.
+            None if matches!(Command::decode(payload), Ok((_, Command::Split))) => EntryKind::Urgent,
+            _ => EntryKind::Ordinary,
+        }
     }
 
     fn request_flush(&self) {

@@ -1,8 +1,12 @@
 //! The threads that flush, compact, build indexes and scrub, at a lower priority than requests.
+//!
+//! A thread cannot raise its own priority again, so there are two sets. One takes the time that requests leave. The other
+//! takes a shard over, with a larger share, once that has not been enough.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use lockstep_env::Priority;
 use lockstep_model::Result;
 
 use super::registry::Replicas;
@@ -17,19 +21,20 @@ pub fn start(replicas: &Arc<Replicas>) -> Result<()> {
     let Replicas { env, process, .. } = &**replicas;
     // Two more than the cores that they should keep busy, so that a flush can pass long compactions.
     for _ in 0..env.cores() / 2 + 2 {
-        process.spawn_thread("maintain", maintain(replicas.clone()))?;
+        process.spawn_thread("maintain", Priority::Spare, maintain(replicas.clone(), false))?;
+        process.spawn_thread("catch-up", Priority::Background, maintain(replicas.clone(), true))?;
     }
     if process.config.scrub_bytes_per_second > 0 {
-        process.spawn_thread("scrub", scrub(replicas.clone()))?;
+        process.spawn_thread("scrub", Priority::Spare, scrub(replicas.clone()))?;
     }
     Ok(())
 }
 
 /// One step for each replica in turn, so that none waits for all of another's work.
-async fn maintain(replicas: Arc<Replicas>) {
+async fn maintain(replicas: Arc<Replicas>, serves_those_behind: bool) {
     loop {
         let (mut worked, mut failed) = (false, false);
-        for replica in replicas.running() {
+        for replica in replicas.running().iter().filter(|replica| replica.shard().is_behind() == serves_those_behind) {
             match replica.shard().maintain() {
                 Ok(did) => worked |= did,
                 Err(error) => {

@@ -83,13 +83,8 @@ impl ReadService {
         &self.replicas.resources
     }
 
-    /// An account for one more query.
-    pub fn query_memory(&self) -> QueryMemory {
-        self.replicas.resources.query_memory()
-    }
-
     pub async fn serve_peer(&self, request: Bytes, publisher: &dyn SchemaPublisher) -> Bytes {
-        let memory = self.query_memory();
+        let memory = self.resources().query_memory();
         let mut rows = memory.reservation();
         let answer = async {
             let (target, read): (ReadTarget, ShardRead) =
@@ -101,7 +96,16 @@ impl ReadService {
             {
                 rows.add(bytes)?;
             }
-            Ok((open.position(), self.read(&open, &target, Arc::new(read), &memory).await?))
+            let read = Arc::new(read);
+            let mut reply = self.read(&open, &target, read.clone(), &memory).await?;
+            if let (ShardRead::Search(search), ShardReply::Hits(hits)) = (&*read, &mut reply)
+                && let Some(page) = &search.page
+                && let ShardReply::Rows(rows) =
+                    self.read(&open, &target, page.fetch(&hits.hits).into(), &memory).await?
+            {
+                hits.page = Some(Box::new(rows));
+            }
+            Ok((open.position(), reply))
         };
         let answer: Step<(Position, ShardReply)> = answer.await;
         let bytes = answer.as_ref().map_or(0, |(_, reply)| reply.bytes());
@@ -167,9 +171,14 @@ impl ReadService {
         target: &ReadTarget,
         publisher: &dyn SchemaPublisher,
     ) -> Step<Arc<View>> {
-        if target.linearizable {
-            replica.read_barrier().await.map_err(Failure::Passing)?;
-        }
+        let passing = |error: lockstep_consensus::Error| Failure::Passing(error.into());
+        let read = if target.linearizable {
+            // The first release would show a long entry before it has settled.
+            let passes_long = replica.shard().view().table().is_some_and(|table| !table.level.is_first());
+            Some(replica.group().begin_read(passes_long).await.map_err(passing)?)
+        } else {
+            None
+        };
         replica.wait_position(target.floor).await.map_err(Failure::Passing)?;
         let mut view = replica.shard().view();
         if !view.is_dropped() && view.table().is_none_or(|table| table.version < target.schema) {
@@ -182,6 +191,9 @@ impl ReadService {
                 tracing::debug!(%error, "a replica's schema is still behind");
             }
             view = replica.shard().view();
+        }
+        if let Some(read) = read.filter(|_| target.exactly.is_none()) {
+            replica.group().finish_read(read, view.index()).await.map_err(passing)?;
         }
         match view.table() {
             _ if view.is_dropped() => Err(Failure::unavailable("the table is being dropped")),

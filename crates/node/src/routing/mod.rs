@@ -34,9 +34,7 @@ pub type Answers = Vec<(ShardId, Applied)>;
 
 pub struct Router {
     env: Env,
-    peers: Arc<Peers>,
     metadata: Arc<Metadata>,
-    replicas: Arc<Replicas>,
     courier: Arc<Courier>,
     batcher: Arc<Batcher>,
     /// The last known leaders of the groups that this node has no replica of.
@@ -59,9 +57,9 @@ impl SchemaPublisher for Router {
 
 impl Router {
     pub fn new(env: Env, peers: Arc<Peers>, metadata: Arc<Metadata>, replicas: Arc<Replicas>) -> Self {
-        let courier = Arc::new(Courier { peers: peers.clone(), replicas: replicas.clone() });
+        let courier = Arc::new(Courier { peers, replicas });
         let batcher = Batcher::new(env.clone(), courier.clone());
-        Self { env, peers, metadata, replicas, courier, batcher, leader_hints: RwLock::default() }
+        Self { env, metadata, courier, batcher, leader_hints: RwLock::default() }
     }
 
     /// What each shard made of `command`.
@@ -125,7 +123,7 @@ impl Router {
                 let unknown = Error::unavailable(format!("shard {shard} has been split")).with_outcome(outcome);
                 return if outcome == Outcome::NotApplied { Ok(Applied::Split) } else { Err(unknown) };
             };
-            let local = self.replicas.get(table, shard);
+            let local = self.courier.replicas.get(table, shard);
             let target = redirect.take().or_else(|| self.likely_leader(placement, local.as_deref(), attempt));
             let reply = match target {
                 None => Ok(Err(ProposeFailure::Elsewhere(None))),
@@ -144,13 +142,13 @@ impl Router {
                 }
                 Err(ProposeFailure::Refused(error)) => return Err(error.with_outcome(outcome)),
                 Err(ProposeFailure::Elsewhere(hint)) => {
-                    redirect = hint.filter(|&node| Some(node) != target && self.peers.is_up(node))
+                    redirect = hint.filter(|&node| Some(node) != target && self.courier.peers.is_up(node))
                 }
                 Err(ProposeFailure::Unserved(reason)) => why = Some(reason),
                 Err(ProposeFailure::Unknown(reason)) => (outcome, why) = (Outcome::Unknown, Some(reason)),
             }
             if self.env.now() + pause >= deadline {
-                let why = why.or_else(|| self.replicas.outage(table, shard));
+                let why = why.or_else(|| self.courier.replicas.outage(table, shard));
                 let why = why.as_deref().unwrap_or("it has no leader; a majority of its replicas must be up");
                 let message = format!("shard {shard} of table {} takes no writes: {why}", quoted(&record.table.name));
                 return Err(Error::unavailable(message).with_outcome(outcome));
@@ -180,8 +178,8 @@ impl Router {
             None if attempt == 0 => self.leader_hints.read().get(&placement.group).copied().or(Some(placement.leader)),
             None => None,
         };
-        known.filter(|&node| self.peers.is_up(node)).or_else(|| {
-            let up: Vec<NodeId> = placement.holders().filter(|&node| self.peers.is_up(node)).collect();
+        known.filter(|&node| self.courier.peers.is_up(node)).or_else(|| {
+            let up: Vec<NodeId> = placement.holders().filter(|&node| self.courier.peers.is_up(node)).collect();
             up.get(attempt.checked_rem(up.len())?).copied()
         })
     }
@@ -196,7 +194,7 @@ impl Router {
         };
         // A frozen leader is replaced before its connection is given up on.
         let replaced = async {
-            if let Some(replica) = local.filter(|_| leader != self.peers.own_id()) {
+            if let Some(replica) = local.filter(|_| leader != self.courier.peers.own_id()) {
                 let mut leadership = replica.group().watch_leader();
                 let term = leadership.borrow().term;
                 let succeeded = |now: &Leadership| now.term > term && now.leader.is_some_and(|node| node != leader);

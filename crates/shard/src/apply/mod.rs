@@ -65,6 +65,10 @@ impl Writer {
         self.sources.iter().filter(|source| source.is_run())
     }
 
+    pub fn unclaimed_runs(&self) -> impl Iterator<Item = &Arc<Source>> {
+        self.runs().filter(|run| !self.claimed.contains(&run.id()))
+    }
+
     pub fn memtable_bytes(&self) -> usize {
         self.runs().map(|run| run.bytes()).sum::<usize>() + self.requests.unflushed_bytes()
     }
@@ -276,8 +280,7 @@ impl Writer {
         let spares_reads = self.runs().any(|run| !run.sides.is_empty()) && self.runs().count() <= MOST_SEARCHED_RUNS;
         let most_bytes = if spares_reads { SEARCHED_MERGE_BYTES } else { INLINE_MERGE_BYTES };
         loop {
-            let unclaimed = self.runs().filter(|run| !self.claimed.contains(&run.id()));
-            let Some(inputs) = policy::runs_to_merge(unclaimed, most_bytes) else { return Ok(()) };
+            let Some(inputs) = policy::runs_to_merge(self.unclaimed_runs(), most_bytes) else { return Ok(()) };
             let mut replacement = Replacement::new(&inputs);
             for selection in merge::select(&inputs, &self.state, History::Together)? {
                 let run = selection.to_run(self.resources.settings.block_rows)?;

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::policy;
+use super::{Lane, Progress, policy};
 use crate::store::Durable;
 use crate::turns::Turn;
 use crate::{Shard, Source, StorageError};
@@ -26,17 +26,17 @@ impl Shard {
     }
 
     /// Does one merge that is due, if there is one and other shards leave room for it.
-    pub(super) fn compact_once(&self) -> Result<bool, StorageError> {
+    pub(super) fn compact_once(&self, lane: &mut Lane) -> Result<Progress, StorageError> {
         let durable = self.durable.load_full();
         let due = policy::due_merges(&durable, self.resources.settings.generation_bytes).next();
-        let Some(inputs) = due.filter(|_| self.compacts_by_itself()) else { return Ok(false) };
+        let Some(inputs) = due.filter(|_| self.compacts_by_itself()) else { return Ok(Progress::NothingDue) };
         drop(durable);
-        let Some(turn) = self.resources.try_compaction(bytes_of(&inputs)) else { return Ok(false) };
-        self.merge_in_turn(&inputs, &turn).map(|()| true)
+        let Some(turn) = self.try_turn(lane, &inputs) else { return Ok(Progress::Waiting) };
+        self.merge_in_turn(&inputs, &turn).map(|()| Progress::Worked)
     }
 
     pub(crate) fn merge_generations(&self, inputs: &[Arc<Source>]) -> Result<(), StorageError> {
-        self.merge_in_turn(inputs, &self.resources.compactions.take(bytes_of(inputs)))
+        self.merge_in_turn(inputs, &self.resources.compactions.take(policy::merge_bytes(inputs)))
     }
 
     fn merge_in_turn(&self, inputs: &[Arc<Source>], _: &Turn<'_>) -> Result<(), StorageError> {
@@ -62,8 +62,4 @@ impl Shard {
         metrics::histogram!("lockstep_compaction_seconds").record(self.resources.env.elapsed(started));
         Ok(())
     }
-}
-
-fn bytes_of(sources: &[Arc<Source>]) -> usize {
-    sources.iter().map(|source| policy::merge_bytes(source)).sum()
 }

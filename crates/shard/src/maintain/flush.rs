@@ -1,7 +1,7 @@
 //! Turns the memtable's runs into larger runs, and into generations.
 //!
 //! Invariant: a flush stores the shard as of one instant, taken under the writer's lock. Apply goes on meanwhile,
-//! into new runs, and leaves the claimed ones in place.
+//! into new runs, and merges leave the claimed ones in place.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -14,22 +14,23 @@ use crate::apply::Writer;
 use crate::source::merge::{self, History, Replacement};
 use crate::source::{Family, aligned};
 use crate::store::Durable;
-use crate::{Shard, Source, StorageError};
+use crate::{Shard, Source, SourceId, StorageError};
 
-/// Keeps apply from merging some runs while it lives. There is one at a time, in the flush lane.
-struct Claim<'a>(&'a Shard);
+/// Keeps other merges away from some runs while it lives.
+struct Claim<'a>(&'a Shard, Vec<SourceId>);
 
 impl<'a> Claim<'a> {
     /// Takes the writer's guard, and releases it, since dropping a claim needs it again.
     fn new(shard: &'a Shard, mut writer: MutexGuard<'_, Writer>, runs: &[Arc<Source>]) -> Self {
-        writer.claimed = runs.iter().map(|run| run.id()).collect();
-        Self(shard)
+        let ids = Vec::from_iter(runs.iter().map(|run| run.id()));
+        writer.claimed.extend(&ids);
+        Self(shard, ids)
     }
 }
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
-        self.0.writer.lock().claimed.clear();
+        self.0.writer.lock().claimed.retain(|id| !self.1.contains(id));
     }
 }
 
@@ -52,6 +53,8 @@ impl Shard {
 
     fn flush_memtable(&self) -> Result<(), StorageError> {
         let started = self.resources.env.now();
+        // A flush takes every run, so a merge that is under way must end first.
+        let merging = self.merging.lock();
         let mut writer = self.running_writer()?;
         if writer.mark == self.durable() {
             return Ok(());
@@ -60,6 +63,7 @@ impl Shard {
         let requests = writer.requests.freeze();
         let runs: Vec<_> = writer.runs().cloned().collect();
         let _claim = Claim::new(self, writer, &runs);
+        drop(merging);
 
         let (rows, tombstones): (Vec<_>, Vec<_>) = runs.into_iter().partition(|run| run.family == Family::Rows);
         let (mut lease, mut replacements, mut generations) = (self.dir.lease(), Vec::new(), Vec::new());
@@ -93,7 +97,9 @@ impl Shard {
     /// Merges one tier of the runs that are too large for apply to merge, if one is full.
     pub(super) fn merge_runs(&self) -> Result<bool, StorageError> {
         let (writer, settings) = (self.running_writer()?, &self.resources.settings);
-        let Some(inputs) = policy::runs_to_merge(writer.runs(), settings.flush_bytes / 2) else { return Ok(false) };
+        let Some(inputs) = policy::runs_to_merge(writer.unclaimed_runs(), settings.flush_bytes / 2) else {
+            return Ok(false);
+        };
         let view = writer.view();
         let _claim = Claim::new(self, writer, &inputs);
 

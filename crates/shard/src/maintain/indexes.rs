@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::{Lane, Progress};
 use crate::source::Family;
 use crate::store::Durable;
 use crate::store::generation::Generation;
@@ -14,7 +15,7 @@ const QUIET: Duration = Duration::from_millis(250);
 
 impl Shard {
     /// Removes the side indexes that nothing uses, and builds what one generation lacks.
-    pub(super) fn update_side_indexes(&self) -> Result<bool, StorageError> {
+    pub(super) fn update_side_indexes(&self, lane: &mut Lane) -> Result<Progress, StorageError> {
         let (view, durable) = (self.view(), self.durable.load_full());
         let wanted = view.side_indexes();
         // Codes outlive their codebook's turn for as long as a readable position has it.
@@ -25,15 +26,13 @@ impl Shard {
         };
         view.sources.iter().for_each(|source| source.sides.retain(is_used));
 
-        let lacks = |generation: &Generation| {
-            generation.files.family == Family::Rows && wanted.iter().any(|index| !generation.has_side(index.side_key()))
-        };
         let has_unused = |generation: &Generation| generation.files.sides.iter().any(|(key, _)| !is_used(*key));
-        let Some(due) = durable.generations.iter().find(|generation| lacks(generation) || has_unused(generation))
+        let Some(due) =
+            durable.generations.iter().find(|generation| generation.lacks_any(&wanted) || has_unused(generation))
         else {
-            return Ok(false);
+            return Ok(Progress::NothingDue);
         };
-        let Some(_turn) = self.resources.try_compaction(due.source.bytes()) else { return Ok(false) };
+        let Some(_turn) = self.try_turn(lane, std::slice::from_ref(&due.source)) else { return Ok(Progress::Waiting) };
         let (mut updated, mut lease) = (due.clone(), self.dir.lease());
         updated.files.sides.retain(|(key, _)| is_used(*key));
         for index in wanted.iter().filter(|index| !due.has_side(index.side_key())) {
@@ -46,7 +45,7 @@ impl Shard {
         if let Some(generation) = next.generations.iter_mut().find(|other| other.source.id() == due.source.id()) {
             *generation = updated;
         }
-        self.commit(next).map(|()| true)
+        self.commit(next).map(|()| Progress::Worked)
     }
 
     /// Builds one missing index of a run, unless the shard is being loaded and nobody searches it. Vector codes do

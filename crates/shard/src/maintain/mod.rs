@@ -1,7 +1,7 @@
 //! Background work, and when it is due. None of it changes an answer, so it may follow the wall clock.
 //!
-//! There are two lanes, so that a flush never waits for a long compaction: one flushes and merges runs, the other
-//! compacts and builds side indexes.
+//! There are three lanes: one flushes, one merges runs, and one compacts and builds side indexes. So a flush never waits
+//! for a long compaction, and the runs that reads must pass do not pile up during a flush.
 
 mod compact;
 mod flush;
@@ -20,6 +20,7 @@ use crate::source::merge::{self, History, Replacement};
 use crate::state::State;
 use crate::store::dir::Lease;
 use crate::store::generation::Generation;
+use crate::turns::{Ticket, Turn};
 use crate::{Shard, Source, StorageError};
 
 /// How long a lane rests after finding the disk full, or the system out of something else.
@@ -30,6 +31,8 @@ const FLUSH_AGE: Duration = Duration::from_secs(300);
 const RECLAIM_AGE: Duration = Duration::from_secs(10);
 /// A restart replays at most this many memtables' worth of log, however little of it is still visible.
 const REPLAY_MEMTABLES: usize = 4;
+/// Compaction that keeps up leaves fewer, unless the shard is very large.
+const MANY_GENERATIONS: usize = 24;
 
 #[derive(Default)]
 pub struct Lane {
@@ -39,6 +42,17 @@ pub struct Lane {
     /// When it first found a flush due, and how long it puts off one that can wait.
     due_since: Option<Instant>,
     delay: Duration,
+    /// The compaction lane's place among the shards that wait for a turn.
+    ticket: Option<Ticket>,
+}
+
+/// What came of looking for one kind of work.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Progress {
+    NothingDue,
+    /// Other shards leave no room for it yet.
+    Waiting,
+    Worked,
 }
 
 impl Lane {
@@ -66,19 +80,55 @@ impl Shard {
         if let Some(mut lane) = self.flushing.try_lock() {
             let step = |lane: &mut Lane| match self.is_flush_due(lane) {
                 true => self.flush_in(lane).map(|()| true),
-                false => self.merge_runs(),
+                false => Ok(false),
             };
             if lane.run(&self.resources.env, step)? {
                 return Ok(true);
             }
         }
+        if let Some(mut lane) = self.merging.try_lock()
+            && lane.run(&self.resources.env, |_| self.merge_runs())?
+        {
+            return Ok(true);
+        }
         // A shard that has been split is about to go.
         let Some(mut lane) = self.compacting.try_lock().filter(|_| !self.view().is_split()) else { return Ok(false) };
-        lane.run(&self.resources.env, |_| match self.update_side_indexes() {
-            Ok(worked) => Ok(worked || self.compact_once()? || self.index_a_run()?),
-            Err(StorageError::DiskFull { .. }) if self.compact_once()? => Ok(true),
-            Err(error) => Err(error),
+        lane.run(&self.resources.env, |lane| {
+            Ok(self.rewrite_a_generation(lane)? == Progress::Worked || self.index_a_run()?)
         })
+    }
+
+    /// An index that waits for its turn keeps the shard's place, or smaller merges would take it time after time.
+    fn rewrite_a_generation(&self, lane: &mut Lane) -> Result<Progress, StorageError> {
+        let progress = match self.update_side_indexes(lane) {
+            Ok(Progress::NothingDue) => self.compact_once(lane)?,
+            Err(StorageError::DiskFull { .. }) if self.compact_once(lane)? == Progress::Worked => Progress::Worked,
+            other => other?,
+        };
+        if let Some(ticket) = lane.ticket.take_if(|_| progress == Progress::NothingDue) {
+            self.resources.compactions.leave(ticket);
+        }
+        Ok(progress)
+    }
+
+    /// A turn for a merge or an index build that reads `sources`.
+    fn try_turn(&self, lane: &mut Lane, sources: &[Arc<Source>]) -> Option<Turn<'_>> {
+        self.resources.compactions.try_take(policy::merge_bytes(sources), &mut lane.ticket, self.resources.env.now())
+    }
+
+    /// Whether its work should no longer wait for spare time: memory or the log is short, reads pass many generations, or
+    /// they may be waiting for an index.
+    pub fn is_behind(&self) -> bool {
+        let (generations, wanted) = (&self.durable.load().generations, self.view().side_indexes());
+        self.flush_requested.load(Ordering::Relaxed)
+            || self.is_memtable_overdue()
+            || generations.len() > MANY_GENERATIONS
+            || generations.iter().any(|generation| generation.lacks_any(&wanted))
+    }
+
+    fn is_memtable_overdue(&self) -> bool {
+        let (bytes, flush_bytes) = (self.memtable_bytes.load(Ordering::Relaxed), self.resources.settings.flush_bytes);
+        bytes > 0 && self.resources.wants_back(bytes) || bytes >= flush_bytes + flush_bytes / 2
     }
 
     /// Whether [`Shard::make_room`] would wait for a flush.
@@ -121,9 +171,7 @@ impl Shard {
         let memtable_bytes = self.memtable_bytes.load(Ordering::Relaxed);
         let is_waste = |source: &Arc<Source>| !source.is_run() && policy::is_mostly_waste(source, &view.state);
         let flush_bytes = self.resources.settings.flush_bytes;
-        let cannot_wait = memtable_bytes > 0 && self.resources.wants_back(memtable_bytes)
-            || memtable_bytes >= flush_bytes + flush_bytes / 2
-            || replay_bytes / REPLAY_MEMTABLES >= flush_bytes;
+        let cannot_wait = self.is_memtable_overdue() || replay_bytes / REPLAY_MEMTABLES >= flush_bytes;
         let is_due = memtable_bytes >= flush_bytes
             || age >= FLUSH_AGE
             || age >= RECLAIM_AGE && self.compacts_by_itself() && view.sources.iter().any(is_waste);

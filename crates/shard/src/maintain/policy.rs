@@ -29,18 +29,23 @@ pub fn runs_to_merge<'a>(runs: impl Iterator<Item = &'a Arc<Source>>, most_bytes
     let runs: Vec<_> = runs.collect();
     [Family::Rows, Family::Tombstones].into_iter().find_map(|family| {
         let sized = runs.iter().filter(|run| run.family == family).map(|&run| (run.bytes(), run));
-        full_tier(sized.collect(), SMALLEST_RUN, 0, most_bytes)
+        full_tier(sized.collect(), SMALLEST_RUN, |bytes, _| bytes, most_bytes)
     })
 }
 
-/// What merging a source to disk counts for.
-pub fn merge_bytes(source: &Source) -> usize {
-    source.bytes() + MERGE_ROW_BYTES * source.rows()
+/// What merging sources to disk counts for.
+pub fn merge_bytes(sources: &[Arc<Source>]) -> usize {
+    sources.iter().map(|source| with_rows(source.bytes(), source)).sum()
+}
+
+/// What merging `bytes` of a source to disk counts for.
+fn with_rows(bytes: usize, source: &Source) -> usize {
+    bytes + MERGE_ROW_BYTES * source.rows()
 }
 
 /// Cuts `runs` into stretches that come to at most `most_bytes`, or are one run.
 pub fn in_merges_of(mut runs: &[Arc<Source>], most_bytes: usize) -> impl Iterator<Item = &[Arc<Source>]> {
-    std::iter::from_fn(move || runs.split_off(..fitting(runs.iter().map(|run| merge_bytes(run)), most_bytes).max(1)))
+    std::iter::from_fn(move || runs.split_off(..fitting(runs.chunks(1).map(merge_bytes), most_bytes).max(1)))
 }
 
 /// How many of the leading `sizes` come to at most `most_bytes`.
@@ -58,7 +63,7 @@ fn fitting(sizes: impl Iterator<Item = usize>, most_bytes: usize) -> usize {
 pub fn due_merges(durable: &Durable, most_bytes: usize) -> impl Iterator<Item = Vec<Arc<Source>>> {
     let tiers = KINDS
         .into_iter()
-        .filter_map(move |kind| full_tier(sized(durable, kind), SMALLEST_GENERATION, MERGE_ROW_BYTES, most_bytes));
+        .filter_map(move |kind| full_tier(sized(durable, kind), SMALLEST_GENERATION, with_rows, most_bytes));
     // A file that a split's children share is freed only once each of them has rewritten it.
     let wasteful = durable
         .generations
@@ -79,7 +84,7 @@ pub fn debt(durable: &Durable, most_bytes: usize) -> usize {
 pub fn full_merges(durable: &Durable, kind: Kind, most_bytes: usize) -> Vec<Vec<Arc<Source>>> {
     let (mut groups, mut room) = (Vec::<Vec<Arc<Source>>>::new(), 0);
     for (bytes, source) in sized(durable, kind) {
-        let bytes = bytes + MERGE_ROW_BYTES * source.rows();
+        let bytes = with_rows(bytes, source);
         match groups.last_mut() {
             Some(group) if bytes <= room => group.push(source.clone()),
             _ => {
@@ -127,17 +132,17 @@ fn sized(durable: &Durable, (family, history): Kind) -> Vec<(usize, &Arc<Source>
     sources.map(|source| (size(source), source)).collect()
 }
 
-/// As many sources of the lowest full tier as fit in `most_bytes`, with `row_bytes` more for each of their rows.
+/// As many sources of the lowest full tier as fit in `most_bytes`, where each counts for its `cost`.
 fn full_tier(
     mut sized: Vec<(usize, &Arc<Source>)>,
     smallest: usize,
-    row_bytes: usize,
+    cost: fn(usize, &Source) -> usize,
     most_bytes: usize,
 ) -> Option<Vec<Arc<Source>>> {
     let tier = |bytes: usize| (bytes / smallest).max(1).ilog(FAN_IN);
     sized.sort_by_key(|(bytes, _)| *bytes);
     sized.chunk_by(|a, b| tier(a.0) == tier(b.0)).filter(|tier| tier.len() >= FAN_IN).find_map(|tier| {
-        let inputs = &tier[..fitting(tier.iter().map(|(bytes, source)| bytes + row_bytes * source.rows()), most_bytes)];
+        let inputs = &tier[..fitting(tier.iter().map(|&(bytes, source)| cost(bytes, source)), most_bytes)];
         (inputs.len() >= FAN_IN).then(|| inputs.iter().map(|(_, source)| Arc::clone(source)).collect())
     })
 }

@@ -10,8 +10,7 @@ use std::collections::BinaryHeap;
 use std::fmt;
 use std::hash::BuildHasher;
 
-use foldhash::fast::RandomState;
-use hashbrown::HashTable;
+use foldhash::quality::RandomState;
 use lockstep_filter::Scalar;
 use lockstep_model::{Error, Result, Value, codec};
 use serde::de::{SeqAccess, Visitor};
@@ -19,6 +18,7 @@ use serde::ser::SerializeSeq;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::field;
+use super::places::Places;
 
 /// An entry's place is its chunk's number, and then this many bits for where it starts there.
 const OFFSET_BITS: u32 = 20;
@@ -27,6 +27,8 @@ const CHUNK_BYTES: usize = 1 << OFFSET_BITS;
 const MOST_BYTES: usize = 1 << 30;
 const ROWS_BYTES: usize = size_of::<u64>();
 const HEADER_BYTES: usize = ROWS_BYTES + size_of::<u32>();
+/// How many values are looked up together.
+const GROUP: usize = 32;
 
 const INT: u8 = 0;
 const FLOAT: u8 = 1;
@@ -39,27 +41,62 @@ const ENCODED: u8 = 4;
 pub struct Counts {
     chunks: Vec<Vec<u8>>,
     chunk_bytes: usize,
-    places: HashTable<u32>,
+    places: Places,
     hasher: RandomState,
     /// Kept so that counting a row allocates nothing.
     scratch: Vec<u8>,
 }
 
+/// Values of single rows, as entries, that wait for [`Counts::add_batch`]. That is quicker than adding each.
+#[derive(Default)]
+pub(super) struct Batch(Vec<u8>);
+
+impl Batch {
+    const BYTES: usize = 8 << 10;
+
+    pub fn is_full(&self) -> bool {
+        self.0.len() >= Self::BYTES
+    }
+
+    /// Takes a value of [`BlockField::get`](field::BlockField::get), where a JSON array is a list.
+    #[inline]
+    pub fn push_whole(&mut self, value: Scalar<'_>) {
+        self.push(value, field::to_value);
+    }
+
+    /// Takes a value of [`BlockField::spread`](field::BlockField::spread).
+    #[inline]
+    pub fn push_element(&mut self, value: Scalar<'_>) {
+        self.push(value, Scalar::into_value);
+    }
+
+    #[inline]
+    fn push<'a>(&mut self, value: Scalar<'a>, copy: fn(Scalar<'a>) -> Value) {
+        self.0.extend(1_u64.to_le_bytes());
+        self.0.extend(0_u32.to_le_bytes());
+        let start = self.0.len();
+        match value {
+            Scalar::String(text) => push(STRING, text.as_bytes(), &mut self.0),
+            other => spell(&copy(other), &mut self.0),
+        }
+        let length = (self.0.len() - start) as u32;
+        self.0[start - size_of::<u32>()..start].copy_from_slice(&length.to_le_bytes());
+    }
+}
+
 impl Counts {
     pub fn add(&mut self, value: &Value, rows: u64) {
-        self.add_by(rows, |out| spell(value, out));
+        let mut spelling = std::mem::take(&mut self.scratch);
+        spelling.clear();
+        spell(value, &mut spelling);
+        self.add_spelled(self.hash(&spelling), &spelling, rows);
+        self.scratch = spelling;
     }
 
-    /// Counts one row under a value of [`BlockField::get`](field::BlockField::get), where a JSON array is a list.
-    #[inline]
-    pub(super) fn add_whole(&mut self, value: Scalar<'_>) {
-        self.add_scalar(value, field::to_value);
-    }
-
-    /// Counts one row under a value of [`BlockField::spread`](field::BlockField::spread).
-    #[inline]
-    pub(super) fn add_element(&mut self, value: Scalar<'_>) {
-        self.add_scalar(value, Scalar::into_value);
+    /// Leaves the batch empty.
+    pub(super) fn add_batch(&mut self, batch: &mut Batch) {
+        self.add_entries(&batch.0);
+        batch.0.clear();
     }
 
     /// Counts one row as a facet does: a list once under each distinct element, and NULL not at all.
@@ -80,14 +117,12 @@ impl Counts {
         }
         drop(other.places);
         // Each chunk is freed as soon as it is copied.
-        for chunk in other.chunks {
-            entries(&chunk).for_each(|(spelling, rows)| self.add_spelled(spelling, rows));
-        }
+        other.chunks.into_iter().for_each(|chunk| self.add_entries(&chunk));
         Ok(())
     }
 
     pub fn is_empty(&self) -> bool {
-        self.places.is_empty()
+        self.distinct() == 0
     }
 
     pub fn distinct(&self) -> usize {
@@ -97,7 +132,7 @@ impl Counts {
     pub fn of(&self, value: &Value) -> u64 {
         let mut spelling = Vec::new();
         spell(value, &mut spelling);
-        self.find(self.hasher.hash_one(&spelling[..]), &spelling).map_or(0, |place| entry_at(&self.chunks, place).1)
+        self.find(self.hash(&spelling), &spelling).map_or(0, |place| entry_at(&self.chunks, place).1)
     }
 
     /// The number of rows, if no value counts more than `most`.
@@ -112,6 +147,7 @@ impl Counts {
             if best.len() < limit {
                 best.push((Reverse(rows), value_of(spelling)));
             } else if let Some(mut worst) = best.peek_mut().filter(|worst| Reverse(rows) <= worst.0)
+                && (Reverse(rows) < worst.0 || !is_later_string(spelling, &worst.1))
                 && let candidate = (Reverse(rows), value_of(spelling))
                 && candidate < *worst
             {
@@ -123,36 +159,24 @@ impl Counts {
 
     /// About what it takes in memory.
     pub fn bytes(&self) -> usize {
-        // A slot has a byte beside its place, and the table is often half empty.
-        self.chunk_bytes + 2 * (size_of::<u32>() + 1) * self.places.len()
+        self.chunk_bytes + Places::BYTES * self.places.len()
+    }
+
+    fn add_entries(&mut self, bytes: &[u8]) {
+        let (mut entries, mut group) = (entries(bytes).peekable(), Vec::with_capacity(GROUP));
+        while entries.peek().is_some() {
+            group.extend(entries.by_ref().take(GROUP).map(|(spelling, rows)| (self.hash(spelling), spelling, rows)));
+            self.places.warm(group.iter().map(|&(hash, ..)| hash));
+            group.drain(..).for_each(|(hash, spelling, rows)| self.add_spelled(hash, spelling, rows));
+        }
     }
 
     #[inline]
-    fn add_scalar<'a>(&mut self, value: Scalar<'a>, copy: fn(Scalar<'a>) -> Value) {
-        self.add_by(1, |out| match value {
-            Scalar::String(text) => push(STRING, text.as_bytes(), out),
-            other => spell(&copy(other), out),
-        });
-    }
-
-    #[inline]
-    fn add_by(&mut self, rows: u64, spell: impl FnOnce(&mut Vec<u8>)) {
-        let mut spelling = std::mem::take(&mut self.scratch);
-        spelling.clear();
-        spell(&mut spelling);
-        self.add_spelled(&spelling, rows);
-        self.scratch = spelling;
-    }
-
-    fn add_spelled(&mut self, spelling: &[u8], rows: u64) {
-        let hash = self.hasher.hash_one(spelling);
+    fn add_spelled(&mut self, hash: u32, spelling: &[u8], rows: u64) {
         if let Some(place) = self.find(hash, spelling) {
             let (all, (chunk, start)) = (entry_at(&self.chunks, place).1 + rows, locate(place));
             self.chunks[chunk][start..start + ROWS_BYTES].copy_from_slice(&all.to_le_bytes());
             return;
-        }
-        if self.places.len() == self.places.capacity() {
-            self.grow();
         }
         let size = HEADER_BYTES + spelling.len();
         if self.chunks.last().is_none_or(|last| last.len() + size > CHUNK_BYTES) {
@@ -166,26 +190,17 @@ impl Counts {
         chunks[number].extend((spelling.len() as u32).to_le_bytes());
         chunks[number].extend_from_slice(spelling);
         *chunk_bytes += size;
-        places.insert_unique(hash, place, |_| unreachable!("it has just grown"));
-    }
-
-    /// Doubles the table. Left to itself, it would read the entries in its own order, with a cache miss for each.
-    #[cold]
-    fn grow(&mut self) {
-        let Self { chunks, places, hasher, .. } = self;
-        *places = HashTable::with_capacity(2 * places.len() + 1);
-        for (number, chunk) in chunks.iter().enumerate() {
-            let mut place = (number << OFFSET_BITS) as u32;
-            for (spelling, _) in entries(chunk) {
-                places.insert_unique(hasher.hash_one(spelling), place, |_| unreachable!("there is room for all"));
-                place += (HEADER_BYTES + spelling.len()) as u32;
-            }
-        }
+        places.insert(hash, place);
     }
 
     #[inline]
-    fn find(&self, hash: u64, spelling: &[u8]) -> Option<u32> {
-        self.places.find(hash, |&place| entry_at(&self.chunks, place).0 == spelling).copied()
+    fn hash(&self, spelling: &[u8]) -> u32 {
+        self.hasher.hash_one(spelling) as u32
+    }
+
+    #[inline]
+    fn find(&self, hash: u32, spelling: &[u8]) -> Option<u32> {
+        self.places.find(hash, |place| entry_at(&self.chunks, place).0 == spelling)
     }
 
     /// In the order in which they were first counted.
@@ -233,6 +248,12 @@ fn spell(value: &Value, out: &mut Vec<u8>) {
             codec::encode_into(out, other);
         }
     }
+}
+
+/// Spares copying each of a million strings that tie.
+#[inline]
+fn is_later_string(spelling: &[u8], other: &Value) -> bool {
+    matches!((spelling, other), ([STRING, text @ ..], Value::String(other)) if text > other.as_bytes())
 }
 
 fn value_of(spelling: &[u8]) -> Value {

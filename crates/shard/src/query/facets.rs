@@ -3,15 +3,15 @@
 use lockstep_filter::{Ranks, Scalar};
 use lockstep_model::{Result, Target};
 
+use super::counts::Batch;
 use super::field::Field;
 use super::selector::Selector;
 use super::{Census, Counts, Operand, ReplyBytes};
 use crate::ReadError;
 
-#[inline]
-fn count(counts: &mut Counts, bytes: &mut ReplyBytes, add: impl FnOnce(&mut Counts)) -> Result<()> {
+fn count(counts: &mut Counts, batch: &mut Batch, bytes: &mut ReplyBytes) -> Result<()> {
     let before = counts.bytes();
-    add(counts);
+    counts.add_batch(batch);
     bytes.add(counts.bytes() - before, "distinct values of the facets or the collapse")
 }
 
@@ -19,16 +19,19 @@ fn count(counts: &mut Counts, bytes: &mut ReplyBytes, add: impl FnOnce(&mut Coun
 pub fn facets(selector: &mut Selector<'_>, operands: &[Operand]) -> Result<Vec<Counts>, ReadError> {
     let fields = Field::all(selector.reader.table(), operands)?;
     let (mut all, mut bytes) = (vec![Counts::default(); fields.len()], ReplyBytes::of(selector.reader));
+    let mut batch = Batch::default();
     selector.for_each(|_, selected| {
         let mut values = Vec::new();
         for (field, counts) in fields.iter().zip(&mut all) {
             let field = field.open(selected.source, selected.block)?;
             for place in selected.places.rows() {
                 field.spread(place as usize, &mut values);
-                for value in values.drain(..).filter(|value| !value.is_null()) {
-                    count(counts, &mut bytes, |counts| counts.add_element(value))?;
+                values.drain(..).filter(|value| !value.is_null()).for_each(|value| batch.push_element(value));
+                if batch.is_full() {
+                    count(counts, &mut batch, &mut bytes)?;
                 }
             }
+            count(counts, &mut batch, &mut bytes)?;
         }
         Ok(())
     })?;
@@ -38,13 +41,16 @@ pub fn facets(selector: &mut Selector<'_>, operands: &[Operand]) -> Result<Vec<C
 /// Counts each row under its whole value, even if that is NULL or an array.
 pub fn groups(selector: &mut Selector<'_>, operand: &Operand) -> Result<Counts, ReadError> {
     let field = Field::new(selector.reader.table(), operand)?;
-    let (mut counts, mut bytes) = (Counts::default(), ReplyBytes::of(selector.reader));
+    let (mut counts, mut batch, mut bytes) = (Counts::default(), Batch::default(), ReplyBytes::of(selector.reader));
     selector.for_each(|_, selected| {
         let field = field.open(selected.source, selected.block)?;
         for place in selected.places.rows() {
-            count(&mut counts, &mut bytes, |counts| counts.add_whole(field.get(place as usize, &Ranks::NONE)))?;
+            batch.push_whole(field.get(place as usize, &Ranks::NONE));
+            if batch.is_full() {
+                count(&mut counts, &mut batch, &mut bytes)?;
+            }
         }
-        Ok(())
+        Ok(count(&mut counts, &mut batch, &mut bytes)?)
     })?;
     Ok(counts)
 }

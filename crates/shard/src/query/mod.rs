@@ -22,6 +22,7 @@ mod key_order;
 mod lookup;
 mod matched;
 mod metric;
+mod places;
 mod protocol;
 mod rows;
 mod scope;

@@ -5,6 +5,7 @@
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use arrow_array::RecordBatch;
@@ -154,6 +155,30 @@ pub struct Search {
     /// Never set for a vector, nor with `after`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub collapse: Option<Collapse>,
+    /// A replica on another node may send these rows along, which saves a round trip.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub page: Option<PageFetch>,
+}
+
+/// A [`ShardRead::Fetch`] whose keys are yet to be found.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PageFetch {
+    /// Places among the hits.
+    pub places: Range<usize>,
+    pub columns: Vec<ColumnId>,
+    pub highlight: Option<HighlightSpec>,
+    pub max_bytes: usize,
+}
+
+impl PageFetch {
+    pub fn keys(places: Range<usize>, hits: &[Hit]) -> Vec<Key> {
+        hits.iter().take(places.end).skip(places.start).map(|hit| hit.key.clone()).collect()
+    }
+
+    pub fn fetch(&self, hits: &[Hit]) -> ShardRead {
+        let Self { places, columns, highlight, max_bytes } = self.clone();
+        ShardRead::Fetch { keys: Self::keys(places, hits), columns, highlight, max_bytes: Some(max_bytes) }
+    }
 }
 
 impl Search {
@@ -239,6 +264,9 @@ pub struct Hits {
     #[serde(default, skip_serializing_if = "Counts::is_empty")]
     pub groups: Counts,
     pub work: Work,
+    /// The rows of [`Search::page`], if they were sent along.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub page: Option<Box<Rows>>,
 }
 
 impl Hits {

@@ -8,6 +8,7 @@ use arrow_array::{Array, ArrayRef, new_null_array};
 use arrow_schema::ArrowError;
 use arrow_select::interleave::interleave;
 use foldhash::HashMap;
+use lockstep_env::give_way_at;
 use lockstep_model::vectors::{self, Form};
 use lockstep_model::{Blob, Column, ColumnType, Corrupt};
 
@@ -154,6 +155,7 @@ impl Gather {
         let (mut starts, mut block, mut bytes) = (vec![0], Vec::with_capacity(rows.min(block_rows)), 0);
         let fixed_bytes = self.fixed_bytes();
         for row in 0..rows {
+            give_way_at(row);
             let cells = cells_of(self, row)?;
             bytes += fixed_bytes + self.variable_bytes(|column| cells.origin(column));
             block.push(cells);

@@ -6,6 +6,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
+use lockstep_env::give_way_at;
 use lockstep_model::{Blob, Corrupt, Position};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -62,6 +63,7 @@ impl Keys {
 
         let (mut oldest, mut newest, mut previous) = (u64::MAX, 0, None);
         for number in 0..rows {
+            give_way_at(number);
             let (key, Position(version)) = row(number)?;
             (oldest, newest) = (oldest.min(version), newest.max(version));
             bytes.extend_from_slice(key);

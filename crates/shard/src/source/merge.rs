@@ -9,6 +9,7 @@ use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
 use std::sync::Arc;
 
+use lockstep_env::give_way_at;
 use lockstep_model::vectors::Form;
 use lockstep_model::{Blob, Column, ColumnId, Corrupt, Position, RowMask};
 
@@ -94,6 +95,7 @@ impl<'a> Selection<'a> {
             let Reverse((_, _, input, row)) = *head;
             mappings[input][row as usize] = picks.len() as u32;
             picks.push((input as u32, row));
+            give_way_at(picks.len());
             match next(input)? {
                 Some(successor) => *head = successor,
                 None => drop(PeekMut::pop(head)),

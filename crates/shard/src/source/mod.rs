@@ -16,8 +16,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use arrow_array::{Array, ArrayRef, new_null_array};
 use arrow_buffer::{Buffer, MutableBuffer};
 use bytes::Bytes;
+use lockstep_env::give_way;
 use lockstep_model::vectors::{self, Form, Vector};
-use lockstep_model::{Column, ColumnId, Corrupt, Position};
+use lockstep_model::{Column, ColumnId, Corrupt, PAGE_BYTES, Position};
 use serde::{Deserialize, Serialize};
 
 use self::arrow_file::ArrowFile;
@@ -176,10 +177,10 @@ impl Source {
     /// Checks every page of its files again.
     pub fn scrub(&self) -> Result<(), Corrupt> {
         if let Blocks::Mapped(file) = &self.blocks {
-            file.blob().scrub()?;
+            file.blob().scrub(give_way)?;
         }
-        self.keys.blob().scrub()?;
-        self.sides.blobs().iter().try_for_each(|blob| blob.scrub())
+        self.keys.blob().scrub(give_way)?;
+        self.sides.blobs().iter().try_for_each(|blob| blob.scrub(give_way))
     }
 }
 
@@ -192,6 +193,9 @@ pub fn aligned(bytes: &[u8]) -> Bytes {
         }
     }
     let mut buffer = MutableBuffer::with_capacity(bytes.len());
-    buffer.extend_from_slice(bytes);
+    for piece in bytes.chunks(PAGE_BYTES) {
+        give_way();
+        buffer.extend_from_slice(piece);
+    }
     Bytes::from_owner(Owner(buffer.into()))
 }

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use lockstep_env::files::{FileSystem, NewFile};
+use lockstep_env::give_way;
 use lockstep_model::{Blob, Corrupt, PAGE_BYTES};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
@@ -128,6 +129,7 @@ impl Write for FileWriter {
         if bytes.len() == room {
             self.checksums.push(self.page.digest());
             self.page.reset();
+            give_way();
             if self.bytes.is_multiple_of(SYNC_BYTES) {
                 self.sync()?;
             }

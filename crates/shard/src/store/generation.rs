@@ -114,6 +114,10 @@ impl Generation {
         self.files.sides.iter().any(|(stored, _)| *stored == key) && self.source.sides.has(key)
     }
 
+    pub fn lacks_any(&self, wanted: &[Box<dyn AnySideIndex>]) -> bool {
+        self.files.family == Family::Rows && wanted.iter().any(|index| !self.has_side(index.side_key()))
+    }
+
     /// Writes a side index, building it unless a read already has.
     pub fn build_side(&mut self, lease: &mut Lease, index: &dyn AnySideIndex) -> Result<(), StorageError> {
         let built = index.ensure(&self.source)?;

@@ -12,6 +12,7 @@ pub mod offspring;
 
 use std::sync::Arc;
 
+use lockstep_env::give_way;
 use lockstep_model::{Blob, IndexId, Position, codec};
 use serde::{Deserialize, Serialize};
 
@@ -213,9 +214,9 @@ impl Durable {
         }
         let others = self.hides.iter().chain(self.requests.iter().map(|(file, _)| file));
         for file in others.chain(self.codebooks.iter().map(|codebook| &codebook.file)) {
-            folder.sealed(file)?.scrub()?;
+            folder.sealed(file)?.scrub(give_way)?;
         }
-        Ok(folder.sealed_by_name(MANIFEST)?.scrub()?)
+        Ok(folder.sealed_by_name(MANIFEST)?.scrub(give_way)?)
     }
 
     fn keep_files(&self, dir: &Dir) {

@@ -4,6 +4,7 @@
 //! is no allocation per term. A long input is inverted in batches, which are merged at the end.
 
 use foldhash::HashMap;
+use lockstep_env::{give_way, give_way_at};
 use lockstep_model::{Analyzer, Blob, Corrupt};
 
 use super::dictionary::head;
@@ -41,6 +42,7 @@ impl IndexBuilder {
 
     /// Adds the next row. It has no value if it is NULL, and several if it is a list.
     pub fn push_row(&mut self, values: impl IntoIterator<Item = impl AsRef<str>>) {
+        give_way();
         if self.batch.stream.len() >= self.batch_words {
             self.sealed.push(std::mem::take(&mut self.batch).invert(self.analyzer));
         }
@@ -99,6 +101,7 @@ impl Batch {
         let mut lengths = Vec::with_capacity(self.row_ends.len());
         let mut start = 0;
         for (row, &end) in (0..).zip(&self.row_ends) {
+            give_way_at(row as usize);
             let (mut position, mut length) = (0u32, 0u32);
             for &term in &stream[start..end] {
                 if let Some(place) = places.get_mut(term as usize) {
@@ -116,7 +119,7 @@ impl Batch {
         }
         drop(stream);
 
-        let (mut writer, mut list, mut start) = (IndexWriter::new(Lengths(&lengths)), ListWriter::default(), 0);
+        let (mut writer, mut list, mut start) = (IndexWriter::new(Lengths(&lengths), 0), ListWriter::default(), 0);
         for (term, end) in terms.into_iter().zip(places) {
             list.push_occurrences(&occurrences[start..end as usize]);
             writer.push(term, &mut list);

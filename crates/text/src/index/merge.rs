@@ -5,6 +5,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use lockstep_env::give_way_at;
 use lockstep_model::Corrupt;
 
 use super::TextIndex;
@@ -25,7 +26,9 @@ pub struct MergeInput<'a> {
 /// The bytes of an index of `rows` rows.
 pub fn merge(inputs: &[MergeInput], rows: u32) -> Result<Vec<u8>, Corrupt> {
     let lengths = merge_lengths(inputs, rows)?;
-    let mut writer = IndexWriter::new(Lengths(&lengths));
+    // Growing would copy it all without giving way, and room that is never touched takes no memory.
+    let input_bytes: usize = inputs.iter().map(|input| input.index.bytes).sum();
+    let mut writer = IndexWriter::new(Lengths(&lengths), input_bytes + input_bytes / 8);
     let mut walks = inputs.iter().map(|input| input.index.dictionary.seek(b"")).collect::<Result<Vec<_>, _>>()?;
     let mut queue: BinaryHeap<_> =
         (0..).zip(&walks).filter_map(|(input, walk)| queued(walk, input, Vec::new())).collect();
@@ -38,6 +41,7 @@ pub fn merge(inputs: &[MergeInput], rows: u32) -> Result<Vec<u8>, Corrupt> {
             cursor.for_each_with_positions(|row, frequency, positions| {
                 if let Some(&new_row) = new_rows.get(row as usize).filter(|&&new_row| new_row < rows) {
                     postings.unordered.push((new_row, frequency, positions));
+                    give_way_at(postings.unordered.len());
                 }
             });
             cursor.check()?;
@@ -89,6 +93,7 @@ impl Gathered<'_> {
                 for row in take_bits(&mut self.present[word], word) {
                     let (row, frequency, positions) = self.unordered[self.places[row] as usize];
                     list.push(row, frequency, positions);
+                    give_way_at(list.len());
                 }
             }
         }

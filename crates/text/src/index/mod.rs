@@ -68,6 +68,7 @@ pub struct TextIndex {
     dictionary: Dictionary,
     lengths: Blob,
     tokens: u64,
+    bytes: usize,
     cache: Option<Arc<dyn IndexCache>>,
 }
 
@@ -95,6 +96,7 @@ impl TextIndex {
             dictionary: Dictionary { groups: blob.slice(lists..groups)?, directory: blob.slice(groups..directory)? },
             lengths: blob.slice(directory..blob.len() - size_of::<Footer>())?,
             tokens: u64::from_le_bytes(footer.tokens),
+            bytes: blob.len(),
             cache: None,
         })
     }

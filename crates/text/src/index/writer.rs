@@ -1,5 +1,7 @@
 //! Lays out an index, given its posting lists in term order.
 
+use lockstep_env::give_way_at;
+
 use super::dictionary::{DictionaryWriter, Entry};
 use super::postings::{Lengths, ListWriter};
 use super::{Footer, MAGIC, TextIndex};
@@ -8,15 +10,18 @@ pub(super) struct IndexWriter<'a> {
     lengths: Lengths<'a>,
     dictionary: DictionaryWriter,
     bytes: Vec<u8>,
+    terms: usize,
 }
 
 impl<'a> IndexWriter<'a> {
-    pub fn new(lengths: Lengths<'a>) -> Self {
-        Self { lengths, dictionary: DictionaryWriter::default(), bytes: Vec::new() }
+    pub fn new(lengths: Lengths<'a>, expected_bytes: usize) -> Self {
+        Self { lengths, dictionary: DictionaryWriter::default(), bytes: Vec::with_capacity(expected_bytes), terms: 0 }
     }
 
     /// Takes the postings out of `list`. A term with none is left out.
     pub fn push(&mut self, term: &[u8], list: &mut ListWriter) {
+        self.terms += 1;
+        give_way_at(self.terms);
         if list.len() > 0 {
             let start = self.bytes.len();
             list.encode(self.lengths, &mut self.bytes);

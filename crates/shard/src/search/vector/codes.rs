@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use lockstep_env::give_way;
 use lockstep_model::{Blob, ColumnId, Corrupt, IndexId, Position, RowMask};
 use lockstep_vector::{Codebook, Codes};
 
@@ -91,7 +92,10 @@ impl SideIndex for CodesIndex {
     fn build(&self, source: &Source) -> Result<Vec<u8>, ReadError> {
         let (mut encoder, every_row) = (self.codebook()?.encoder(), RowMask::all(source.rows()));
         for block in 0..source.blocks() {
-            visit_vectors(source, self.column, block, &every_row, |row, vector| encoder.push(row, &vector.widened()))?;
+            visit_vectors(source, self.column, block, &every_row, |row, vector| {
+                give_way();
+                encoder.push(row, &vector.widened());
+            })?;
         }
         Ok(encoder.finish())
     }
