@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 const HEADER_WORDS: usize = 4;
 /// One key in this many is measured, to make room for all.
 const SAMPLING: usize = 64;
+const PLACED_TOGETHER: usize = 32;
 /// The unseeded hash picks the shard, so within one shard it is far from uniform.
 const SEED: u64 = 0x4c6f_636b_7374_6570;
 
@@ -39,6 +40,17 @@ impl<'a> HashedKey<'a> {
     }
 }
 
+/// Gives each key's first row the first free slot that it probes.
+fn place(slots: &mut [[u8; 8]], rows: &[(HashedKey<'_>, usize)]) {
+    // Read first, so that the cache misses of a large table overlap.
+    let firsts = rows.iter().filter_map(|(key, _)| key.probes(slots.len()).next());
+    std::hint::black_box(firsts.fold(0, |all, slot| all ^ slots[slot][0]));
+    for &(key, row) in rows {
+        let free = key.probes(slots.len()).find(|&slot| slots[slot] == [0; 8]).expect("there are more slots than rows");
+        slots[free] = (key.tag() | (row as u64 + 1)).to_le_bytes();
+    }
+}
+
 pub struct Keys {
     blob: Blob,
     rows: usize,
@@ -62,6 +74,7 @@ impl Keys {
         let set = |bytes: &mut [u8], word: usize, value: u64| bytes.as_chunks_mut().0[word] = value.to_le_bytes();
 
         let (mut oldest, mut newest, mut previous) = (u64::MAX, 0, None);
+        let mut unplaced = Vec::with_capacity(PLACED_TOGETHER.min(rows));
         for number in 0..rows {
             give_way_at(number);
             let (key, Position(version)) = row(number)?;
@@ -71,10 +84,11 @@ impl Keys {
             set(&mut bytes, HEADER_WORDS + number, version);
             set(&mut bytes, first_offset + number + 1, end as u64);
             if previous.replace(key) != Some(key) {
-                let key = HashedKey::new(key);
-                let free = key.probes(slots).find(|slot| bytes.as_chunks().0[first_slot + slot] == [0; 8]);
-                let free = free.expect("there are more slots than rows");
-                set(&mut bytes, first_slot + free, key.tag() | (number as u64 + 1));
+                unplaced.push((HashedKey::new(key), number));
+            }
+            if unplaced.len() == PLACED_TOGETHER || number + 1 == rows {
+                place(&mut bytes.as_chunks_mut().0[first_slot..][..slots], &unplaced);
+                unplaced.clear();
             }
         }
         for (word, value) in [rows as u64, slots as u64, oldest, newest].into_iter().enumerate() {
