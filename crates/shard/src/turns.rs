@@ -2,13 +2,14 @@
 //!
 //! Invariant: jobs start in the order in which they first asked, so no stream of others starves one, large or small.
 
+use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use lockstep_env::Instant;
 use parking_lot::{Condvar, Mutex};
 
-/// The first in line may keep others waiting for this long without asking again. Its shard may have gone.
+/// A job in line may keep others waiting for this long without asking again. Its shard may have gone.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Turns {
@@ -22,10 +23,9 @@ struct State {
     taken: usize,
     /// The threads that wait in [`Turns::take`]. A user waits for each, so they go before the line.
     blocked: usize,
-    line: VecDeque<Ticket>,
+    /// Each with the time when a later job first waited for it, since it last asked.
+    line: VecDeque<(Ticket, Option<Instant>)>,
     tickets: u64,
-    /// When another first waited for the first in line, since that one last asked.
-    held_up_since: Option<Instant>,
 }
 
 /// A place in the line.
@@ -46,20 +46,23 @@ impl Turns {
     /// For a thread that has other work to do meanwhile. A job that is refused gets a `ticket`, to ask again with.
     pub fn try_take(&self, bytes: usize, ticket: &mut Option<Ticket>, now: Instant) -> Option<Turn<'_>> {
         let state = &mut *self.state.lock();
-        let own = ticket.filter(|ticket| state.line.contains(ticket)).unwrap_or_else(|| {
+        let own = ticket.filter(|own| state.line.iter().any(|(other, _)| other == own)).unwrap_or_else(|| {
             state.tickets += 1;
-            state.line.push_back(Ticket(state.tickets));
+            state.line.push_back((Ticket(state.tickets), None));
             Ticket(state.tickets)
         });
         *ticket = Some(own);
-        if state.line[0] != own && now >= *state.held_up_since.get_or_insert(now) + PATIENCE {
-            state.line.pop_front();
-            state.held_up_since = None;
-        }
-        if state.line[0] != own {
+        state.line.retain_mut(|(other, waited_for_since)| match other.0.cmp(&own.0) {
+            Ordering::Less => now < *waited_for_since.get_or_insert(now) + PATIENCE,
+            Ordering::Equal => {
+                *waited_for_since = None;
+                true
+            }
+            Ordering::Greater => true,
+        });
+        if state.line[0].0 != own {
             return None;
         }
-        state.held_up_since = None;
         (state.blocked == 0 && self.fits(state, bytes)).then(|| {
             state.line.pop_front();
             *ticket = None;
@@ -69,7 +72,7 @@ impl Turns {
 
     /// Gives up the place of a job that is no longer due.
     pub fn leave(&self, ticket: Ticket) {
-        self.state.lock().line.retain(|other| *other != ticket);
+        self.state.lock().line.retain(|(other, _)| *other != ticket);
     }
 
     pub fn take(&self, bytes: usize) -> Turn<'_> {
@@ -130,7 +133,9 @@ mod tests {
         drop(turns.try_take(99, &mut large, now).unwrap());
 
         let _running = turns.try_take(1, &mut small, now).unwrap();
-        assert!(turns.try_take(99, &mut large, now).is_none() && turns.try_take(1, &mut small, now).is_none());
+        // However many shards have gone, the wait for them is the same.
+        assert!((0..32).all(|_| turns.try_take(99, &mut None, now).is_none()));
+        assert!(turns.try_take(1, &mut small, now).is_none());
         assert!(turns.try_take(1, &mut small, now + PATIENCE).is_some());
 
         assert!(turns.try_take(99, &mut large, now).is_none());

@@ -99,7 +99,8 @@ impl ReadService {
             let read = Arc::new(read);
             let mut reply = self.read(&open, &target, read.clone(), &memory).await?;
             if let (ShardRead::Search(search), ShardReply::Hits(hits)) = (&*read, &mut reply)
-                && let Some(page) = &search.page
+                && let Some(page) =
+                    search.page.as_ref().filter(|page| page.places.start < hits.hits.len().min(page.places.end))
                 && let ShardReply::Rows(rows) =
                     self.read(&open, &target, page.fetch(&hits.hits).into(), &memory).await?
             {

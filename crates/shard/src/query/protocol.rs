@@ -273,7 +273,10 @@ impl Hits {
     /// About what it takes in memory.
     pub fn bytes(&self) -> usize {
         let counts = self.facets.iter().chain([&self.groups]).map(Counts::bytes);
-        self.hits.iter().map(Hit::bytes).chain(counts).sum()
+        // Arrays that were decoded from one message each report all of it, so only what they use counts.
+        let columns = self.page.iter().flat_map(|page| page.rows.columns());
+        let page = columns.map(|array| array.to_data().get_slice_memory_size().unwrap_or_default());
+        self.hits.iter().map(Hit::bytes).chain(counts).chain(page).sum()
     }
 }
 
