@@ -9,14 +9,14 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use arrow_schema::Schema;
 use lockstep_filter::Scalar;
-use lockstep_model::{ColumnType, Error, OrderBy, Result, Value, limits, nearest_hint, quoted};
+use lockstep_model::{ColumnType, Error, OrderBy, Result, RowMask, Value, limits, nearest_hint, quoted};
 use serde::{Deserialize, Serialize};
 
 use super::buckets::Buckets;
-use super::field::{self, Field};
+use super::field::{self, BlockField, Field};
 use super::metric::{Input, Metric, State};
 use super::selector::{Selected, Selector};
-use super::{ReplyBytes, Scope};
+use super::{ReplyBytes, Scope, facets};
 use crate::ReadError;
 
 const MAX_GROUP_COLUMNS: usize = 32;
@@ -188,6 +188,9 @@ impl Grouper<'_> {
         let keys = keys.iter().map(|field| field.open(source, block)).collect::<Result<Vec<_>, _>>()?;
         let inputs = inputs.iter().map(|field| field.as_ref().map(|field| field.open(source, block)).transpose());
         let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
+        if keys.is_empty() {
+            return Ok(self.add_to_only_group(&inputs, &selected.places)?);
+        }
         let mut choices = vec![Vec::new(); keys.len()];
         for place in selected.places.rows().map(|place| place as usize) {
             keys.iter().zip(&mut choices).for_each(|(key, choices)| key.spread(place, choices));
@@ -212,6 +215,25 @@ impl Grouper<'_> {
                     self.bytes.add(state.bytes(), "groups")?;
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// Goes a metric at a time, since no row needs its group looked up.
+    fn add_to_only_group(&mut self, inputs: &[Option<BlockField<'_>>], places: &RowMask) -> Result<()> {
+        let (_, states) = self.groups.of([], |_| {
+            let states = self.aggregation.start();
+            self.bytes.add(group_bytes(&[], &states), "groups")?;
+            Ok((Vec::new(), states))
+        })?;
+        for (state, input) in states.iter_mut().zip(inputs) {
+            if let (State::Distinct(values), Some(input)) = (&mut *state, input) {
+                facets::count_rows(values, input, places, &mut self.bytes, "groups")?;
+                continue;
+            }
+            self.bytes.remove(state.bytes());
+            places.rows().for_each(|place| state.add(input.as_ref(), place as usize));
+            self.bytes.add(state.bytes(), "groups")?;
         }
         Ok(())
     }
