@@ -9,11 +9,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import lockstep
+import numpy as np
 import pytest
 
 from disks import slow_flushes
 from harness import ApiError, Cluster, eventually
 from operating import filled, largest, restart
+from test_bounds import heap_growth
 from wire import failed_start, metric, refusal
 
 MIB = 1 << 20
@@ -91,6 +94,17 @@ def test_one_follower_that_flushes_slowly_stays_bounded_and_two_hold_writes_back
                 eventually(lambda: any(f"node {node.name} takes writes faster" in why for why in [write()] for node in (first, second)), 60)
         eventually(lambda: not write())
         assert eventually(table.verify) == "identical"
+
+
+def test_a_flush_does_not_hold_the_millions_of_hides_that_it_saves(tmp_path, monkeypatch):
+    monkeypatch.setenv("MIMALLOC_PURGE_DELAY", "20")
+    with Cluster(tmp_path, size=1, flags=["--memory-bytes", "256MiB"]) as cluster, heap_growth(cluster.nodes[0]) as growth:
+        name = cluster.create({"id": "int64"}, shards=1).name
+        with lockstep.Client(f"http://{cluster.nodes[0].address}", retry_seconds=120) as client:
+            for _ in range(3):
+                client.table(name).upsert({"id": np.arange(3_000_000)})
+                assert client.table(name).delete_where("id % 10 != 0") == 2_700_000
+    assert growth[0] < 300
 
 
 def test_a_full_disk_takes_deletes_of_rows_but_not_tombstones_of_absent_keys(tmp_path):

@@ -21,7 +21,7 @@ pub struct Settings {
     pub flush_bytes: usize,
     /// No merge reads more than this, unless one source has more, which bounds the memory that a merge needs.
     pub generation_bytes: usize,
-    /// The same for all running compactions and index builds together.
+    /// The same for all running compactions and index builds together, and for all running flushes.
     pub compaction_bytes: usize,
     /// The most rows in a block, up to 4,096.
     pub block_rows: usize,
@@ -46,6 +46,7 @@ pub struct Resources {
     pub(crate) cache: Cache,
     pub(crate) env: Env,
     pub(crate) compactions: Turns,
+    pub(crate) flushes: Turns,
     queries: Arc<QueryPool>,
     memtable_bytes: AtomicUsize,
     /// The shards whose memtable is not empty.
@@ -58,6 +59,7 @@ impl Resources {
         let (cache, queries) = (Cache::new(settings.cache_bytes), QueryPool::new(settings.query_bytes));
         Arc::new(Self {
             compactions: Turns::new(settings.compaction_bytes),
+            flushes: Turns::new(settings.compaction_bytes),
             settings,
             cache,
             env,

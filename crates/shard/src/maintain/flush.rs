@@ -69,6 +69,7 @@ impl Shard {
         let (mut lease, mut replacements, mut generations) = (self.dir.lease(), Vec::new(), Vec::new());
         let most_bytes = self.resources.settings.generation_bytes;
         for runs in [&rows, &tombstones].into_iter().flat_map(|runs| policy::in_merges_of(runs, most_bytes)) {
+            let _turn = self.resources.flushes.take(policy::merge_bytes(runs));
             let (mut replacement, written) = self.write_generations(&mut lease, runs, &state)?;
             replacement.carry_hides(state.position);
             replacements.push(replacement);

@@ -3,6 +3,7 @@
 //! Invariant: hides are only appended, in position order, and before the view of their position is published. So
 //! every view shares them, publishing copies nothing, and what they say of a published position never changes.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use lockstep_model::{Position, RowMask};
@@ -11,6 +12,7 @@ use roaring::RoaringBitmap;
 
 /// Up to this many later hides are searched for a row; beyond it, a mask is quicker.
 const SHORT_TAIL: usize = 256;
+const PIECE_HIDES: usize = if cfg!(test) { 5 } else { 1 << 16 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Hide {
@@ -70,6 +72,16 @@ impl Log {
     fn recent_by(&self, position: Position) -> usize {
         self.start_of(self.positions_by(position))
     }
+
+    /// Those at these places of `recent`.
+    fn hides(&self, places: Range<usize>) -> Vec<Hide> {
+        let mut started = self.starts.partition_point(|&start| start as usize <= places.start);
+        let hide = |place: usize| {
+            started += usize::from(self.start_of(started) == place);
+            Hide { position: self.positions[started - 1], row: self.recent[place] }
+        };
+        places.map(hide).collect()
+    }
 }
 
 impl Hides {
@@ -122,12 +134,13 @@ impl Hides {
     /// The hides after `early` and by `late`, in position order.
     pub fn between(&self, early: Position, late: Position) -> Vec<Hide> {
         let log = self.log.read();
-        let mut hides = Vec::with_capacity(log.recent_by(late).saturating_sub(log.recent_by(early)));
-        for number in log.positions_by(early)..log.positions_by(late) {
-            let rows = &log.recent[log.start_of(number)..log.start_of(number + 1)];
-            hides.extend(rows.iter().map(|&row| Hide { position: log.positions[number], row }));
-        }
-        hides
+        log.hides(log.recent_by(early)..log.recent_by(late))
+    }
+
+    /// The same a piece at a time, for a caller that need not hold millions at once.
+    pub fn pieces_between(&self, early: Position, late: Position) -> impl ExactSizeIterator<Item = Vec<Hide>> {
+        let [start, end] = [early, late].map(|position| self.log.read().recent_by(position));
+        (start..end).step_by(PIECE_HIDES).map(move |first| self.log.read().hides(first..end.min(first + PIECE_HIDES)))
     }
 
     /// The rows hidden by `position`.
@@ -184,6 +197,7 @@ mod tests {
                 let at = if rng.random() { now } else { rng.random_range(0..now) };
                 let obvious = RowMask::from_rows(700, (0..700).filter(|&row| hidden_at[row as usize] > at));
                 let mut later = hides.between(Position(at), Position(now));
+                assert_eq!(later, Vec::from_iter(hides.pieces_between(Position(at), Position(now)).flatten()));
                 later.sort_unstable_by_key(|hide| hide.row);
                 let all = (0..).zip(&hidden_at).map(|(row, &at)| Hide { position: Position(at), row });
                 assert_eq!(later, Vec::from_iter(all.filter(|hide| (at + 1..=now).contains(&hide.position.0))));

@@ -61,7 +61,7 @@ fn kept_rows(source: &Source, state: &State) -> Result<(RowMask, RowMask), Corru
     let mut visible = Arc::unwrap_or_clone(source.hides.mask(source.hides.counts(state.position).recent));
     let mut needed = RowMask::none(source.rows());
     let (oldest, needs) = (state.retention.oldest(), state.retention.needs());
-    for hide in source.hides.between(oldest, state.position) {
+    for hide in source.hides.pieces_between(oldest, state.position).flatten() {
         if needs(source.version(hide.row)?, hide.position) {
             needed.insert(hide.row);
         }

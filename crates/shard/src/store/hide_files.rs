@@ -1,17 +1,25 @@
 //! The hides of all generations, as a chain of files: one with all of them, then one for each flush since.
 
+use std::io::Write;
+
 use bytes::Bytes;
 use lockstep_model::{Blob, Corrupt, Position, codec};
 use roaring::RoaringBitmap;
 use serde::{Deserialize, Serialize};
 
+use super::dir::Lease;
+use super::file::{FIRST_FORMAT, FileEntry};
 use super::generation::Generation;
+use crate::StorageError;
 use crate::source::hides::Hide;
 use crate::state::State;
 
 /// A position as a `u64`, then a row as a `u32`.
 const HIDE_BYTES: usize = 12;
+/// In MessagePack, it starts a list, whose length follows as a big-endian `u32`.
+const LIST_MARKER: u8 = 0xdd;
 
+/// A file is a list of these. A generation may have several, in position order.
 #[derive(Serialize, Deserialize)]
 struct Section {
     /// The name of the generation's Arrow file.
@@ -21,31 +29,48 @@ struct Section {
     recent: Bytes,
 }
 
-/// The hides up to `state` that each generation got after its given position; `None` if there are none.
-pub fn encode<'a>(generations: impl Iterator<Item = (&'a Generation, Position)>, state: &State) -> Option<Vec<u8>> {
-    let oldest = state.retention.oldest();
-    let sections = generations.filter_map(|(generation, saved)| {
+/// Writes the hides up to `state` that each generation got after its given position, if there are any. The history may
+/// hold millions, so only one section is in memory at a time.
+pub fn write<'a>(
+    lease: &mut Lease,
+    generations: impl Iterator<Item = (&'a Generation, Position)>,
+    state: &State,
+) -> Result<Option<FileEntry>, StorageError> {
+    let (oldest, mut all, mut sections) = (state.retention.oldest(), Vec::new(), 0);
+    for (generation, saved) in generations {
         let hides = &generation.source.hides;
         let settled = match saved {
             Position(0) => hides.bitmap(oldest),
-            _ => hides.between(saved, oldest).iter().map(|hide| hide.row).collect(),
+            _ => hides.pieces_between(saved, oldest).flatten().map(|hide| hide.row).collect(),
         };
-        let recent = hides.between(saved.max(oldest), state.position);
-        if settled.is_empty() && recent.is_empty() {
-            return None;
+        let recent = hides.pieces_between(saved.max(oldest), state.position);
+        let count = recent.len().max(usize::from(!settled.is_empty()));
+        sections += count as u32;
+        all.push((generation, settled, recent, count));
+    }
+    if sections == 0 {
+        return Ok(None);
+    }
+    let mut file = lease.create("hides")?;
+    let mut put = |bytes: &[u8]| file.write_all(bytes).map_err(|error| StorageError::io(file.path(), &error));
+    put(&[&[LIST_MARKER][..], &sections.to_be_bytes()].concat())?;
+    for (generation, mut settled, mut recent, count) in all {
+        for _ in 0..count {
+            let section = Section::new(generation, &std::mem::take(&mut settled), &recent.next().unwrap_or_default());
+            put(&codec::encode(&section))?;
         }
+    }
+    file.seal(&[], FIRST_FORMAT).map(Some)
+}
+
+impl Section {
+    fn new(generation: &Generation, settled: &RoaringBitmap, recent: &[Hide]) -> Self {
         let mut bitmap = Vec::with_capacity(settled.serialized_size());
         settled.serialize_into(&mut bitmap).expect("a vector takes any bytes");
         let recent =
             recent.iter().flat_map(|hide| hide.position.0.to_le_bytes().into_iter().chain(hide.row.to_le_bytes()));
-        Some(Section {
-            generation: generation.files.rows.name.clone(),
-            settled: bitmap.into(),
-            recent: recent.collect(),
-        })
-    });
-    let sections: Vec<_> = sections.collect();
-    (!sections.is_empty()).then(|| codec::encode(&sections))
+        Self { generation: generation.files.rows.name.clone(), settled: bitmap.into(), recent: recent.collect() }
+    }
 }
 
 /// Applies one file of the chain of a manifest at `latest`. It may speak of generations that are gone.

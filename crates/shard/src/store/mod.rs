@@ -147,9 +147,7 @@ impl Durable {
         let generations = self.generations.iter().map(|generation| {
             (generation, if !restart && was_saved(generation) { previous.state.position } else { Position(0) })
         });
-        if let Some(bytes) = hide_files::encode(generations, &self.state) {
-            self.hides.push(lease.write("hides", &bytes)?);
-        }
+        self.hides.extend(hide_files::write(lease, generations, &self.state)?);
         Ok(())
     }
 
