@@ -172,11 +172,14 @@ impl Counts {
     }
 
     #[inline]
-    fn add_spelled(&mut self, hash: u32, spelling: &[u8], rows: u64) {
+    fn add_spelled(&mut self, hash: u64, spelling: &[u8], rows: u64) {
         if let Some(place) = self.find(hash, spelling) {
             let (all, (chunk, start)) = (entry_at(&self.chunks, place).1 + rows, locate(place));
             self.chunks[chunk][start..start + ROWS_BYTES].copy_from_slice(&all.to_le_bytes());
             return;
+        }
+        if !self.places.has_room() {
+            self.grow();
         }
         let size = HEADER_BYTES + spelling.len();
         if self.chunks.last().is_none_or(|last| last.len() + size > CHUNK_BYTES) {
@@ -193,13 +196,36 @@ impl Counts {
         places.insert(hash, place);
     }
 
-    #[inline]
-    fn hash(&self, spelling: &[u8]) -> u32 {
-        self.hasher.hash_one(spelling) as u32
+    /// Doubles the table, reading the entries in their order.
+    #[cold]
+    fn grow(&mut self) {
+        let Self { chunks, places, hasher, .. } = self;
+        // The old one goes first, so that both are never held.
+        let room = std::mem::take(places).len() + 1;
+        *places = Places::with_room_for(room);
+        let mut group = Vec::new();
+        for (number, chunk) in chunks.iter().enumerate() {
+            let (mut entries, mut place) = (entries(chunk).peekable(), (number << OFFSET_BITS) as u32);
+            while entries.peek().is_some() {
+                group.extend(
+                    entries.by_ref().take(GROUP).map(|(spelling, _)| (hasher.hash_one(spelling), spelling.len())),
+                );
+                places.warm(group.iter().map(|&(hash, _)| hash));
+                for (hash, length) in group.drain(..) {
+                    places.insert(hash, place);
+                    place += (HEADER_BYTES + length) as u32;
+                }
+            }
+        }
     }
 
     #[inline]
-    fn find(&self, hash: u32, spelling: &[u8]) -> Option<u32> {
+    fn hash(&self, spelling: &[u8]) -> u64 {
+        self.hasher.hash_one(spelling)
+    }
+
+    #[inline]
+    fn find(&self, hash: u64, spelling: &[u8]) -> Option<u32> {
         self.places.find(hash, |place| entry_at(&self.chunks, place).0 == spelling)
     }
 
