@@ -20,7 +20,7 @@ use tokio::task::JoinHandle;
 use crate::group::{HostContext, RaftReplica};
 use crate::log::LogStore;
 use crate::raft::wire;
-use crate::transport::{Acceptor, Lane, Network, Route, Transport, node_frame};
+use crate::transport::{Acceptor, Admit, Lane, Network, Route, Transport, node_frame};
 use crate::{CallError, ClusterId, Config, Error, Group, GroupId, Mark, Start, StateMachine, checkpoint, ticker};
 
 /// A call from this node to a peer's [`Handler`].
@@ -171,10 +171,15 @@ impl Host {
 
     /// Calls a peer's handler, or this node's own. It has no deadline, but fails once the peer is down.
     pub async fn call(&self, node: NodeId, call: Call) -> Result<Bytes, CallError> {
+        self.call_admitting(node, call, None).await
+    }
+
+    /// The same, but a peer's large reply fails the call unless `admit` has room for it.
+    pub async fn call_admitting(&self, node: NodeId, call: Call, admit: Option<Admit>) -> Result<Bytes, CallError> {
         if node == self.node() {
             return Ok(self.0.handler()?.handle(Incoming { from: node, same_cluster: true, call }).await);
         }
-        self.transport().link_to(node)?.connection(Lane::Calls).await?.call(node_frame(call)).await
+        self.transport().link_to(node)?.connection(Lane::Calls).await?.call_admitting(node_frame(call), admit).await
     }
 
     /// Whether the machine at `host:port` answers that nothing listens there. One that is silent may be cut off.

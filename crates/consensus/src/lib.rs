@@ -83,7 +83,7 @@ pub use lockstep_model::GroupId;
 pub use log::MemoryLogs;
 pub use machine::{Checkpoint, Entry, EntryKind, MachineError, Mark, StateMachine};
 pub use recovery::{LogSummary, OfflineLog};
-pub use transport::{Accepted, Acceptor, GrpcNetwork, Hello, Lane, Network, PROTOCOL_VERSION, Packets};
+pub use transport::{Accepted, Acceptor, Admit, GrpcNetwork, Hello, Lane, Network, PROTOCOL_VERSION, Packets};
 
 /// Whether this process was told to have `bug`: see `docs/testing.md`.
 #[cfg(feature = "planted-bugs")]

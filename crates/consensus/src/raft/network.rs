@@ -28,6 +28,7 @@ use crate::{CallError, GroupId};
 
 /// Appends in flight to one follower. A short window makes entries that arrive meanwhile share a message.
 const WINDOW: usize = 4;
+/// For all groups together. Each may still send one append, so that none waits for another.
 const WINDOW_BYTES: usize = 8 << 20;
 /// How long the news of a commit waits for the next append to carry it, unless a read needs it sooner.
 const COMMIT_DELAY: Duration = Duration::from_millis(5);
@@ -164,7 +165,6 @@ struct Sent {
     reply: Reply,
     previous: Option<LogId>,
     last: Option<LogId>,
-    bytes: usize,
 }
 
 impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
@@ -180,8 +180,8 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
             }
         };
         loop {
-            let bytes: usize = self.sent.iter().map(|sent| sent.bytes).sum();
-            let has_room = !self.input.is_done() && self.sent.len() < WINDOW && bytes < WINDOW_BYTES;
+            let window = if connection.unanswered_bytes() < WINDOW_BYTES { WINDOW } else { 1 };
+            let has_room = !self.input.is_done() && self.sent.len() < window;
             let oldest = async { Some((&mut self.sent.front_mut()?.reply).await) };
             let released = async {
                 let (told, due) = (self.told?, self.held.as_ref()?.1);
@@ -208,8 +208,7 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Pipeline<'_, S> {
             self.told = Some(append.leader_commit.map_or(0, |id| id.index));
             let frame = raft_frame(*route, Kind::Append(wire::put_append(&append)));
             let last = append.entries.last().map(|entry| entry.log_id).or(append.prev_log_id);
-            let bytes = frame.body.len();
-            self.sent.push_back(Sent { reply: connection.call(frame), previous: append.prev_log_id, last, bytes });
+            self.sent.push_back(Sent { reply: connection.call(frame), previous: append.prev_log_id, last });
         }
     }
 }

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -29,15 +30,25 @@ pub struct Connection {
     lane: Lane,
     outbox: Arc<Outbox>,
     calls: Mutex<Calls>,
+    unanswered_bytes: AtomicUsize,
     /// Cancel it to hang up. It is also cancelled when the peer does.
     pub closed: CancellationToken,
 }
 
+/// Is told the size of a reply that comes in slices, before it takes any memory, and says whether there is room for it.
+/// It runs on Raft's threads, so it must not block.
+pub type Admit = Box<dyn FnOnce(usize) -> bool + Send>;
+
 #[derive(Default)]
 struct Calls {
     last_id: u64,
-    waiting: BTreeMap<u64, oneshot::Sender<Result<Bytes, CallError>>>,
+    waiting: BTreeMap<u64, Waiter>,
     assembler: Assembler,
+}
+
+struct Waiter {
+    outcome: oneshot::Sender<Result<Bytes, CallError>>,
+    admit: Option<Admit>,
 }
 
 impl Connection {
@@ -51,7 +62,9 @@ impl Connection {
         let packets = outbox.clone().packets(local.clone()).boxed();
         // It exists before the answer, so that a dial that is given up drops it and so ends the stream of calls.
         let (address, calls, level) = (address.to_owned(), Mutex::default(), FeatureLevel::FIRST);
-        let mut connection = Self { local: local.clone(), address, to, level, lane, outbox, calls, closed };
+        let unanswered_bytes = AtomicUsize::new(0);
+        let mut connection =
+            Self { local: local.clone(), address, to, level, lane, outbox, calls, unanswered_bytes, closed };
         let hello = Hello { from: local.node, to, lane, level: FeatureLevel::NEWEST };
         let dialling = local.network.dial(&connection.address, hello, packets);
         let accepted = match local.env.timeout(local.dial_timeout, dialling).await {
@@ -79,18 +92,28 @@ impl Connection {
         queued.map_err(|why| self.not_delivered(why))
     }
 
+    /// The size of the calls whose [`Reply`] is still held.
+    pub fn unanswered_bytes(&self) -> usize {
+        self.unanswered_bytes.load(Ordering::Relaxed)
+    }
+
     /// Queues the call at once, without waiting to be polled.
-    pub fn call(self: &Arc<Self>, mut frame: Frame) -> Reply {
-        let (sender, outcome) = oneshot::channel();
+    pub fn call(self: &Arc<Self>, frame: Frame) -> Reply {
+        self.call_admitting(frame, None)
+    }
+
+    pub fn call_admitting(self: &Arc<Self>, mut frame: Frame, admit: Option<Admit>) -> Reply {
+        let ((sender, outcome), bytes) = (oneshot::channel(), frame.body.len());
+        self.unanswered_bytes.fetch_add(bytes, Ordering::Relaxed);
         let mut calls = self.calls.lock();
         calls.last_id += 1;
         let id = calls.last_id;
         frame.call = id;
         match self.queue(frame) {
-            Ok(()) => drop(calls.waiting.insert(id, sender)),
+            Ok(()) => drop(calls.waiting.insert(id, Waiter { outcome: sender, admit })),
             Err(error) => drop(sender.send(Err(error))),
         }
-        Reply { connection: self.clone(), id, outcome, is_done: false }
+        Reply { connection: self.clone(), id, bytes, outcome, is_done: false }
     }
 
     async fn receive(self: Arc<Self>, mut replies: Packets) {
@@ -107,7 +130,7 @@ impl Connection {
         let mut calls = self.calls.lock();
         for unsent in self.outbox.close() {
             if let Some(caller) = calls.waiting.remove(&unsent.call) {
-                caller.send(Err(self.not_delivered("the connection was lost"))).ok();
+                caller.outcome.send(Err(self.not_delivered("the connection was lost"))).ok();
             }
         }
         // The others see their senders dropped.
@@ -116,7 +139,12 @@ impl Connection {
 
     fn settle(&self, frame: Frame) -> Result<(), &'static str> {
         let mut calls = self.calls.lock();
-        if !calls.waiting.contains_key(&frame.call) {
+        let Some(caller) = calls.waiting.get_mut(&frame.call) else { return Ok(()) };
+        if let Some(admit) = caller.admit.take_if(|_| frame.remaining > 0)
+            && !admit(frame.body.len().saturating_add(frame.remaining as usize))
+        {
+            let refusal = CallError::Unknown(format!("there is no room for the reply of {}", self.address));
+            self.abandon(&mut calls, frame.call).map(|caller| caller.outcome.send(Err(refusal)));
             return Ok(());
         }
         let Some(frame) = calls.assembler.add(frame)? else { return Ok(()) };
@@ -129,8 +157,19 @@ impl Connection {
             Kind::Refused => Err(CallError::Refused(text())),
             _ => Err(CallError::Unknown(text())),
         };
-        caller.send(outcome).ok();
+        caller.outcome.send(outcome).ok();
         Ok(())
+    }
+
+    /// Stops waiting for a call, and on [`Lane::Calls`] has the peer stop too.
+    fn abandon(&self, calls: &mut Calls, id: u64) -> Option<Waiter> {
+        calls.assembler.remove(id);
+        let caller = calls.waiting.remove(&id)?;
+        if self.lane == Lane::Calls {
+            self.outbox.withdraw(id);
+            self.outbox.push(Frame { call: id, kind: Kind::Cancel.into(), ..Frame::default() }).ok();
+        }
+        Some(caller)
     }
 }
 
@@ -144,6 +183,7 @@ impl Drop for Connection {
 pub struct Reply {
     connection: Arc<Connection>,
     id: u64,
+    bytes: usize,
     outcome: oneshot::Receiver<Result<Bytes, CallError>>,
     is_done: bool,
 }
@@ -161,15 +201,9 @@ impl Future for Reply {
 
 impl Drop for Reply {
     fn drop(&mut self) {
-        if self.is_done {
-            return;
-        }
-        let Connection { calls, lane, outbox, .. } = &*self.connection;
-        let mut calls = calls.lock();
-        calls.assembler.remove(self.id);
-        if calls.waiting.remove(&self.id).is_some() && *lane == Lane::Calls {
-            outbox.withdraw(self.id);
-            outbox.push(Frame { call: self.id, kind: Kind::Cancel.into(), ..Frame::default() }).ok();
+        self.connection.unanswered_bytes.fetch_sub(self.bytes, Ordering::Relaxed);
+        if !self.is_done {
+            self.connection.abandon(&mut self.connection.calls.lock(), self.id);
         }
     }
 }

@@ -29,7 +29,7 @@ use tokio_util::sync::CancellationToken;
 use crate::raft::wire;
 use crate::{Call, CallError, ClusterId, Config, GroupId};
 pub use acceptor::{Acceptor, Caller, Service};
-pub use connection::{Connection, Reply};
+pub use connection::{Admit, Connection, Reply};
 pub use grpc::{GrpcNetwork, PROTOCOL_VERSION};
 pub use link::Link;
 pub use network::{Accepted, Hello, Network, Packets};

@@ -75,6 +75,18 @@ async fn small_calls_and_one_over_256_mib_each_get_their_own_reply() {
 }
 
 #[tokio::test]
+async fn a_large_reply_is_announced_and_without_room_fails_only_its_call() {
+    let (cluster, _) = pair(|_| {}).await;
+    let echo = async |bytes: usize| {
+        let admit = Box::new(move |announced| announced == bytes && bytes < 5 << 20);
+        cluster.host(0).call_admitting(id(1), call(ECHO, vec![7; bytes]), Some(admit)).await.map(|reply| reply.len())
+    };
+    let (refused, admitted) = tokio::join!(echo(5 << 20), echo(4 << 20));
+    assert!(matches!(refused, Err(CallError::Unknown(why)) if why.contains("no room")));
+    assert_eq!((admitted.unwrap(), echo(3 << 20).await.unwrap()), (4 << 20, 3 << 20));
+}
+
+#[tokio::test]
 async fn dropping_a_call_cancels_its_handler_and_a_panic_fails_only_its_call() {
     let (cluster, echo) = pair(|_| {}).await;
     let hanging = hang(&cluster);
