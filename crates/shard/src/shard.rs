@@ -67,6 +67,8 @@ pub struct Shard {
     pub(crate) writer: Mutex<Writer>,
     /// What this shard has charged to the node's budget.
     pub(crate) memtable_bytes: AtomicUsize,
+    /// The writer's, for those who must not wait for its lock.
+    pub(crate) replay_bytes: AtomicUsize,
     pub(crate) flush_requested: AtomicBool,
     /// How many callers want background work to stop.
     interrupts: AtomicUsize,
@@ -89,6 +91,7 @@ impl Shard {
             committing: Mutex::default(),
             writer: Mutex::new(writer),
             memtable_bytes: AtomicUsize::new(0),
+            replay_bytes: AtomicUsize::new(0),
             flush_requested: AtomicBool::new(false),
             interrupts: AtomicUsize::new(0),
         })
@@ -221,6 +224,7 @@ impl Shard {
     pub(crate) fn publish(&self, writer: &Writer) {
         if writer.halted.is_none() {
             self.view.store(writer.view());
+            self.replay_bytes.store(writer.replay_bytes, Ordering::Relaxed);
             let bytes = writer.memtable_bytes();
             self.resources.resize_memtable(self.memtable_bytes.swap(bytes, Ordering::Relaxed), bytes);
         }

@@ -1,6 +1,7 @@
 //! Lets jobs run side by side for as long as their sizes come to no more than a limit. Alone, one of any size may run.
 //!
-//! Invariant: jobs start in the order in which they first asked, so no stream of others starves one, large or small.
+//! Invariant: jobs that block start in the order in which they asked, and so do jobs that poll. So no stream of others of
+//! its kind starves one, large or small.
 
 use std::cmp::Ordering;
 use std::collections::VecDeque;
@@ -15,17 +16,24 @@ const PATIENCE: Duration = Duration::from_secs(2);
 pub struct Turns {
     limit: usize,
     state: Mutex<State>,
-    freed: Condvar,
+    changed: Condvar,
 }
 
 #[derive(Default)]
 struct State {
     taken: usize,
-    /// The threads that wait in [`Turns::take`]. A user waits for each, so they go before the line.
-    blocked: usize,
+    /// The threads that wait in [`Turns::take`]. A user or a write waits for each, so they go before the line.
+    blocked: VecDeque<Ticket>,
     /// Each with the time when a later job first waited for it, since it last asked.
     line: VecDeque<(Ticket, Option<Instant>)>,
     tickets: u64,
+}
+
+impl State {
+    fn next_ticket(&mut self) -> Ticket {
+        self.tickets += 1;
+        Ticket(self.tickets)
+    }
 }
 
 /// A place in the line.
@@ -40,16 +48,16 @@ pub struct Turn<'a> {
 
 impl Turns {
     pub fn new(limit: usize) -> Self {
-        Self { limit, state: Mutex::default(), freed: Condvar::new() }
+        Self { limit, state: Mutex::default(), changed: Condvar::new() }
     }
 
     /// For a thread that has other work to do meanwhile. A job that is refused gets a `ticket`, to ask again with.
     pub fn try_take(&self, bytes: usize, ticket: &mut Option<Ticket>, now: Instant) -> Option<Turn<'_>> {
         let state = &mut *self.state.lock();
         let own = ticket.filter(|own| state.line.iter().any(|(other, _)| other == own)).unwrap_or_else(|| {
-            state.tickets += 1;
-            state.line.push_back((Ticket(state.tickets), None));
-            Ticket(state.tickets)
+            let fresh = state.next_ticket();
+            state.line.push_back((fresh, None));
+            fresh
         });
         *ticket = Some(own);
         state.line.retain_mut(|(other, waited_for_since)| match other.0.cmp(&own.0) {
@@ -63,7 +71,7 @@ impl Turns {
         if state.line[0].0 != own {
             return None;
         }
-        (state.blocked == 0 && self.fits(state, bytes)).then(|| {
+        (state.blocked.is_empty() && self.fits(state, bytes)).then(|| {
             state.line.pop_front();
             *ticket = None;
             self.begin(state, bytes)
@@ -77,9 +85,12 @@ impl Turns {
 
     pub fn take(&self, bytes: usize) -> Turn<'_> {
         let mut state = self.state.lock();
-        state.blocked += 1;
-        self.freed.wait_while(&mut state, |state| !self.fits(state, bytes));
-        state.blocked -= 1;
+        let own = state.next_ticket();
+        state.blocked.push_back(own);
+        self.changed.wait_while(&mut state, |state| state.blocked[0] != own || !self.fits(state, bytes));
+        state.blocked.pop_front();
+        // The next may fit beside this one.
+        self.changed.notify_all();
         self.begin(&mut state, bytes)
     }
 
@@ -96,7 +107,7 @@ impl Turns {
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         self.turns.state.lock().taken -= self.bytes;
-        self.turns.freed.notify_all();
+        self.turns.changed.notify_all();
     }
 }
 
@@ -120,6 +131,25 @@ mod tests {
             assert_eq!(large.join().unwrap(), 99);
         });
         assert!(turns.try_take(10, &mut ticket, now).is_some());
+    }
+
+    #[test]
+    fn a_small_job_does_not_pass_a_large_one_that_blocks() {
+        let (turns, order) = (&Turns::new(10), &Mutex::new(Vec::new()));
+        let running = turns.take(1);
+        std::thread::scope(|scope| {
+            for (earlier, bytes) in [99, 2].into_iter().enumerate() {
+                scope.spawn(move || {
+                    let _turn = turns.take(bytes);
+                    order.lock().push(bytes);
+                });
+                while turns.state.lock().blocked.len() + order.lock().len() == earlier {
+                    std::thread::yield_now();
+                }
+            }
+            drop(running);
+        });
+        assert_eq!(*order.lock(), [99, 2]);
     }
 
     #[test]

@@ -119,16 +119,20 @@ impl Shard {
     /// Whether its work should no longer wait for spare time: memory or the log is short, reads pass many generations, or
     /// they may be waiting for an index.
     pub fn is_behind(&self) -> bool {
-        let (generations, wanted) = (&self.durable.load().generations, self.view().side_indexes());
-        self.flush_requested.load(Ordering::Relaxed)
-            || self.is_memtable_overdue()
-            || generations.len() > MANY_GENERATIONS
-            || generations.iter().any(|generation| generation.lacks_any(&wanted))
+        let generations = &self.durable.load().generations;
+        let lacks_an_index = || {
+            let wanted = self.view().side_indexes();
+            generations.iter().any(|generation| generation.lacks_any(&wanted))
+        };
+        self.is_flush_overdue() || generations.len() > MANY_GENERATIONS || lacks_an_index()
     }
 
-    fn is_memtable_overdue(&self) -> bool {
+    fn is_flush_overdue(&self) -> bool {
         let (bytes, flush_bytes) = (self.memtable_bytes.load(Ordering::Relaxed), self.resources.settings.flush_bytes);
-        bytes > 0 && self.resources.wants_back(bytes) || bytes >= flush_bytes + flush_bytes / 2
+        self.flush_requested.load(Ordering::Relaxed)
+            || bytes > 0 && self.resources.wants_back(bytes)
+            || bytes >= flush_bytes + flush_bytes / 2
+            || self.replay_bytes.load(Ordering::Relaxed) / REPLAY_MEMTABLES >= flush_bytes
     }
 
     /// Whether [`Shard::make_room`] would wait for a flush.
@@ -159,23 +163,17 @@ impl Shard {
     }
 
     fn is_flush_due(&self, lane: &mut Lane) -> bool {
-        let replay_bytes = self.writer.lock().replay_bytes;
-        if self.flush_requested.load(Ordering::Relaxed) {
-            return true;
-        }
-        if replay_bytes == 0 {
-            return false;
+        if self.replay_bytes.load(Ordering::Relaxed) == 0 {
+            return self.flush_requested.load(Ordering::Relaxed);
         }
         let now = self.resources.env.now();
         let (view, age) = (self.view(), now - *lane.dirty_since.get_or_insert(now));
         let memtable_bytes = self.memtable_bytes.load(Ordering::Relaxed);
         let is_waste = |source: &Arc<Source>| !source.is_run() && policy::is_mostly_waste(source, &view.state);
-        let flush_bytes = self.resources.settings.flush_bytes;
-        let cannot_wait = self.is_memtable_overdue() || replay_bytes / REPLAY_MEMTABLES >= flush_bytes;
-        let is_due = memtable_bytes >= flush_bytes
+        let is_due = memtable_bytes >= self.resources.settings.flush_bytes
             || age >= FLUSH_AGE
             || age >= RECLAIM_AGE && self.compacts_by_itself() && view.sources.iter().any(is_waste);
-        cannot_wait || is_due && now - *lane.due_since.get_or_insert(now) >= lane.delay
+        self.is_flush_overdue() || is_due && now - *lane.due_since.get_or_insert(now) >= lane.delay
     }
 
     fn compacts_by_itself(&self) -> bool {
