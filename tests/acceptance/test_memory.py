@@ -17,7 +17,7 @@ from disks import slow_flushes
 from harness import ApiError, Cluster, eventually
 from operating import filled, largest, restart
 from test_bounds import heap_growth
-from wire import failed_start, metric, refusal
+from wire import Rpc, failed_start, metric, refusal, rows_of
 
 MIB = 1 << 20
 
@@ -41,6 +41,42 @@ def test_a_query_past_its_share_of_the_budget_is_refused_and_others_go_on(tmp_pa
             assert (error.code, "--memory-bytes" in error.message) == ("too_large", True), request
         assert len(eventually(lambda: table.rows(limit=300))) == 300
         eventually(lambda: metric(table.node, "lockstep_query_bytes") == 0)
+
+
+def test_a_query_that_another_node_answers_counts_on_both(tmp_path):
+    with Cluster(tmp_path, size=2) as cluster:
+        table, (small, ample) = cluster.create({"id": "int64", "doc": "string"}, shards=4, replicas=2), cluster.nodes
+        load(table, [{"id": key, "doc": f"{key:050000}"} for key in range(2400)])
+        table.call("POST", "/flush", {})
+        restart(small, [*small.flags, "--memory-bytes", "64MiB"])
+
+        def facet(coordinator, replica, rows):
+            request = {"limit": 1, "filter": f"id < {rows}", "facets": [{"column": "doc", "limit": 1}], "replica": replica.name}
+            return eventually(lambda: table.via(coordinator).call("POST", "/query", request))
+
+        assert facet(small, ample, 100)["facets"] == facet(ample, small, 100)["facets"]
+        # The shards' replies come to 120 MB, and must be refused before they arrive.
+        with heap_growth(small) as growth:
+            assert refusal(facet, small, ample, 2400).code == "too_large"
+        assert growth[0] < 40
+        # Each shard's share would fit by itself.
+        assert refusal(facet, ample, small, 800).code == "too_large"
+        eventually(lambda: not any(metric(node, "lockstep_query_bytes") for node in cluster.nodes))
+
+
+def test_scans_that_nobody_reads_are_counted_and_one_alone_always_fits(tmp_path):
+    with Cluster(tmp_path, size=1, flags=["--memory-bytes", "64MiB"]) as cluster:
+        table, node = cluster.create({"id": "int64", "doc": "string"}, shards=16), cluster.nodes[0]
+        for key in range(64):
+            load(table, [{"id": key, "doc": "x" * (2 * MIB)}])
+        with Rpc(node) as slow, Rpc(node) as other:
+            unread = slow.stream("Scan", table=table.name)
+            first = next(unread)
+            # Its chunks come to 32 MiB, and queries have 14.
+            eventually(lambda: metric(node, "lockstep_query_bytes") == 7 * MIB)
+            assert refusal(other, "Scan", table=table.name).code == "overloaded"
+            assert [row["id"] for reply in (first, *unread) for row in rows_of(reply)] == list(range(64))
+        eventually(lambda: metric(node, "lockstep_query_bytes") == 0)
 
 
 def test_an_update_that_would_copy_more_than_its_share_is_refused(tmp_path):

@@ -78,8 +78,10 @@ class Heavy:
 
     def four_facets(self, rows):
         table, expected = self.table("users"), [(f"regular-{number}", 2 * number + 1) for number in range(REGULARS, 0, -1)]
+        # A node whose own replicas lag asks the others, so some queries name one.
+        replicas = random.choices([None, *(node.name for node in self.nodes)], k=4)
         with ThreadPoolExecutor(4) as pool:
-            for page in pool.map(lambda _: table.query(filter=f"id < {rows}", facets=["user"], limit=1), range(4)):
+            for page in pool.map(lambda replica: table.query(filter=f"id < {rows}", facets=["user"], limit=1, replica=replica), replicas):
                 assert page.facets["user"] == expected
 
     def delete_most_events(self):

@@ -46,7 +46,7 @@ mod view;
 
 pub use codebook::StoredCodebook;
 pub use error::{Halt, ReadError, StorageError};
-pub use query_memory::{QueryMemory, Reservation};
+pub use query_memory::{Charge, QueryId, QueryMemory, Reservation};
 pub use reader::{Cancel, Reader};
 pub(crate) use reader::{Part, RowAddress};
 pub(crate) use resources::CacheKey;

@@ -8,7 +8,7 @@ use lockstep_env::Env;
 
 use crate::query_memory::QueryPool;
 use crate::turns::Turns;
-use crate::{QueryMemory, SourceId};
+use crate::{QueryId, QueryMemory, SourceId};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -76,6 +76,11 @@ impl Resources {
     /// An account for one more query.
     pub fn query_memory(&self) -> QueryMemory {
         QueryMemory::new(self.queries.clone())
+    }
+
+    /// The account of a query that another node coordinates.
+    pub fn query_memory_of(&self, query: QueryId) -> QueryMemory {
+        QueryMemory::of(query, &self.queries)
     }
 
     /// What the running queries have reserved.

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use lockstep_model::{Error, QueryBatch, QueryReply, ReadOptions, Result, limits};
+use lockstep_shard::query::row_bytes;
 
 use super::Coordinator;
 use super::attempt::{Attempt, TableRef};
-use super::fetch::{check_reply_size, row_bytes};
+use super::fetch::check_reply_size;
 use super::plan::Plan;
 use super::query::answer;
 use super::session::Session;
@@ -51,7 +52,7 @@ async fn run(attempt: Attempt, batch: &QueryBatch, options: &ReadOptions) -> Ste
             Failure::Final(error) => Failure::Final(in_query(number, error)),
             passing => passing,
         })?;
-        bytes += row_bytes(&reply.rows)? + bytes_beside_rows(&reply);
+        bytes += row_bytes(&reply.rows) + bytes_beside_rows(&reply);
         replies.push(reply);
         check_reply_size(bytes)?;
         session.reserve_only(bytes)?;

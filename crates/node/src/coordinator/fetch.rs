@@ -8,7 +8,7 @@ use arrow_schema::{Schema, SchemaRef};
 use arrow_select::interleave::interleave_record_batch;
 use lockstep_env::{Cost, Env};
 use lockstep_model::{Column, ColumnType, Error, Highlight, Key, Result, ShardId, VERSION_COLUMN, limits};
-use lockstep_shard::query::{HighlightSpec, Rows, ShardRead, ShardReply};
+use lockstep_shard::query::{HighlightSpec, Rows, ShardRead, ShardReply, row_bytes};
 
 use super::session::{Session, expecting};
 use crate::peers::Step;
@@ -117,7 +117,7 @@ impl Session {
                     again.push((shard, read));
                     bytes += size;
                 }
-                ShardReply::Rows(ref given) => bytes += row_bytes(&given.rows)?,
+                ShardReply::Rows(ref given) => bytes += row_bytes(&given.rows),
                 _ => {}
             }
         }
@@ -146,14 +146,6 @@ pub(super) fn interleave(
         return Ok(RecordBatch::new_empty(schema));
     }
     Ok(env.compute(Cost::Rows(picks.len()), || interleave_record_batch(batches, picks))?)
-}
-
-pub(super) fn row_bytes(rows: &RecordBatch) -> Result<usize> {
-    // This is quick. But arrays that were decoded from one message each report all of it, so it is only an upper bound.
-    if let bound @ ..=UNANNOUNCED_BYTES_OF_FEW = rows.get_array_memory_size() {
-        return Ok(bound);
-    }
-    rows.columns().iter().map(|array| Ok(array.to_data().get_slice_memory_size()?)).sum()
 }
 
 pub(super) fn check_reply_size(bytes: usize) -> Result<()> {

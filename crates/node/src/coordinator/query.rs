@@ -13,12 +13,12 @@ use lockstep_env::Cost;
 use lockstep_filter::{Rank, Ranks};
 use lockstep_model::{ColumnType, Error, Key, QueryReply, QueryRequest, Result, ShardId, ShardPlan, TextQuery, Work};
 use lockstep_shard::query::{
-    Counts, Hit, Hits, Nearest, Operand, PageFetch, Ranking, Rows, Search, ShardRead, SortKey,
+    Counts, Hit, Hits, Nearest, Operand, PageFetch, Ranking, Rows, Search, ShardRead, SortKey, row_bytes,
 };
 
 use super::Coordinator;
 use super::attempt::{Attempt, TableRef};
-use super::fetch::{row_bytes, unannounced_bytes};
+use super::fetch::unannounced_bytes;
 use super::plan::{Plan, Sort};
 use super::rerank;
 use super::selection::Selection;
@@ -200,7 +200,7 @@ impl Run<'_> {
     async fn fetch(&mut self, page: Vec<(ShardId, Key)>) -> Step<Rows> {
         match self.fetched.take() {
             Some((keys, fetched)) if keys.iter().eq(page.iter().map(|(_, key)| key)) => {
-                self.session.reserve_rows(row_bytes(&fetched.rows)?)?;
+                self.session.reserve_rows(row_bytes(&fetched.rows))?;
                 Ok(fetched)
             }
             _ => self.session.fetch(page, &self.plan.columns, self.plan.highlight.as_ref()).await,

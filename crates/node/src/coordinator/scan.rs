@@ -13,6 +13,7 @@ use lockstep_env::Cost;
 use lockstep_model::{
     Column, ColumnId, Consistency, Error, Key, ReadOptions, Result, ScanChunk, ScanRequest, ShardId, codec,
 };
+use lockstep_shard::Reservation;
 use lockstep_shard::query::{Chunk, FilterText, Hit, ShardRead};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -39,6 +40,8 @@ pub struct Scan {
     positions: Positions,
     plan: ScanPlan,
     streams: Vec<ShardStream>,
+    /// For the first chunks, and then for those that replace them, so that a scan is refused only before it begins.
+    _buffer: Reservation,
     ended: bool,
 }
 
@@ -96,7 +99,8 @@ impl Scan {
         // The positions are fixed now, so the rest needs no quorum.
         let replica = request.options.replica.clone();
         let options = ReadOptions { consistency: Consistency::Local, replica, ..ReadOptions::default() };
-        Ok(Self { coordinator, record, issuer, options, positions: session.positions(), plan, streams, ended: false })
+        let (positions, _buffer) = (session.positions(), session.into_reservation());
+        Ok(Self { coordinator, record, issuer, options, positions, plan, streams, _buffer, ended: false })
     }
 
     /// The next chunk, or `None` after the last.
@@ -151,6 +155,7 @@ impl Scan {
         let starts = attempt.table.shards.inherit(&starts.iter().cloned().collect());
         let starts = starts.ok_or_else(|| Failure::unavailable("the shards are newer than the scan"))?;
         let mut session = Session::open(attempt, &self.options).await?;
+        session.is_prepaid = true;
         session.read_exactly(&self.positions)?;
         self.plan.streams(&mut session, &Vec::from_iter(starts)).await
     }

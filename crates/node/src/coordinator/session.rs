@@ -4,13 +4,13 @@
 //! Replicas agree at a position, so a step that one replica cannot answer goes to the next.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::future::{select_all, try_join_all};
 use lockstep_model::{Code, Consistency, Error, NodeId, Position, ReadOptions, Result, ShardId, Table, quoted};
 use lockstep_shard::query::{ShardRead, ShardReply};
-use lockstep_shard::{QueryMemory, Reservation};
+use lockstep_shard::{Charge, QueryId, QueryMemory, Reservation};
 use parking_lot::Mutex;
 
 use super::Coordinator;
@@ -34,8 +34,12 @@ pub(super) struct Session {
     lease: Option<LeaseId>,
     pins: BTreeMap<ShardId, Pin>,
     memory: QueryMemory,
+    /// Drawn once another node is asked.
+    id: OnceLock<QueryId>,
     /// For the shards' replies, and what is made of them.
     held: Mutex<Reservation>,
+    /// Whether its owner holds room for the replies already.
+    pub is_prepaid: bool,
 }
 
 #[derive(Clone)]
@@ -64,9 +68,20 @@ impl Session {
         let floors = floors.map_err(|error| error.at("after"))?.unwrap_or_default();
         let linearizable = options.consistency == Consistency::Linearizable;
         let memory = attempt.coordinator.reads.resources().query_memory();
-        let (pins, held) = (BTreeMap::new(), Mutex::new(memory.reservation()));
-        let mut session =
-            Self { attempt, linearizable, only_on, floors, snapshot: None, lease: None, pins, memory, held };
+        let (pins, id, held) = (BTreeMap::new(), OnceLock::new(), Mutex::new(memory.reservation()));
+        let mut session = Self {
+            attempt,
+            linearizable,
+            only_on,
+            floors,
+            snapshot: None,
+            lease: None,
+            pins,
+            memory,
+            id,
+            held,
+            is_prepaid: false,
+        };
         session.floors = session.inherited(&session.floors)?;
         if let Some(snapshot) = &options.snapshot {
             let snapshot = session.positions_of(snapshot).await?;
@@ -146,6 +161,15 @@ impl Session {
         self.held.lock().add(bytes)
     }
 
+    /// Ends it, but keeps what it has reserved.
+    pub fn into_reservation(self) -> Reservation {
+        self.held.into_inner()
+    }
+
+    fn charge_for(&self, read: &ShardRead) -> Option<Charge> {
+        read.reply_charge().filter(|_| !self.is_prepaid)
+    }
+
     /// Gives back all but `bytes`, once the replies so far have been used.
     pub fn reserve_only(&mut self, bytes: usize) -> Result<()> {
         *self.held.get_mut() = self.memory.reservation();
@@ -206,12 +230,21 @@ impl Session {
         let nothing = &ShardRead::Contains { keys: Vec::new(), since: None };
         let moves = self.pins.into_iter().map(|(shard, Pin { position, node, .. })| {
             let floor = Position(position.0 + 1);
-            let target =
-                ReadTarget { table, schema, shard, linearizable: false, floor, exactly: None, lease: None, patience };
+            let target = ReadTarget {
+                table,
+                schema,
+                shard,
+                linearizable: false,
+                floor,
+                exactly: None,
+                lease: None,
+                query: None,
+                patience,
+            };
             Box::pin(async move {
                 match node == peers.own_id() {
                     true => drop(reads.open(&target, &**router).await),
-                    false => drop(peers.read(node, &target, nothing).await),
+                    false => drop(peers.read(node, &target, nothing, None).await),
                 }
             })
         });
@@ -227,9 +260,8 @@ impl Session {
             target.patience = left.clamp(LEAST_PATIENCE, REPLICA_PATIENCE);
             match self.ask_replica(node, &target, &read).await {
                 Ok((pin, reply)) => {
-                    // Any other kind is as large as the request allows.
-                    if matches!(reply, ShardReply::Hits(_) | ShardReply::Groups(_) | ShardReply::Values(_)) {
-                        self.reserve(reply.bytes())?;
+                    if let Some(charge) = self.charge_for(&read) {
+                        self.held.lock().charge(charge, reply.bytes())?;
                     }
                     return Ok((shard, pin, reply));
                 }
@@ -258,6 +290,7 @@ impl Session {
             floor: self.floors.get(&shard).copied().max(exactly).unwrap_or_default(),
             exactly,
             lease: self.lease,
+            query: None,
             patience: REPLICA_PATIENCE,
         })
     }
@@ -280,7 +313,9 @@ impl Session {
     async fn ask_replica(&self, node: NodeId, target: &ReadTarget, read: &Arc<ShardRead>) -> Step<(Pin, ShardReply)> {
         let Coordinator { peers, reads, router, .. } = &*self.attempt.coordinator;
         if node != peers.own_id() {
-            let (position, reply) = peers.read(node, target, read).await?;
+            let room = self.charge_for(read).map(|_| self.memory.reservation());
+            let query = room.is_some().then(|| *self.id.get_or_init(|| QueryId(self.attempt.env().random())));
+            let (position, reply) = peers.read(node, &ReadTarget { query, ..*target }, read, room).await?;
             return Ok((Pin { position, node, local: None }, reply));
         }
         let opened = match self.pins.get(&target.shard).and_then(|pin| pin.local.clone()) {

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use lockstep_catalog::Member;
 use lockstep_consensus::ClusterId;
 use lockstep_model::{Error, FeatureLevel, NodeId, Position, SchemaVersion, ShardId, Table, TableId};
+use lockstep_shard::QueryId;
 use serde::{Deserialize, Serialize};
 
 use crate::env::Identity;
@@ -150,6 +151,9 @@ pub struct ReadTarget {
     pub exactly: Option<Position>,
     /// Keeps the rows readable on the replica between the steps of a long scan.
     pub lease: Option<LeaseId>,
+    /// Has another node count its reply. The steps that name one query share an account there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub query: Option<QueryId>,
     /// How long the replica may take to catch up.
     pub patience: Duration,
 }

@@ -11,12 +11,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::future::join_all;
 use lockstep_catalog::Member;
-use lockstep_consensus::{Call, CallError, Host};
+use lockstep_consensus::{Admit, Call, CallError, Host};
 use lockstep_env::{Cost, Env};
 use lockstep_model::{Code, Error, Event, FeatureLevel, NodeId, Position, Result, ShardId, TableId, codec};
+use lockstep_shard::Reservation;
 use lockstep_shard::query::{ShardRead, ShardReply};
 use parking_lot::RwLock;
 use serde::de::DeserializeOwned;
+use tokio::sync::oneshot;
 
 pub use self::messages::*;
 pub use self::survey::{NodeReport, ReplicaReport, Survey};
@@ -63,8 +65,18 @@ impl Peers {
 
     /// For a layer that encodes its own messages.
     pub async fn call(&self, peer: NodeId, method: u32, body: Bytes) -> Result<Bytes, CallError> {
+        self.call_admitting(peer, method, body, None).await
+    }
+
+    async fn call_admitting(
+        &self,
+        peer: NodeId,
+        method: u32,
+        body: Bytes,
+        admit: Option<Admit>,
+    ) -> Result<Bytes, CallError> {
         let trace = self.trace_hooks.and_then(|hooks| (hooks.current)());
-        let reply = self.host.call(peer, Call { method, body, trace }).await?;
+        let reply = self.host.call_admitting(peer, Call { method, body, trace }, admit).await?;
         // A node that has been admitted but has yet to hear so serves no call, and says that by an empty reply.
         if reply.is_empty() {
             return Err(CallError::NotDelivered("the node has not finished joining".into()));
@@ -72,11 +84,26 @@ impl Peers {
         Ok(reply)
     }
 
-    /// One step of a read, and the position at which it was answered.
-    pub async fn read(&self, peer: NodeId, target: &ReadTarget, read: &ShardRead) -> Step<(Position, ShardReply)> {
+    /// One step of a read, and the position at which it was answered. A large reply takes `room`, if given, until it is decoded.
+    pub async fn read(
+        &self,
+        peer: NodeId,
+        target: &ReadTarget,
+        read: &ShardRead,
+        room: Option<Reservation>,
+    ) -> Step<(Position, ShardReply)> {
         let request = self.env.compute(Cost::Rows(read.keys().len()), || codec::encode(&(target, read)));
         metrics::counter!("lockstep_remote_reads_total").increment(1);
-        let answer = self.call(peer, method::READ, request.into()).await.map_err(Failure::unavailable)?;
+        let (tell, mut told) = oneshot::channel();
+        let admit = room.zip(read.reply_charge()).map(|(mut room, charge)| -> Admit {
+            Box::new(move |bytes| {
+                let made = room.charge(charge, bytes).map(|()| room);
+                made.is_ok() & tell.send(made).is_ok()
+            })
+        });
+        let answer = self.call_admitting(peer, method::READ, request.into(), admit).await;
+        let _room = told.try_recv().ok().transpose()?;
+        let answer = answer.map_err(Failure::unavailable)?;
         self.env.compute(Cost::Bytes(answer.len()), || codec::decode::<Step<_>>(&answer))?
     }
 

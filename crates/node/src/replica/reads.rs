@@ -12,7 +12,7 @@ use futures::future::BoxFuture;
 use lockstep_env::{Cost, Env};
 use lockstep_model::{Error, Position, ShardId, TableId, codec};
 use lockstep_shard::query::{FeedLag, ShardRead, ShardReply};
-use lockstep_shard::{QueryMemory, ReadError, Reader, Resources, View};
+use lockstep_shard::{QueryMemory, ReadError, Reader, Reservation, Resources, View};
 use tokio::sync::Semaphore;
 use tracing::Instrument;
 
@@ -50,6 +50,18 @@ pub struct OpenReader {
     reader: Reader,
 }
 
+/// A reply to a peer. It counts as its query's memory until the connection has sent it, which a slow peer puts off.
+struct Unsent {
+    encoded: Vec<u8>,
+    _room: Option<Reservation>,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.encoded
+    }
+}
+
 impl OpenReader {
     pub fn position(&self) -> Position {
         self.reader.position()
@@ -84,33 +96,38 @@ impl ReadService {
     }
 
     pub async fn serve_peer(&self, request: Bytes, publisher: &dyn SchemaPublisher) -> Bytes {
-        let memory = self.resources().query_memory();
-        let mut rows = memory.reservation();
+        let mut held = None;
         let answer = async {
             let (target, read): (ReadTarget, ShardRead) =
                 self.env.compute(Cost::Bytes(request.len()), || codec::decode(&request))?;
-            let open = self.open(&target, publisher).await?;
+            let resources = self.resources();
+            let memory =
+                target.query.map_or_else(|| resources.query_memory(), |query| resources.query_memory_of(query));
+            let (open, mut room) = (self.open(&target, publisher).await?, memory.reservation());
             // A smaller bound is only a ceiling, which the rows are likely to be far below.
             if let ShardRead::Fetch { max_bytes: Some(bytes), .. } = read
                 && bytes > UNANNOUNCED_BYTES
             {
-                rows.add(bytes)?;
+                room.add(bytes)?;
             }
             let read = Arc::new(read);
             let mut reply = self.read(&open, &target, read.clone(), &memory).await?;
             if let (ShardRead::Search(search), ShardReply::Hits(hits)) = (&*read, &mut reply)
-                && let Some(page) =
-                    search.page.as_ref().filter(|page| page.places.start < hits.hits.len().min(page.places.end))
-                && let ShardReply::Rows(rows) =
-                    self.read(&open, &target, page.fetch(&hits.hits).into(), &memory).await?
+                && let Some(fetch) = search.page.as_ref().and_then(|page| page.fetch(&hits.hits))
+                && let ShardReply::Rows(rows) = self.read(&open, &target, fetch.into(), &memory).await?
             {
                 hits.page = Some(Box::new(rows));
             }
+            if let Some(charge) = target.query.and(read.reply_charge()) {
+                room.charge(charge, reply.bytes())?;
+            }
+            held = Some(room);
             Ok((open.position(), reply))
         };
         let answer: Step<(Position, ShardReply)> = answer.await;
         let bytes = answer.as_ref().map_or(0, |(_, reply)| reply.bytes());
-        self.env.compute(Cost::Bytes(bytes), move || codec::encode(&answer)).into()
+        let encoded = self.env.compute(Cost::Bytes(bytes), move || codec::encode(&answer));
+        Bytes::from_owner(Unsent { encoded, _room: held })
     }
 
     pub async fn open(&self, target: &ReadTarget, publisher: &dyn SchemaPublisher) -> Step<OpenReader> {

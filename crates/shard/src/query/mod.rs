@@ -48,6 +48,7 @@ pub use self::scope::{Resolved, Scope, bind_params};
 use self::selector::{Selector, Shortcuts};
 use self::value_index::ValueIndex;
 use self::zones::ZoneMaps;
+use crate::Charge;
 use crate::search::text::TextSearch;
 use crate::{AnySideIndex, ReadError, Reader, Reservation, View};
 
@@ -100,6 +101,15 @@ impl ShardRead {
         match self {
             Self::Fetch { keys, .. } | Self::Contains { keys, .. } | Self::Values { keys, .. } => keys,
             _ => &[],
+        }
+    }
+
+    /// How its reply is counted, wherever it waits. The other kinds are small, or tell their size first.
+    pub fn reply_charge(&self) -> Option<Charge> {
+        match self {
+            Self::Search(_) | Self::Aggregate { .. } | Self::Values { .. } => Some(Charge::Whole),
+            Self::Scan { .. } | Self::Changes(_) => Some(Charge::Capped),
+            _ => None,
         }
     }
 

@@ -86,7 +86,7 @@ impl ShardReply {
     /// About what it takes in memory, if that can be much.
     pub fn bytes(&self) -> usize {
         match self {
-            Self::Rows(Rows { rows, .. }) | Self::Chunk(Chunk { rows, .. }) => rows.get_array_memory_size(),
+            Self::Rows(Rows { rows, .. }) | Self::Chunk(Chunk { rows, .. }) => row_bytes(rows),
             Self::Flags(flags) => flags.len(),
             Self::Values(rows) => rows.iter().flatten().map(Value::bytes).sum(),
             Self::Hits(hits) => hits.bytes(),
@@ -175,9 +175,11 @@ impl PageFetch {
         hits.iter().take(places.end).skip(places.start).map(|hit| hit.key.clone()).collect()
     }
 
-    pub fn fetch(&self, hits: &[Hit]) -> ShardRead {
+    /// `None` if the page is empty.
+    pub fn fetch(&self, hits: &[Hit]) -> Option<ShardRead> {
         let Self { places, columns, highlight, max_bytes } = self.clone();
-        ShardRead::Fetch { keys: Self::keys(places, hits), columns, highlight, max_bytes: Some(max_bytes) }
+        let keys = Self::keys(places, hits);
+        (!keys.is_empty()).then_some(ShardRead::Fetch { keys, columns, highlight, max_bytes: Some(max_bytes) })
     }
 }
 
@@ -273,10 +275,21 @@ impl Hits {
     /// About what it takes in memory.
     pub fn bytes(&self) -> usize {
         let counts = self.facets.iter().chain([&self.groups]).map(Counts::bytes);
-        // Arrays that were decoded from one message each report all of it, so only what they use counts.
-        let columns = self.page.iter().flat_map(|page| page.rows.columns());
-        let page = columns.map(|array| array.to_data().get_slice_memory_size().unwrap_or_default());
+        let page = self.page.as_ref().map(|page| row_bytes(&page.rows));
         self.hits.iter().map(Hit::bytes).chain(counts).chain(page).sum()
+    }
+}
+
+/// What `rows` take in memory, or a bound on that if it is little.
+pub fn row_bytes(rows: &RecordBatch) -> usize {
+    const LITTLE: usize = 128 << 10;
+    // This is quick. But arrays that were decoded from one message each report all of it.
+    match rows.get_array_memory_size() {
+        bound @ ..=LITTLE => bound,
+        bound => {
+            let used = rows.columns().iter().map(|array| array.to_data().get_slice_memory_size());
+            used.sum::<Result<_, _>>().unwrap_or(bound)
+        }
     }
 }
 
