@@ -90,6 +90,7 @@ pub struct IndexSpec {
 
 impl IndexSpec {
     /// What [`Self::path`] holds for the API's `path` and `json_path`.
+    #[doc(hidden)]
     pub fn path_of(keys: Option<String>, json_path: Option<String>) -> Result<Option<String>> {
         match (keys, json_path) {
             (Some(_), Some(_)) => refuse("an index has a path or a json_path, not both"),
@@ -101,11 +102,13 @@ impl IndexSpec {
     }
 
     /// The API's `path`.
+    #[doc(hidden)]
     pub fn key_path(&self) -> Option<&str> {
         self.path.as_deref().filter(|_| self.json_path().is_none())
     }
 
     /// The API's `json_path`.
+    #[doc(hidden)]
     pub fn json_path(&self) -> Option<&str> {
         self.path.as_deref()?.strip_prefix('.')
     }

@@ -47,7 +47,7 @@ pub struct LoadArgs {
     #[arg(long, value_name = "ORDER")]
     pub dates: Option<DateOrder>,
 
-    /// The columns that identify a row [default: id]
+    /// The columns that identify a row [default: id or _id]
     #[arg(long, value_name = "COL,COL", value_delimiter = ',', help_heading = "The table")]
     pub key: Vec<String>,
     /// Add each record's number, from 1, as a column, which is the key unless --key names one
