@@ -106,7 +106,7 @@ def main() -> None:
             by_side = list(zip(*rounds, strict=True))
             ratio = statistics.median(by_side[1]) / statistics.median(by_side[0])
             cells = [f"{statistics.median(times):,.0f} ms ({min(times):,.0f} to {max(times):,.0f})" for times in by_side]
-            rows.append([name, *cells, f"{ratio:.2f}×", "≥ 1×"])
+            rows.append([name, *cells, f"{ratio:.2f}×", report.at_least(1, ratio)])
             bars.append((f"time without writes, leader {name}", ratio, 1.0))
         for side, acknowledged in sides.items():
             report.require(all(map(side.holds, acknowledged)), f"{type(side).__name__} lost an acknowledged write")

@@ -47,12 +47,12 @@ def main() -> None:
             report.progress(label)
             figures = race(work, concurrency)
             ratio = driver.speed(figures["lockstep"]) / driver.speed(figures["etcd"])
-            rows.append([label, driver.cell(figures["lockstep"]), driver.cell(figures["etcd"]), f"{ratio:.2f}×", f"≥ {target:g}×"])
+            rows.append([label, driver.cell(figures["lockstep"]), driver.cell(figures["etcd"]), f"{ratio:.2f}×", report.at_least(target, ratio)])
             bars.append((label, ratio, target))
             if work == "put" and concurrency > 1:
                 own, other = (statistics.median(each["microseconds"] for each in figures[store]) for store in urls)
                 label = "the nodes' CPU time for one such write"
-                rows.append([label, f"{own:.0f} µs", f"{other:.0f} µs", f"{other / own:.2f}×", f"≥ {CPU_TARGET:g}×"])
+                rows.append([label, f"{own:.0f} µs", f"{other:.0f} µs", f"{other / own:.2f}×", report.at_least(CPU_TARGET, other / own)])
                 bars.append((label, other / own, CPU_TARGET))
     report.show("keys", ["work", "Lockstep", theirs.name, "ratio", "target"], rows, arguments.publish)
     if arguments.publish:

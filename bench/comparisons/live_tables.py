@@ -119,7 +119,11 @@ class Bench:
         small.drop()
         kinds = ("just written", "compacted into the other rows", "the first read of those files")
         return [
-            (f"{CHANGES} changes from the feed, {kind}: all rows; a tenth", f"{large:.1f} ms; {tenth:.1f} ms: {large / tenth:.2f}×", "≤ 2×")
+            (
+                f"{CHANGES} changes from the feed, {kind}: all rows; a tenth",
+                f"{large:.1f} ms; {tenth:.1f} ms: {large / tenth:.2f}×",
+                report.at_most(2, large / tenth),
+            )
             for kind, (large, tenth) in zip(kinds, medians, strict=True)
         ]
 

@@ -76,7 +76,8 @@ def rates(folder: Path, publishing: bool) -> None:
     rate = {side: VECTORS / statistics.median(times) for side, times in seconds.items()}
     cells = [f"{rate[side]:,.0f} ({VECTORS / max(times):,.0f} to {VECTORS / min(times):,.0f})" for side, times in seconds.items()]
     headings = ["Rust, vectors/s (range)", "Python, vectors/s (range)", "Python ÷ Rust", "target"]
-    report.show("loading-rates", headings, [[*cells, f"{rate['Python'] / rate['Rust']:.0%}", "at least 80%"]], publishing)
+    share = rate["Python"] / rate["Rust"]
+    report.show("loading-rates", headings, [[*cells, f"{share:.0%}", f"at least 80%{report.missed(share >= 0.8)}"]], publishing)
 
 
 def main() -> None:

@@ -52,7 +52,7 @@ def main() -> None:
         texts = DATA[name]()
         race = {"lucene": command, "texts": texts, "works": works(texts, arguments.queries), "rounds": arguments.rounds}
         cells = (
-            f"{ours:,.0f}; {theirs:,.0f} ({ours / theirs:.2f}×{', **missed**' if ours < TARGET * theirs else ''})"
+            f"{ours:,.0f}; {theirs:,.0f} ({ours / theirs:.2f}×{report.missed(ours >= TARGET * theirs)})"
             for ours, theirs in driver.race_text({"kinds": race})
         )
         rows = [[kind[0], *(next(cells) for _ in PAGES)] for kind in KINDS]

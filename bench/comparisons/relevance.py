@@ -83,8 +83,9 @@ def keystrokes(urls: Mapping[str, str], typed: Sequence[Sequence[str]], concurre
     report.progress(", ".join(f"{store} finds nothing at {share:.1%} of keystrokes" for store, share in blank.items()))
     report.require(blank["lockstep"] < MOST_BLANK, "Lockstep finds nothing too often")
     ours, theirs = figures["lockstep"][1:], figures["meilisearch"][1:]
-    ratio = f"{driver.speed(ours) / driver.speed(theirs):.2f}×"
-    return [f"each keystroke, {concurrency} in flight", driver.cell(ours), driver.cell(theirs), ratio, f"≥ {KEYSTROKE_TARGET:g}×"]
+    ratio = driver.speed(ours) / driver.speed(theirs)
+    target = report.at_least(KEYSTROKE_TARGET, ratio)
+    return [f"each keystroke, {concurrency} in flight", driver.cell(ours), driver.cell(theirs), f"{ratio:.2f}×", target]
 
 
 def main() -> None:

@@ -52,11 +52,13 @@ def create(url: str, name: str, types: dict[str, str], **options: object) -> Non
 def load(url: str, scale: int) -> None:
     report.progress(f"loading {scale * ROWS:,} rows")
     types = {"id": "int64", "n": "int64", "user": "string", "body": "string", "emb": "vector"}
-    create(url, "rows", types, indexes=[{"name": name, "kind": kind, "column": name} for name, kind in [("body", "text"), ("emb", "vector")]])
-    for first in range(0, scale * ROWS, BATCH):
-        http("POST", f"{url}/v1/tables/rows/write", {"ops": [{"upsert": row} for row in rows(range(first, first + BATCH))]})
+    text, vector = ({"name": name, "kind": kind, "column": name} for name, kind in [("body", "text"), ("emb", "vector")])
+    for table, indexes in [("rows", [text, vector]), ("uncoded", [text])]:
+        create(url, table, types, indexes=indexes)
+        for first in range(0, scale * ROWS, BATCH):
+            http("POST", f"{url}/v1/tables/{table}/write", {"ops": [{"upsert": row} for row in rows(range(first, first + BATCH))]})
+        http("POST", f"{url}/v1/tables/{table}/compact", {})
     create(url, "wide", {"id": "int64", **{f"c{number}": "int64" for number in range(100 * scale)}})
-    http("POST", f"{url}/v1/tables/rows/compact", {})
     # The first measurement of recall follows the training, and would count as a request's work.
     while not http("GET", f"{url}/v1/tables/rows")["indexes"][1]["recall"]:
         time.sleep(0.2)
@@ -82,7 +84,9 @@ def works(scale: int) -> Iterator[Work]:
     yield Work("upserts", f"{some:,} rows", "rows", "write", {"ops": [{"upsert": row} for row in rows(range(-some, 0))]})
     patches = [{"patch": {"id": key, **cells}, "create": True} for key in range(200)]
     yield Work("200 patches", f"{len(cells):,} columns", "wide", "write", {"ops": patches})
-    yield Work("`update_where` of a tenth", table, "rows", "write", {"ops": [{"update_where": "id % 10 = 0", "set": {"n": "n + 1"}}]}, 1)
+    update = {"ops": [{"update_where": "id % 10 = 0", "set": {"n": "n + 1"}}]}
+    yield Work("`update_where` of a tenth", table, "rows", "write", update, 1)
+    yield Work("the same, with no vector index", table, "uncoded", "write", update, 1)
     yield Work("`delete_where` of nine tenths", table, "rows", "delete", {"filter": "id % 10 != 0"}, 1)
 
 
@@ -123,7 +127,7 @@ def measure(scale: int) -> Figures:
         load(node.url, scale)
 
         def restart() -> None:
-            for table in ("rows", "wide"):
+            for table in ("rows", "uncoded", "wide"):
                 http("POST", f"{node.url}/v1/tables/{table}/flush", {})
             node.kill()
             node.start()

@@ -44,13 +44,14 @@ def main() -> None:
     for state, suffix in [("fresh", ""), ("churned", ""), ("churned", ", first round")]:
         report.require(figures[state]["tantivy"]["precision"] >= LEAST_PEER_PRECISION, f"tantivy's hits, {state}")
         ours, theirs = (figures[state][side][speeds[suffix]] for side in ("lockstep", "tantivy"))
-        rows.append([state + suffix, f"{ours:,.0f}/s", f"tantivy {theirs:,.0f}/s", f"{ours / theirs:.2f}× as fast", f"≥ {TARGET}×"])
+        target = report.at_least(TARGET, ours / theirs)
+        rows.append([state + suffix, f"{ours:,.0f}/s", f"tantivy {theirs:,.0f}/s", f"{ours / theirs:.2f}× as fast", target])
         bars.append((f"BM25 top 10, {state}{suffix}", ours / theirs, TARGET))
     for suffix, speed in speeds.items():
         hidden, compacted = (figures["hidden"][side][speed] for side in ("uncompacted", "compacted"))
         label = f"{figures['hidden']['share']:.0%} of stored rows hidden{suffix}"
         ratio = f"{compacted / hidden:.2f}× the latency"
-        rows.append([label, f"{hidden:,.0f}/s", f"compacted {compacted:,.0f}/s", ratio, f"≤ {HIDDEN_TARGET}×"])
+        rows.append([label, f"{hidden:,.0f}/s", f"compacted {compacted:,.0f}/s", ratio, report.at_most(HIDDEN_TARGET, compacted / hidden)])
     ours, theirs = (figures["load_seconds"][side] for side in ("lockstep", "tantivy"))
     rows.append(
         [f"load {figures['rows']:,} rows into one segment", f"{ours:.2f} s", f"tantivy {theirs:.2f} s", f"{theirs / ours:.2f}× as fast", ""]

@@ -158,7 +158,7 @@ def main() -> None:
             MEMORY_TARGET,
         ),
     ]
-    rows = [[label, *cells, f"{ratio:.2f}×", f"≥ {target:g}×"] for label, cells, ratio, target in results]
+    rows = [[label, *cells, f"{ratio:.2f}×", report.at_least(target, ratio)] for label, cells, ratio, target in results]
     report.show("text-wire", ["work", "Lockstep", theirs.name, "advantage", "target"], rows, arguments.publish)
     if arguments.publish:
         report.plot("text-wire", [(label, ratio, target) for label, _, ratio, target in results])

@@ -65,7 +65,7 @@ def measure(entries: list[str], arguments: Namespace) -> tuple[float, list[list[
     rows = []
     for label, figures in spells.items():
         latencies = [f"{driver.latency([figures], percentile):.2f} ms" for percentile in ("p50", "p99", "p999")]
-        rows.append([label, *latencies, *([f"{ratio:.2f}×", f"≤ {TARGET:g}×"] if figures is busy else ["", ""])])
+        rows.append([label, *latencies, *([f"{ratio:.2f}×", report.at_most(TARGET, ratio)] if figures is busy else ["", ""])])
     report.progress(report.markdown(["spell", "p50", "p99", "p99.9", "", ""], rows))
     return ratio, rows
 

@@ -62,7 +62,7 @@ def main() -> None:
         ("kNN latency at the default effort, ms", [1000 / result.per_second for result in results], 4),
     ]
     table = [
-        [label, f"{small:.3g}", f"{large:.3g}", f"{large / small:.2f}×", f"at most {most}×" + (", **missed**" * (large / small > most))]
+        [label, f"{small:.3g}", f"{large:.3g}", f"{large / small:.2f}×", report.at_most(most, large / small)]
         for label, (small, large), most in measures
     ]
     table.append(["recall", *(f"{result.recall:.3f}" for result in results), "", "at least 0.95"])

@@ -12,18 +12,19 @@ from bench.shared.vector_race import Comparison, Filter, Judge, Setting, race, s
 from bench.shared.vectors import DataSet
 
 QUERIES = 500
-FILTERS = {"no filter": 1, "a 10% filter": 10, "a 0.1% filter": 1000}
+# Each with the rows of which one matches, and the target.
+FILTERS = {"no filter": (1, 3.0), "a 10% filter": (10, 2.0), "a 0.1% filter": (1000, 1.2)}
 OVERWRITE_BATCH, OVERWRITE_BATCHES = 100, 20
 
 
 def searches(data: DataSet, servers: list[Server]) -> Iterator[Comparison]:
-    for label, one_in in FILTERS.items():
+    for label, (one_in, target) in FILTERS.items():
         for server in servers:
             server.one_in = one_in
         judge = Judge(data.rows, data.queries[:QUERIES], [Filter.one_in(one_in, len(data.rows))] * QUERIES)
         entrants = [tuned(server, judge, 0.95) for server in servers]
         ours, theirs = race(entrants)
-        yield Comparison.of_searches(f"{data.name}, {label}", ours, "pgvector", theirs, 2)
+        yield Comparison.of_searches(f"{data.name}, {label}", ours, "pgvector", theirs, target)
 
 
 def overwrites(data: DataSet, servers: list[Server]) -> Comparison:

@@ -32,6 +32,19 @@ def progress(step: str) -> None:
     print(step, file=sys.stderr)
 
 
+def missed(is_met: bool) -> str:
+    """What follows a target in a table."""
+    return "" if is_met else ", **missed**"
+
+
+def at_least(target: float, ratio: float) -> str:
+    return f"≥ {target:g}×{missed(ratio >= target)}"
+
+
+def at_most(target: float, ratio: float) -> str:
+    return f"≤ {target:g}×{missed(ratio <= target)}"
+
+
 def markdown(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     lines = [headings, ["---"] * len(headings), *rows]
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)

@@ -227,7 +227,7 @@ class Comparison:
     def cells(self) -> list[str]:
         if not self.peer:
             return [self.work, self.ours, "", "", ""]
-        target = "" if self.target is None else f"{self.target:.3g}×" + ("" if self.ratio >= self.target else ", **missed**")
+        target = "" if self.target is None else f"{self.target:.3g}×{report.missed(self.ratio >= self.target)}"
         return [self.work, self.ours, f"{self.peer}: {self.theirs}", f"{self.ratio:.2f}×", target]
 
 
