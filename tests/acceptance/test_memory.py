@@ -79,6 +79,18 @@ def test_scans_that_nobody_reads_are_counted_and_one_alone_always_fits(tmp_path)
         eventually(lambda: metric(node, "lockstep_query_bytes") == 0)
 
 
+def test_a_scan_counts_for_more_once_its_rows_grow(tmp_path):
+    with Cluster(tmp_path, size=1) as cluster, Rpc(cluster.nodes[0]) as slow:
+        table, node = cluster.create({"id": "int64", "doc": "string"}, shards=1), cluster.nodes[0]
+        for key, size in enumerate([2] + [7] * 8):
+            load(table, [{"id": key, "doc": "x" * (size * MIB)}])
+        unread = slow.stream("Scan", table=table.name)
+        assert [len(rows_of(next(unread))) for _ in range(2)] == [1, 1]
+        eventually(lambda: 7 * MIB <= metric(node, "lockstep_query_bytes") < 9 * MIB)
+        assert len(list(unread)) >= 7
+        eventually(lambda: metric(node, "lockstep_query_bytes") == 0)
+
+
 def test_an_update_that_would_copy_more_than_its_share_is_refused(tmp_path):
     with Cluster(tmp_path, size=1, flags=["--memory-bytes", "64MiB"]) as cluster:
         table = cluster.create({"id": "int64", "n": "int64", "doc": "string"}, shards=1)

@@ -121,7 +121,7 @@ impl Reservation {
     }
 
     #[inline]
-    fn cover_as(&mut self, charge: Charge, bytes: usize) -> Result<()> {
+    pub fn cover_as(&mut self, charge: Charge, bytes: usize) -> Result<()> {
         if bytes >= self.reserved + STEP_BYTES {
             self.reserve(charge, bytes - bytes % STEP_BYTES - self.reserved)?;
         }

@@ -13,8 +13,8 @@ use lockstep_env::Cost;
 use lockstep_model::{
     Column, ColumnId, Consistency, Error, Key, ReadOptions, Result, ScanChunk, ScanRequest, ShardId, codec,
 };
-use lockstep_shard::Reservation;
-use lockstep_shard::query::{Chunk, FilterText, Hit, ShardRead};
+use lockstep_shard::query::{Chunk, FilterText, Hit, ShardRead, row_bytes};
+use lockstep_shard::{Charge, Reservation};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Coordinator;
@@ -40,8 +40,8 @@ pub struct Scan {
     positions: Positions,
     plan: ScanPlan,
     streams: Vec<ShardStream>,
-    /// For the first chunks, and then for those that replace them, so that a scan is refused only before it begins.
-    _buffer: Reservation,
+    /// For the most that the chunks have come to. It is kept between them, so only larger ones can be refused.
+    buffer: Reservation,
     ended: bool,
 }
 
@@ -99,8 +99,8 @@ impl Scan {
         // The positions are fixed now, so the rest needs no quorum.
         let replica = request.options.replica.clone();
         let options = ReadOptions { consistency: Consistency::Local, replica, ..ReadOptions::default() };
-        let (positions, _buffer) = (session.positions(), session.into_reservation());
-        Ok(Self { coordinator, record, issuer, options, positions, plan, streams, _buffer, ended: false })
+        let (positions, buffer) = (session.positions(), session.into_reservation());
+        Ok(Self { coordinator, record, issuer, options, positions, plan, streams, buffer, ended: false })
     }
 
     /// The next chunk, or `None` after the last.
@@ -147,7 +147,7 @@ impl Scan {
             self.coordinator.attempt(|| (TableRef::Id(scan.record.table.id), Consistency::Local), refill).await?;
         self.streams.retain(|stream| !stream.needs_more());
         self.streams.extend(streams);
-        Ok(())
+        self.buffer.cover_as(Charge::Capped, self.streams.iter().map(|stream| row_bytes(&stream.chunk.rows)).sum())
     }
 
     /// The heirs of a shard that has been split each go on from where it stopped.

@@ -38,7 +38,7 @@ pub(super) struct Session {
     id: OnceLock<QueryId>,
     /// For the shards' replies, and what is made of them.
     held: Mutex<Reservation>,
-    /// Whether its owner holds room for the replies already.
+    /// Whether its owner keeps count of the replies.
     pub is_prepaid: bool,
 }
 
