@@ -237,6 +237,7 @@ impl ColumnType {
     }
 
     /// This vector type with the API's `element`, if one is stated.
+    #[doc(hidden)]
     pub fn with_element(self, element: Option<&str>) -> Result<Self> {
         let message = match (self.dimensions(), element) {
             (_, None) => return Ok(self),
@@ -249,6 +250,7 @@ impl ColumnType {
     }
 
     /// The API's `element`, unless it is the default.
+    #[doc(hidden)]
     pub fn element(self) -> Option<&'static str> {
         matches!(self, Self::HalfVector { .. }).then_some("f16")
     }
