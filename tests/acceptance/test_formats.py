@@ -43,6 +43,14 @@ def test_a_stored_data_directory_opens_whole(stored):
         table = Table(node, "alias")
         assert table.call("POST", "/write", expected["remembered"]["body"])["results"] == expected["remembered"]["results"]
         assert_whole(table, expected["answers"], expected["stale"])
+        if expected["format"] == "format-1":
+            return
+        assert table.call("POST", "/changes", {"since": table.call("GET", "/feeds/mirror")["since"], "limit": 1})["changes"]
+        for name, answers in expected["notes"].items():
+            notes = Table(node, name)
+            assert_whole(notes, answers, [{"upsert": {"id": 0, "seq": 0}}])
+            notes.upsert([{"id": 0, "seq": 9, "until": "2000-01-01T00:00:00Z"}])
+            eventually(lambda notes=notes: notes.ids() == [1, 2])
 
 
 def test_a_stored_backup_restores_whole(stored):
