@@ -203,7 +203,7 @@ def main() -> None:
     table: list[Sequence[str]] = []
     for place, (label, changes, *_) in enumerate([(f"the first copy of {rows:,} rows", rows, "", 0), *backlogs]):
         ours, theirs = (changes / statistics.median(seconds[place][side] for seconds in rounds) for side in range(2))
-        table.append((label, f"{ours:,.0f} rows/s", f"{theirs:,.0f} rows/s", f"{ours / theirs:.2f}×", "0.5×"))
+        table.append((label, f"{ours:,.0f} rows/s", f"{theirs:,.0f} rows/s", f"{ours / theirs:.2f}×", "0.5×" + report.missed(ours >= theirs / 2)))
     for label, cut in (("median", 49), ("p99", 98)):
         table.append((f"delay of one update, {label}", *(f"{side[cut]:.1f} ms" for side in delays), "", ""))
     report.show("follow", ("work", "`lockstep follow`", "PostgreSQL's subscriber", "ratio", "target"), table, arguments.publish)

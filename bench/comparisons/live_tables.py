@@ -159,8 +159,8 @@ class Bench:
         report.require(self.exact_answers(branch) == self.exact_answers(self.table), "the clone answers differently")
         branch.drop()
         return [
-            ("a clone: time", f"{seconds:.2f} s", "< 1 s"),
-            (f"a clone: disk added to {before / 2**30:.1f} GiB", f"{added / 2**20:.1f} MiB: {added / before:.2%}", "< 1%"),
+            ("a clone: time", f"{seconds:.2f} s", "< 1 s" + report.missed(seconds < 1)),
+            (f"a clone: disk added to {before / 2**30:.1f} GiB", f"{added / 2**20:.1f} MiB: {added / before:.2%}", "< 1%" + report.missed(added < before / 100)),
         ]
 
     def split(self) -> list[Row]:
@@ -177,16 +177,19 @@ class Bench:
         report.require(self.table.describe()["shards"] == 8 and self.table.verify()["status"] == "identical", "the split is not whole")
         report.require(self.exact_answers(self.table) == expected, "an exact answer changed")
 
-        def spread(requests: list[tuple[float, float]], since: float, until: float) -> str:
-            lengths = [1000 * length for begun, length in requests if begun + length >= since and begun < until]
-            return f"{np.percentile(lengths, 99):.0f} ms; {max(lengths):.0f} ms"
-
         spells = {"before": (start - 4, start), "while shards split": (start, done), "while they rewrite": (done, rewritten)}
+
+        def spread(kind: str, requests: list[tuple[float, float]], spell: str, target: int | None = None) -> Row:
+            since, until = spells[spell]
+            lengths = [1000 * length for begun, length in requests if begun + length >= since and begun < until]
+            verdict = f"≤ {target} ms{report.missed(max(lengths) <= target)}" if target else ""
+            return (f"{kind} {spell}: p99; the longest", f"{np.percentile(lengths, 99):.0f} ms; {max(lengths):.0f} ms", verdict)
+
         return [
             ("2 to 8 shards: until done; until each has rewritten its rows", f"{done - start:.1f} s; {rewritten - start:.0f} s", ""),
-            (f"failed requests, of {len(timings.writes) + len(timings.queries):,}", str(len(timings.errors)), "0"),
-            *((f"writes {name}: p99; the longest", spread(timings.writes, *spell), "≤ 250 ms") for name, spell in spells.items()),
-            *((f"queries {name}: p99; the longest", spread(timings.queries, *spell), "") for name, spell in spells.items()),
+            (f"failed requests, of {len(timings.writes) + len(timings.queries):,}", str(len(timings.errors)), "0" + report.missed(not timings.errors)),
+            *(spread("writes", timings.writes, spell, 250) for spell in spells),
+            *(spread("queries", timings.queries, spell) for spell in spells),
         ]
 
     def files(self) -> dict[int, tuple[Path, int, int]]:

@@ -40,7 +40,7 @@ def blocks(table: lockstep.Table) -> list[Row]:
     full = table.query(filter="follows % 10 >= 0", count=True, explain=True)
     report.require(full.total == ROWS, "the full scan missed rows")
     all_blocks = total(full, "blocks_read")
-    rows = [("blocks read by a full scan", f"{all_blocks} of {total(full, 'blocks')}", "at least 192")]
+    rows = [("blocks read by a full scan", f"{all_blocks} of {total(full, 'blocks')}", "at least 192" + report.missed(all_blocks >= 192))]
     for label, where, matches, target in [
         ("a key range", "id >= 500000 AND id < 520000", 20_000, "at most 1/16"),
         ("a value that follows the key", "follows >= 5000000 AND follows < 5200000", 20_000, "at most 1/16"),
@@ -49,11 +49,12 @@ def blocks(table: lockstep.Table) -> list[Row]:
         page = table.query(filter=where, count=True, explain=True)
         report.require(page.total == matches, f"{where} matched {page.total} rows")
         read = total(page, "blocks_read")
-        rows.append((f"blocks read for {label}, `{where}`", f"{read} (1/{all_blocks / read:.0f})" if read else "0", target))
+        is_met = read <= (all_blocks / 16 if matches else 0)
+        rows.append((f"blocks read for {label}, `{where}`", f"{read} (1/{all_blocks / read:.0f})" if read else "0", target + report.missed(is_met)))
     first = table.query(limit=10, explain=True)
     report.require([row["id"] for row in first] == list(range(10)), "limit 10 gave other rows")
     read = total(first, "rows_read")
-    return [*rows, ("rows read for `limit 10`", f"{read:,} ({read / ROWS:.3%})", "under 1%")]
+    return [*rows, ("rows read for `limit 10`", f"{read:,} ({read / ROWS:.3%})", "under 1%" + report.missed(read < ROWS / 100))]
 
 
 def milliseconds(*sides: Callable[[int], None]) -> list[float]:
@@ -79,7 +80,8 @@ def json_index(table: lockstep.Table, skus: np.ndarray[Any, Any]) -> Row:
         return find
 
     indexed, plain = milliseconds(through("indexed"), through("plain"))
-    return ("a JSON equality, with and without its index", f"{indexed:.2f} ms; {plain:.1f} ms ({plain / indexed:.0f}×)", "at least 20×")
+    target = "at least 20×" + report.missed(plain >= 20 * indexed)
+    return ("a JSON equality, with and without its index", f"{indexed:.2f} ms; {plain:.1f} ms ({plain / indexed:.0f}×)", target)
 
 
 def deep_page(table: lockstep.Table) -> Row:
