@@ -10,7 +10,8 @@ It needs the packages of tests/requirements.txt and the Python client. The first
 | `every_state.py` | what must hold in each mix of builds | a request, a peer message or a file that old nodes meet |
 | `levels.py` | what must wait for the new level, and what holds once it is there | anything behind the feature level |
 
-After a release, set `COMMIT` and `LEVEL` in `last_release.py`.
+After a release, set `COMMIT` and `LEVEL` in `last_release.py`, and delete the gates of that level from `levels.py`.
+`Level`, `NewBackups` and `OldBinary` hold for any rise: leave them out of `GATES` until the next level exists.
 """
 
 import argparse
