@@ -76,9 +76,15 @@ impl RaftReplica {
         if member.node == self.member.node { member != self.member } else { contact.absent.contains(&member) }
     }
 
-    /// Whether a member may be running. Its node may still be being dialled.
-    fn reaches(&self, contact: &Contact, member: ReplicaId) -> bool {
+    /// Whether a member may be running. Its node may still be being dialled, or be too new to have an address here.
+    fn may_be_running(&self, contact: &Contact, member: ReplicaId) -> bool {
         !self.context.transport.is_down(member.node) && !self.is_absent(contact, member)
+    }
+
+    /// Whether a leader can count on a member. A node that has left the cluster has no address, so no dial or ping
+    /// would ever show that it is down.
+    fn reaches(&self, contact: &Contact, member: ReplicaId) -> bool {
+        self.context.transport.has_address(member.node) && self.may_be_running(contact, member)
     }
 
     /// Whether a member's node is up, and runs it as far as this replica knows.
@@ -114,7 +120,7 @@ impl RaftReplica {
             return if is_quorate { Standing::Led(this) } else { Standing::Waiting };
         }
         let is_gone = contact.silence > config.ticks(config.election_timeout)
-            || expected.is_some_and(|expected| !self.reaches(contact, expected));
+            || expected.is_some_and(|expected| !self.may_be_running(contact, expected));
         if let Some(leader) = expected.filter(|&leader| leader != this && has_won && !is_gone) {
             return Standing::Led(leader);
         }

@@ -141,6 +141,10 @@ impl Transport {
         self.links.read().values().cloned().collect()
     }
 
+    pub fn has_address(&self, node: NodeId) -> bool {
+        node == self.local.node || self.links.read().contains_key(&node)
+    }
+
     pub fn is_up(&self, node: NodeId) -> bool {
         node == self.local.node || self.links.read().get(&node).is_some_and(|link| link.is_up())
     }

@@ -80,6 +80,19 @@ async fn a_leader_that_can_call_nobody_steps_aside_and_its_write_is_dropped() {
 }
 
 #[tokio::test]
+async fn a_leader_does_not_count_a_node_that_has_left_the_cluster() {
+    let mut cluster = Cluster::of_three(|config| config.peer_timeout = config.election_timeout).await;
+    cluster.write(&[0], items(1)).await;
+    assert_eq!(cluster.read(1).await, items(1));
+    cluster.cut(0, 1);
+    cluster.host(0).forget(id(2));
+    cluster.kill(2).await;
+    // Node 1 needs the vote of node 0, which gives none while it believes that it has a majority.
+    cluster.write(&[1], [item(1)]).await;
+    assert_eq!(cluster.read(1).await, items(2));
+}
+
+#[tokio::test]
 async fn a_follower_that_loses_the_leader_does_not_depose_it() {
     let cluster = Cluster::of_three(|_| {}).await;
     let term = cluster.group(0).status().term;
