@@ -155,7 +155,8 @@ impl Scan {
         let starts = attempt.table.shards.inherit(&starts.iter().cloned().collect());
         let starts = starts.ok_or_else(|| Failure::unavailable("the shards are newer than the scan"))?;
         let mut session = Session::open(attempt, &self.options).await?;
-        session.is_prepaid = true;
+        // A new chunk takes the place of a spent one in `buffer`. Asking for room again would let other queries end the scan.
+        session.counts_replies = false;
         session.read_exactly(&self.positions)?;
         self.plan.streams(&mut session, &Vec::from_iter(starts)).await
     }

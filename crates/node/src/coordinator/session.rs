@@ -38,8 +38,8 @@ pub(super) struct Session {
     id: OnceLock<QueryId>,
     /// For the shards' replies, and what is made of them.
     held: Mutex<Reservation>,
-    /// Whether its owner keeps count of the replies.
-    pub is_prepaid: bool,
+    /// Whether replies need room in the memory for queries, here and on the nodes that send them.
+    pub counts_replies: bool,
 }
 
 #[derive(Clone)]
@@ -80,7 +80,7 @@ impl Session {
             memory,
             id,
             held,
-            is_prepaid: false,
+            counts_replies: true,
         };
         session.floors = session.inherited(&session.floors)?;
         if let Some(snapshot) = &options.snapshot {
@@ -167,7 +167,7 @@ impl Session {
     }
 
     fn charge_for(&self, read: &ShardRead) -> Option<Charge> {
-        read.reply_charge().filter(|_| !self.is_prepaid)
+        read.reply_charge().filter(|_| self.counts_replies)
     }
 
     /// Gives back all but `bytes`, once the replies so far have been used.

@@ -48,9 +48,8 @@ pub use self::scope::{Resolved, Scope, bind_params};
 use self::selector::{Selector, Shortcuts};
 use self::value_index::ValueIndex;
 use self::zones::ZoneMaps;
-use crate::Charge;
 use crate::search::text::TextSearch;
-use crate::{AnySideIndex, ReadError, Reader, Reservation, View};
+use crate::{AnySideIndex, Charge, ReadError, Reader, Reservation, View};
 
 impl Reader {
     pub fn read(&self, read: &ShardRead) -> Result<ShardReply, ReadError> {
