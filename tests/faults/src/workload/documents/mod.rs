@@ -72,7 +72,10 @@ pub struct Documents {
 
 /// The index on `title` comes and goes, and the checker judges each expiry.
 pub fn explains(error: &Error) -> bool {
-    error.code == Code::SnapshotExpired || error.message.contains("\"title\" has no text index")
+    error.code == Code::SnapshotExpired
+        || error.message.contains("\"title\" has no text index")
+        // It was dropped and built again between two pages.
+        || error.message.starts_with("a search of title: the cursor belongs to another query")
 }
 
 /// Builds or drops an index, and says which.

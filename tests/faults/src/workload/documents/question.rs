@@ -1,7 +1,8 @@
 //! A question about a snapshot, and how it is put to a replica.
 
 use lockstep_client::{
-    AggregateRequest, Collapse, Operator, OrderBy, QueryRequest, ReadOptions, TextMode, TextQuery, VectorQuery,
+    AggregateRequest, Code, Collapse, Error, Operator, OrderBy, QueryRequest, ReadOptions, TextMode, TextQuery,
+    VectorQuery,
 };
 use rand::prelude::*;
 use serde::Serialize;
@@ -81,9 +82,8 @@ impl Question {
         Self { subject, filter }
     }
 
-    /// The answer of `replica` through `node`, or the call that failed.
     /// Only the cursor of an approximate search may expire for that reason.
-    pub fn is_ended_by_a_split(&self, error: &lockstep_client::Error) -> bool {
+    pub fn is_ended_by_a_split(&self, error: &Error) -> bool {
         self.is_approximate() && error.message.starts_with("the table has been split")
     }
 
@@ -91,6 +91,17 @@ impl Question {
         matches!(self.subject, Subject::Nearest { exact: false, .. })
     }
 
+    /// Says which column was searched, since only some indexes are ever dropped.
+    fn locate(&self, error: Error) -> Error {
+        match &self.subject {
+            Subject::Text(text) | Subject::Mistyped(text) if error.code == Code::InvalidArgument => {
+                error.at(format_args!("a search of {}", text.column))
+            }
+            _ => error,
+        }
+    }
+
+    /// The answer of `replica` through `node`, or the call that failed.
     pub async fn ask(
         &self,
         recorder: &Recorder,
@@ -133,7 +144,7 @@ impl Question {
         let mut answer = Answer { replica, calls: Vec::new(), rows: Vec::new(), shards: None };
         for _ in 0..DEPTH / page_size {
             let page = async {
-                let page = node.client.query(TABLE, query.clone()).await?;
+                let page = node.client.query(TABLE, query.clone()).await.map_err(|error| self.locate(error))?;
                 Ok((cells(&page.rows)?, page.cursor, page.snapshot))
             };
             let (call, page) = recorder.call(TABLE, &node, page).await;
