@@ -61,12 +61,16 @@ def ranks(search: Search, questions: Sequence[data.Question]) -> list[float]:
     return [min(own, default=float("inf")) for own in right]
 
 
-def share_within(top: int, sides: Sequence[Search], questions: Sequence[data.Question]) -> list[str]:
-    return [f"{statistics.mean(rank <= top for rank in ranks(search, questions)):.1%}" for search in sides]
+def share_within(top: int, target: float, sides: Sequence[Search], questions: Sequence[data.Question]) -> list[str]:
+    """A cell for each side, and one for the first side's target."""
+    shares = [statistics.mean(rank <= top for rank in ranks(search, questions)) for search in sides]
+    return [*(f"{share:.1%}" for share in shares), f"≥ {target:.0%}{report.missed(shares[0] >= target)}"]
 
 
 def reciprocal_rank(sides: Sequence[Search], questions: Sequence[data.Question]) -> list[str]:
-    return [f"{statistics.mean(1 / rank for rank in ranks(search, questions)):.3f}" for search in sides]
+    """A cell for each side, and one for the first side's target."""
+    means = [statistics.mean(1 / rank for rank in ranks(search, questions)) for search in sides]
+    return [*(f"{mean:.3f}" for mean in means), f"ahead of both{report.missed(means[0] > max(means[1:]))}"]
 
 
 def keystrokes(urls: Mapping[str, str], typed: Sequence[Sequence[str]], concurrency: int) -> list[str]:
@@ -104,12 +108,12 @@ def main() -> None:
             typed = [data.keystrokes(packages, arguments.typists, rng) for _ in range(1 + arguments.rounds)]
             speeds.append(keystrokes(urls, typed, concurrency))
         rows = [
-            ["a package's exact name finds it first", *share_within(1, sides, data.exact_names(packages, count, rng)), f"≥ {EXACT_TARGET:.0%}"],
-            ["a name with one typo finds it in the top 5", *share_within(5, sides, data.mistyped_names(packages, count, rng)), f"≥ {TYPO_TARGET:.0%}"],
-            ["words of its summary find it, MRR", *reciprocal_rank(sides, data.summary_words(packages, count, rng)), "ahead of both"],
+            ["a package's exact name finds it first", *share_within(1, EXACT_TARGET, sides, data.exact_names(packages, count, rng))],
+            ["a name with one typo finds it in the top 5", *share_within(5, TYPO_TARGET, sides, data.mistyped_names(packages, count, rng))],
+            ["words of its summary find it, MRR", *reciprocal_rank(sides, data.summary_words(packages, count, rng))],
         ]
         headwords, entries = zip(*text_data.headwords_and_entries(), strict=True)
         sides = load(ours.urls[0], theirs, "gcide", [{"entry": entry} for entry in entries], {"stopWords": STOP_WORDS})
-        rows.append(["a gloss finds its word's entry, MRR", *reciprocal_rank(sides, data.glosses(headwords, count, rng)), "ahead of both"])
+        rows.append(["a gloss finds its word's entry, MRR", *reciprocal_rank(sides, data.glosses(headwords, count, rng))])
     report.show("relevance", ["work", "`search` mode", "`english` in `bm25` mode", theirs.name, "target"], rows, arguments.publish)
     report.show("keystrokes", ["work", "Lockstep", theirs.name, "advantage", "target"], speeds, arguments.publish)
