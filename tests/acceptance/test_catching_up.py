@@ -28,7 +28,8 @@ def test_a_node_that_was_away_catches_up(tmp_path, rng, kept_entries, copies):
         once = [{"upsert": {"id": 600}, "if_version": 0}]
         first = table.write(once, request_id="once")["results"]
         table.flush()
-        time.sleep(3)  # Logs are trimmed on a timer, twice a second.
+        # A leader purges nothing while it waits for a member that is down: up to twice, for two seconds each.
+        time.sleep(6)
         away.start()
         away.wait_ready()
 
@@ -39,4 +40,5 @@ def test_a_node_that_was_away_catches_up(tmp_path, rng, kept_entries, copies):
         assert here.write(once, request_id="once")["results"] == first
         assert here.describe()["indexes"][1]["value_type"] == "int64"
         assert table.verify() == "identical"
-        assert (snapshots_installed(away) > 0) == copies
+        installed = snapshots_installed(away)
+        assert installed >= 2 if copies else installed == 0, "both shards catch up in the same way"
