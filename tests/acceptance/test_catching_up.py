@@ -1,6 +1,5 @@
 """A node that was away comes back: by the log if its entries are still kept, and else by a copy of the files."""
 
-import re
 import time
 
 import pytest
@@ -8,11 +7,7 @@ import pytest
 import model
 from harness import Cluster, text_index
 from operating import stop
-
-
-def snapshots_installed(node):
-    metrics = node.send("GET", "/metrics")[1].decode()
-    return sum(float(count) for count in re.findall(r"^lockstep_raft_snapshots_installed_total\S* (\S+)$", metrics, re.MULTILINE))
+from wire import metric
 
 
 @pytest.mark.parametrize(("kept_entries", "copies"), [(10_000, False), (2, True)])
@@ -40,5 +35,5 @@ def test_a_node_that_was_away_catches_up(tmp_path, rng, kept_entries, copies):
         assert here.write(once, request_id="once")["results"] == first
         assert here.describe()["indexes"][1]["value_type"] == "int64"
         assert table.verify() == "identical"
-        installed = snapshots_installed(away)
-        assert installed >= 2 if copies else installed == 0, "both shards catch up in the same way"
+        installed = metric(away, "lockstep_raft_snapshots_installed_total")
+        assert installed >= 2 if copies else installed == 0

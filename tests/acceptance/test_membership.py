@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import re
 import shutil
 import time
 from collections import Counter
@@ -12,6 +11,7 @@ import pytest
 import model
 from harness import ApiError, Cluster, Node, eventually, free_address, text_index, vector_index
 from operating import SCHEMA, filled, holders, members, refusal, refused_start, restart, settle, steady_writes
+from wire import metric
 
 
 def test_a_cluster_grows_from_one_node_to_five_and_drains_its_first(tmp_path, rng):
@@ -69,8 +69,7 @@ def test_a_dropped_table_leaves_no_files(own_cluster, rng):
 
 
 def copied_bytes(cluster):
-    metrics = b"".join(node.send("GET", "/metrics")[1] for node in cluster.nodes)
-    return sum(map(int, re.findall(rb"^lockstep_raft_snapshot_sent_bytes_total (\d+)", metrics, re.MULTILINE)))
+    return sum(metric(node, "lockstep_raft_snapshot_sent_bytes_total") for node in cluster.nodes)
 
 
 @pytest.mark.parametrize("victims", [["n4"], ["n1", "n2", "n3"], ["n1", "n2", "n3", "n4"]], ids=["receiver", "senders", "all"])
